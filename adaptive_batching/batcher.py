@@ -1,0 +1,70 @@
+"""A batcher with a thread of its own, for use without BentoML."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Self
+
+from adaptive_batching.calls import Batch, BatchQueue
+from adaptive_batching.policy import Batching
+
+
+class Batcher:
+    """Runs `function(rows, **options)` on one thread, over the rows of all the threads and coroutines that call.
+
+    Past `max_waiting` waiting calls, a call raises QueueFull.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], batching: Batching | None = None, *, max_waiting: int = 2048
+    ) -> None:
+        name = getattr(function, "__qualname__", repr(function))
+        self._function, self._queue = function, BatchQueue(name, batching or Batching(), max_waiting)
+        self._changed, self._closed = threading.Condition(), False
+        self._thread = threading.Thread(target=self._serve, name=f"batcher-{name}", daemon=True)
+        self._thread.start()
+
+    def run(self, rows: Any, /, **options: Any) -> Any:
+        """One result for each row, in order."""
+        return self._submit(rows, options).result()
+
+    async def async_run(self, rows: Any, /, **options: Any) -> Any:
+        """As `run`. If it is cancelled, rows that have not started never do."""
+        return await asyncio.wrap_future(self._submit(rows, options))
+
+    def close(self) -> None:
+        """Finish the calls in hand, and refuse any more."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, rows: Any, options: dict[str, Any]) -> Future[Any]:
+        with self._changed:
+            if self._closed:
+                raise RuntimeError("the batcher is closed")
+            self._changed.notify()
+            return self._queue.submit(rows, options)
+
+    def _serve(self) -> None:
+        while batch := self._next():
+            try:
+                self._queue.finish(batch, self._function(batch.inputs(), **batch.options))
+            except BaseException as error:
+                self._queue.fail(batch, error)
+
+    def _next(self) -> Batch | None:
+        with self._changed:
+            while not isinstance(taken := self._queue.take(), Batch):
+                if self._closed and taken == math.inf:
+                    return None
+                self._changed.wait(min(taken, threading.TIMEOUT_MAX))
+            return taken
