@@ -1,0 +1,55 @@
+"""Share one model on one device among many callers, safely and fast. Each name is imported when first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from adaptive_batching import Batching as Batching
+    from bentobelt.api.app import openai_app as openai_app
+    from bentobelt.errors import BentobeltError as BentobeltError
+    from bentobelt.errors import InvalidRequest as InvalidRequest
+    from bentobelt.errors import Overloaded as Overloaded
+    from bentobelt.errors import StartupError as StartupError
+    from bentobelt.errors import Unavailable as Unavailable
+    from bentobelt.generation.catalog import configured_models as configured_models
+    from bentobelt.generation.llm import LLM as LLM
+    from bentobelt.generation.runnable import LanguageModel as LanguageModel
+    from bentobelt.models.files import Model as Model
+    from bentobelt.runtime.callbacks import stream_callbacks as stream_callbacks
+    from bentobelt.runtime.pipelines import fan_out as fan_out
+    from bentobelt.runtime.ray_serve import ray_app as ray_app
+    from bentobelt.runtime.runnable import Runnable as Runnable
+    from bentobelt.runtime.runnable import method as method
+    from bentobelt.runtime.runner import Runner as Runner
+    from bentobelt.runtime.service import service as service
+    from bentobelt.settings import Settings as Settings
+
+_HOMES = {
+    "Batching": "adaptive_batching",
+    "openai_app": "bentobelt.api.app",
+    **dict.fromkeys(
+        ("BentobeltError", "InvalidRequest", "Overloaded", "StartupError", "Unavailable"), "bentobelt.errors"
+    ),
+    "configured_models": "bentobelt.generation.catalog",
+    "LLM": "bentobelt.generation.llm",
+    "LanguageModel": "bentobelt.generation.runnable",
+    "Model": "bentobelt.models.files",
+    "stream_callbacks": "bentobelt.runtime.callbacks",
+    "fan_out": "bentobelt.runtime.pipelines",
+    "ray_app": "bentobelt.runtime.ray_serve",
+    **dict.fromkeys(("Runnable", "method"), "bentobelt.runtime.runnable"),
+    "Runner": "bentobelt.runtime.runner",
+    "service": "bentobelt.runtime.service",
+    "Settings": "bentobelt.settings",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bentobelt' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

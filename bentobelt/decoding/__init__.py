@@ -1,0 +1,1 @@
+"""From logits to text: sampling, grammars, stop strings and tool calls."""

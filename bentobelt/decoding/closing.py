@@ -1,0 +1,54 @@
+"""Finding a short way to end a JSON text that its grammar accepts."""
+
+import string
+from collections import Counter
+
+from llguidance import LLMatcher, LLTokenizer
+
+CLOSERS = '"}]'
+# Tried in this order: what ends a value, then the shortest values, then filling for a string that may not end yet.
+OTHERS = ",0123456789n[{tf" + string.ascii_letters + "@.-_: " + string.punctuation
+MAX_BYTES = 2048
+
+
+class Closer:
+    def __init__(self, tokens: LLTokenizer) -> None:
+        self._tokens = tokens
+        singles = [char.encode() for char in dict.fromkeys(CLOSERS + OTHERS)] + [
+            bytes([byte]) for byte in range(128, 245)
+        ]
+        found = map(self._single, singles)
+        self._singles = [token for token in found if token is not None]
+        self._closers = set(self._singles[: len(CLOSERS)])
+
+    def ending(self, matcher: LLMatcher) -> list[int] | None:
+        """Tokens after which the text is valid, or None if none were found."""
+        if matcher.is_accepting():
+            return []
+        path = self._search(matcher.deep_copy())
+        if path is None:
+            return None
+        merged = self._tokens.tokenize_bytes(self._tokens.decode_bytes(path))
+        exact = self._tokens.decode_bytes(merged) == self._tokens.decode_bytes(path)
+        return merged if exact and len(merged) < len(path) else path
+
+    def _single(self, byte: bytes) -> int | None:
+        tokens = self._tokens.tokenize_bytes(byte)
+        return tokens[-1] if tokens and self._tokens.decode_bytes(tokens[-1:]) == byte else None
+
+    def _search(self, matcher: LLMatcher) -> list[int] | None:
+        """Greedy, a byte at a time. Inside one value the least used byte goes first, which gets out of `a+@b`."""
+        path: list[int] = []
+        used: Counter[int] = Counter()
+        while not matcher.is_accepting():
+            tokens = matcher.compute_ff_tokens()
+            if not tokens:
+                order = sorted(self._singles, key=lambda token: used[token]) if used else self._singles
+                tokens = next(([token] for token in order if matcher.validate_tokens([token])), [])
+                used.update(tokens)
+            if not tokens or len(path) > MAX_BYTES or not matcher.consume_tokens(tokens):
+                return None
+            if tokens[0] in self._closers or b"," in self._tokens.decode_bytes(tokens):
+                used.clear()
+            path += tokens
+        return path

@@ -1,0 +1,206 @@
+"""The engine. One thread calls all its methods."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from adaptive_batching.blocks import BlockPool
+from adaptive_batching.cost import CostModel
+from adaptive_batching.scheduler import Scheduler, Totals
+from adaptive_batching.sequence import Sequence
+from adaptive_batching.step import Chunk, Limits
+from bentobelt.decoding import sampling
+from bentobelt.engine.messages import Output, Request
+from bentobelt.engine.transcript import Transcript
+from bentobelt.errors import BentobeltError, Overloaded
+from bentobelt.kernels.batch import Span
+from bentobelt.kernels.interface import NO_TOKEN
+from bentobelt.models.loading import LoadedModel
+
+NO_MASKS = np.zeros((0, 1), np.int32)
+
+
+@dataclass
+class Report:
+    """What a step did. The lists of times are in seconds."""
+
+    outputs: list[Output] = field(default_factory=list)
+    sequences: int = 0
+    forward_seconds: float = 0.0
+    queue_times: list[float] = field(default_factory=list)
+    first_token_times: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(
+        self, model: LoadedModel, tokenizer: Tokenizer, limits: Limits, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        size = model.decoder.block_size
+        self.scheduler = Scheduler(
+            limits, BlockPool(model.capacity.cache_tokens // size, size, model.decoder.shares_blocks)
+        )
+        self._model, self._tokenizer, self._clock = model, tokenizer, clock
+        self._by_sequence: dict[Sequence, Transcript] = {}
+        self._by_request: dict[Request, Transcript] = {}
+        self._report = Report()
+
+    def warm_up(self) -> None:
+        """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
+        for number, length in enumerate((2, 2, 16, 48)):
+            prompt = [0] * max(1, min(length, self._model.capacity.context - 2))
+            self.add(Request(prompt, 2, sampling.Sampling(top_k=2), salt=bytes([0, number])))
+            while self._by_request:
+                if error := next((output.error for output in self.step().outputs if output.error), None):
+                    raise error
+            if number == 0:
+                self.scheduler.cost = CostModel(3)
+        self.scheduler.totals = Totals()
+
+    def add(self, request: Request) -> None:
+        """Its outputs, a refusal included, come from `step`."""
+        transcript = Transcript(request, self._tokenizer, self._clock())
+        refused = self.scheduler.add(transcript.sequence, transcript.arrived)
+        self._by_sequence[transcript.sequence] = self._by_request[request] = transcript
+        if refused:
+            limit = self.scheduler.limits.max_waiting
+            self._fail(
+                self._by_sequence[refused], Overloaded(f"the queue is full: {limit} requests are waiting (max_waiting)")
+            )
+        if refused is not transcript.sequence and not request.score_prompt:
+            self._extend(transcript, [])
+
+    def cancel(self, request: Request) -> None:
+        """Its slot and blocks are free at once. Harmless if it has ended."""
+        if transcript := self._by_request.get(request):
+            self._remove(transcript)
+
+    def rest(self) -> float:
+        """Seconds until a step has something to do, unless a request is added first."""
+        if self.scheduler.running or self._report.outputs or any(self.scheduler.waiting.preempted):
+            return 0
+        return self.scheduler.waiting.release(self._clock()) if self._by_request else math.inf
+
+    @torch.inference_mode()
+    def step(self) -> Report:
+        started = self._clock()
+        chunks = self.scheduler.schedule(started)
+        for sequence in self.scheduler.preempted:
+            self._model.decoder.forget(sequence.number)
+        try:
+            drawn = self._compute(chunks) if chunks else None
+        except Exception as error:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # raises if the error has broken the device for good
+            self.scheduler.rewind(chunks)
+            if len(chunks) == 1:
+                self._fail(self._by_sequence[chunks[0].sequence], error)
+        else:
+            if drawn is not None:
+                self._record(chunks, drawn, started)
+        report, self._report = self._report, Report()
+        return report
+
+    def _compute(self, chunks: list[Chunk]) -> dict[Transcript, tuple[int, sampling.Score | None]]:
+        """Run the model and draw tokens. Nothing that this changes is harmed by doing it again."""
+        spans, drawing, rows = [], [], []
+        row = 0
+        for chunk in chunks:
+            sequence = chunk.sequence
+            wanted = chunk.stop - chunk.start if sequence.scoring else int(not sequence.pending)
+            spans.append(
+                Span(sequence.number, sequence.tokens[chunk.start : chunk.stop], chunk.start, sequence.blocks, wanted)
+            )
+            row += wanted
+            if not sequence.pending:
+                drawing.append(self._by_sequence[sequence])
+                rows.append(row - 1)
+        started = self._clock()
+        logits = self._model.decoder.forward(spans)
+        self._report.forward_seconds = self._clock() - started
+        if len(rows) < row:
+            self._score_prompts(chunks, spans, logits)
+            logits = logits[rows]
+        return dict(zip(drawing, self._draw(drawing, logits), strict=True)) if drawing else {}
+
+    def _score_prompts(self, chunks: list[Chunk], spans: list[Span], logits: torch.Tensor) -> None:
+        for chunk, rows in zip(chunks, logits.split_with_sizes([span.wanted for span in spans]), strict=True):
+            if chunk.sequence.scoring and (following := chunk.sequence.tokens[chunk.start + 1 : chunk.stop + 1]):
+                transcript = self._by_sequence[chunk.sequence]
+                counts = [transcript.request.logprobs or 0] * len(following)
+                transcript.output.prompt_scores[chunk.start :] = sampling.score(
+                    rows[: len(following)].log_softmax(1), following, counts
+                )
+
+    def _draw(self, transcripts: list[Transcript], logits: torch.Tensor) -> list[tuple[int, sampling.Score | None]]:
+        counts = {
+            row: each.request.logprobs for row, each in enumerate(transcripts) if each.request.logprobs is not None
+        }
+        logprobs = logits[list(counts)].log_softmax(1) if counts else logits
+        masks, guides = (
+            NO_MASKS,
+            {row: each.request.guide for row, each in enumerate(transcripts) if each.request.guide},
+        )
+        if guides:
+            from bentobelt.decoding import grammar
+
+            masks = grammar.masks(list(guides.values()))
+        tokens = sampling.sample(
+            self._model.drawer, logits, [each.sampler for each in transcripts], list(guides), masks
+        )
+        scores = (
+            sampling.score(logprobs, [max(0, tokens[row]) for row in counts], list(counts.values())) if counts else []
+        )
+        score_of = dict(zip(counts, scores, strict=True))
+        return [(token, score_of.get(row)) for row, token in enumerate(tokens)]
+
+    def _record(
+        self, chunks: list[Chunk], drawn: dict[Transcript, tuple[int, sampling.Score | None]], started: float
+    ) -> None:
+        report, now = self._report, self._clock()
+        report.sequences = len(chunks)
+        report.queue_times = [
+            started - self._by_sequence[each.sequence].arrived for each in chunks if not each.sequence.reached
+        ]
+        self.scheduler.commit(chunks, now - started)
+        for transcript, (token, score) in drawn.items():
+            transcript.sequence.scoring = False
+            if token == NO_TOKEN or any(math.isnan(each.logprob) for each in transcript.output.prompt_scores):
+                self._fail(
+                    transcript,
+                    BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out"),
+                )
+                continue
+            times = report.first_token_times if transcript.last_output is None else report.gaps
+            times.append(now - (transcript.last_output or transcript.arrived))
+            transcript.last_output = now
+            transcript.output.scores += [score] if score and transcript.request.max_tokens else []
+            if self._extend(transcript, [token]):
+                report.outputs.append(transcript.take_output())
+
+    def _extend(self, transcript: Transcript, drawn: list[int]) -> bool:
+        """Returns whether it goes on. If not, its last output is in the report."""
+        try:
+            transcript.extend(drawn)
+        except Exception as error:
+            self._fail(transcript, error)
+            return False
+        if not transcript.output.finish:
+            return True
+        self._remove(transcript, completed=True)
+        self._report.outputs.append(transcript.take_output())
+        return False
+
+    def _fail(self, transcript: Transcript, error: Exception) -> None:
+        self._remove(transcript, failed=True)
+        self._report.outputs.append(Output(transcript.request, error=error))
+
+    def _remove(self, transcript: Transcript, **how: bool) -> None:
+        del self._by_sequence[transcript.sequence], self._by_request[transcript.request]
+        self.scheduler.remove(transcript.sequence, **how)
+        self._model.decoder.forget(transcript.sequence.number)

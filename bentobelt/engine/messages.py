@@ -1,0 +1,44 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from bentobelt.decoding.grammar import Guide
+    from bentobelt.decoding.sampling import Sampling, Score
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One sequence to generate. It has been validated, and its prompt and `max_tokens` fit the context."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: "Sampling"
+    open_ended: bool = False  # `max_tokens` is only what the context leaves
+    min_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    stop: Sequence[str] = ()
+    logprobs: int | None = None  # how many alternatives to score beside each token
+    score_prompt: bool = False
+    guide: "Guide | None" = None
+    continues_prompt: bool = True  # if not, a space that only marks the start of a word is dropped
+    keep_special: bool = False
+    caller: tuple[str, str] = ("", "")
+    bulk: bool = False
+    salt: bytes = b""
+
+
+@dataclass(slots=True)
+class Output:
+    """What one request gained in a step. Its last output has a `finish` or an `error`."""
+
+    request: Request
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    scores: list["Score"] = field(default_factory=list)
+    prompt_scores: list["Score"] = field(default_factory=list)  # in the first output, from the second token on
+    cached_tokens: int = 0
+    finish: Literal["stop", "length"] | None = None
+    error: Exception | None = None

@@ -1,0 +1,70 @@
+"""The errors that callers may see. Each carries the HTTP status that it becomes."""
+
+
+class BentobeltError(Exception):
+    """A failure whose message is meant for the caller. Any other exception is logged, and shown as a bare 500."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequest(BentobeltError, ValueError):
+    """The request is at fault, and sending it again will not help."""
+
+    status = 400
+    code = "invalid_request"
+
+
+class Unauthorized(BentobeltError):
+    """The API key is missing or wrong."""
+
+    status = 401
+    code = "invalid_api_key"
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that is not served here."""
+
+    status = 404
+    code = "model_not_found"
+
+
+class TooLarge(InvalidRequest):
+    """The request's body is over the limit."""
+
+    status = 413
+    code = "request_too_large"
+
+
+class Overloaded(BentobeltError):
+    """The queue is full. Try again later."""
+
+    status = 429
+    code = "queue_full"
+
+
+class Unavailable(BentobeltError):
+    """No replica can take the call: it is stopping, stuck or dead."""
+
+    status = 503
+    code = "unavailable"
+
+
+class TimedOut(BentobeltError, TimeoutError):
+    """The request made no progress within its deadline."""
+
+    status = 504
+    code = "timeout"
+
+
+class StartupError(BentobeltError):
+    """A setting or a model is unusable. The message is one line that says which, and why."""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a foreign exception, for a message of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,0 +1,110 @@
+"""The operations that treat each row alone. Each takes the op and a range of its tasks."""
+
+from typing import Any
+
+import numpy as np
+
+from bentobelt.kernels.cpu.isa import TALL, WIDTH, kernel
+from bentobelt.kernels.cpu.program import GATED, step_at
+from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, read, shorts, to_bfloat16
+from bentobelt.kernels.cpu.tile import BFLOAT16, FLOAT16, PAIRS, multiply
+
+BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
+AHEAD = 1024  # bytes to prefetch when one pass over a panel is all there is
+
+
+@kernel
+def line_bytes(kind: int) -> int:
+    return WIDTH * (2 if kind in (BFLOAT16, FLOAT16) else 4)
+
+
+@kernel
+def embed(op: Any, first: int, last: int) -> None:
+    """A task is a row. The table is read from its panels, so a tied head needs no second copy."""
+    tokens, pack = ints(step_at(op.step).tokens), 2 if op.kind == PAIRS else 1
+    for row in range(first, last):
+        panel, column = divmod(tokens[row], WIDTH)
+        weights, out = op.weights + panel * op.depth * line_bytes(op.kind), floats(op.out + row * op.out_stride)
+        for i in range(op.width):
+            out[i] = read(op.kind, weights, (i // pack * WIDTH + column) * pack + i % pack)
+
+
+@kernel
+def gather(op: Any, first: int, last: int) -> None:
+    wanted = ints(step_at(op.step).wanted)
+    for row in range(first, last):
+        x, out = floats(op.x + wanted[row] * op.x_stride), floats(op.out + row * op.out_stride)
+        for i in range(op.width):
+            out[i] = x[i]
+
+
+@kernel
+def narrow(op: Any, first: int, last: int) -> None:
+    for row in range(first, last):
+        x, out = floats(op.x + row * op.x_stride), shorts(op.out + row * op.out_stride)
+        for i in range(op.width):
+            out[i] = to_bfloat16(x[i])
+
+
+@kernel
+def rms_norm(x: Any, gain: Any, out: Any, count: int, eps: float) -> None:
+    total = f32(0)
+    for i in range(count):
+        total += x[i] * x[i]
+    scale = f32(1) / np.sqrt(total / f32(count) + eps)
+    for i in range(count):
+        out[i] = x[i] * scale * gain[i]
+
+
+@kernel
+def norm(op: Any, first: int, last: int) -> None:
+    for row in range(first, last):
+        x, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
+        rms_norm(x, floats(op.weights), out, op.width, op.eps)
+
+
+@kernel
+def linear_tasks(op: Any, rows: int) -> int:
+    return int((rows + BAND - 1) // BAND * ((op.width + WIDTH - 1) // WIDTH))
+
+
+@kernel
+def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
+    """A task is a band of rows by WIDTH output columns. A gated matrix has its gate and up panels in turn."""
+    panels, bands = (op.width + WIDTH - 1) // WIDTH, (rows + BAND - 1) // BAND
+    size, parts = op.depth * line_bytes(op.kind), 2 if op.code == GATED else 1
+    for task in range(first, last):
+        band, panel = divmod(task, panels)
+        row = rows * band // bands
+        count = rows * (band + 1) // bands - row
+        out = op.out + row * op.out_stride + panel * WIDTH * 4
+        for part in range(parts):
+            index = panel * parts + part
+            # The panel is one piece. With a stride of 0, any readable address will do as its table.
+            w = (op.weights + index * size, op.depth, op.step, 0, op.depth, AHEAD if count <= TALL else size)
+            to = (out, op.out_stride, op.add) if part == 0 else (scratch, WIDTH * 4, 0)
+            multiply(op.kind, count, (op.x + row * op.x_stride, op.x_stride), w, to)
+            if op.bias:
+                bias = floats(op.bias + index * WIDTH * 4)
+                for r in range(count):
+                    line = floats(to[0] + r * to[1])
+                    for i in range(WIDTH):
+                        line[i] += bias[i]
+        if parts == 2:
+            _swiglu(out, op.out_stride, scratch, count)
+
+
+@kernel
+def _swiglu(out: int, out_stride: int, scratch: int, rows: int) -> None:
+    """out = silu(out) * scratch, by way of one contiguous array, whose length is a whole number of vectors."""
+    up, gate = floats(scratch), floats(scratch + BAND * WIDTH * 4)
+    for row in range(rows):
+        line = floats(out + row * out_stride)
+        for i in range(WIDTH):
+            gate[row * WIDTH + i] = line[i]
+    for i in range(rows * WIDTH):
+        up[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
+    for row in range(rows):
+        line = floats(out + row * out_stride)
+        for i in range(WIDTH):
+            line[i] = up[row * WIDTH + i]

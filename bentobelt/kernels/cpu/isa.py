@@ -1,0 +1,82 @@
+"""The shape of the register tile for this CPU, and the cache of what is compiled for it."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding
+
+from bentobelt.errors import StartupError
+from bentobelt.machine import cache_folder
+
+
+@dataclass(frozen=True)
+class Isa:
+    """A tile is `rows` by two vectors of `lanes` sums, which must fit in the registers beside three more vectors."""
+
+    name: str
+    lanes: int
+    rows: int
+    pairs: bool = False  # multiply bfloat16 pairs directly, with vdpbf16ps
+
+    @property
+    def width(self) -> int:
+        return 2 * self.lanes
+
+
+VARIANTS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512-bf16", 16, 12, pairs=True),
+        Isa("avx512", 16, 12),
+        Isa("avx2", 8, 6),
+        Isa("neon", 8, 6),  # a vector is two of its 32 registers
+        Isa("sse", 4, 4),
+    )
+}
+FEATURES = {name for name, present in binding.get_host_cpu_features().items() if present}
+IS_X86 = binding.get_process_triple().startswith("x86")
+HAS_FLOAT16 = "f16c" in FEATURES or not IS_X86
+
+
+def _choose() -> Isa:
+    """By the CPU and never by the batch, since variants differ in their last bits. LLVM can run any variant anywhere."""
+    needs = {"avx512bf16": "avx512-bf16", "avx512f": "avx512", "avx": "avx2"}
+    best = next((name for feature, name in needs.items() if feature in FEATURES), "sse") if IS_X86 else "neon"
+    name = os.environ.get("BENTOBELT_CPU_VARIANT") or best
+    if name not in VARIANTS:
+        raise StartupError(f"BENTOBELT_CPU_VARIANT must be one of {', '.join(VARIANTS)}, not {name!r}")
+    return VARIANTS[name]
+
+
+ISA = _choose()
+WIDTH, TALL = ISA.width, ISA.rows
+
+# No flag that assumes finite numbers: a NaN has to reach the logits to be noticed.
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that only other kernels call."""
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and cache it with everything that it calls.
+
+    Numba notices edits only in the function's own file, so the folder is named after all the sources.
+    """
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    folder = cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(sources).hexdigest()[:16]}"
+    config: Any = numba.config
+    before, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no folder can be written to
+        return numba.njit(**_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = before

@@ -1,0 +1,139 @@
+"""The register tile, which does every matrix product and both halves of attention. It is written in LLVM IR.
+
+A panel is [depth, WIDTH] weights, contiguous. A panel of PAIRS is [depth / 2, WIDTH, 2], and its
+activations are bfloat16 too.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, Isa, kernel
+
+FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class Emitter:
+    """Writes the tile's loops for every kind of weight and every row count into one function."""
+
+    def __init__(self, builder: ir.IRBuilder, isa: Isa, native_pairs: bool) -> None:
+        self.b, self.isa, self.native_pairs = builder, isa, native_pairs
+        self.floats, self.words = ir.VectorType(F32, isa.lanes), ir.VectorType(I32, isa.lanes)
+
+    def emit(self, kind: Any, rows: Any, *arguments: Any) -> None:
+        b, done = self.b, self.b.append_basic_block()
+        switch = b.switch(b.add(b.mul(kind, I64(16)), rows), done)
+        for each in [FLOAT32, BFLOAT16] + [FLOAT16] * HAS_FLOAT16 + [PAIRS] * self.isa.pairs:
+            for count in range(1, self.isa.rows + 1):
+                case = b.append_basic_block()
+                switch.add_case(I64(each * 16 + count), case)
+                b.position_at_end(case)
+                self._tile(each, count, *arguments)
+                b.branch(done)
+        b.position_at_end(done)
+
+    def _tile(self, kind: int, rows: int, *arguments: Any) -> None:
+        x, x_stride, w, depth, blocks, block_stride, block_depth, ahead, out, out_stride, add = arguments
+        b = self.b
+        step = self.isa.width * (2 if kind in (BFLOAT16, FLOAT16) else 4)
+        sums = [[cgutils.alloca_once_value(b, self.floats(None)) for _ in range(2)] for _ in range(rows)]
+        with cgutils.for_range_slice(b, I64(0), depth, block_depth) as (first, index):
+            table = self._at(blocks, I32, index)
+            here, following = (
+                b.add(w, b.mul(b.sext(b.load(b.gep(table, [I64(i)])), I64), block_stride)) for i in (0, 1)
+            )
+            left = b.sub(depth, first)
+            xs = [self._at(b.add(x, b.mul(x_stride, I64(row))), F32, first) for row in range(rows)]
+            with cgutils.for_range(b, b.select(b.icmp_signed("<", left, block_depth), left, block_depth)) as loop:
+                offset = b.mul(loop.index, I64(step))
+                for line in range(0, step, 64):
+                    soon = self._at(b.add(following, ahead), I8, b.add(offset, I64(line)))
+                    self._call("llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(3), I32(1))
+                columns = self._load(kind, self._at(here, I8, offset))
+                for row in range(rows):
+                    one = b.insert_element(self.floats(None), b.load(b.gep(xs[row], [loop.index])), I32(0))
+                    spread = b.shuffle_vector(one, one, self.words(None))
+                    for column, total in zip(columns, sums[row], strict=True):
+                        b.store(self._multiply_add(kind, spread, column, b.load(total)), total)
+        for row in range(rows):
+            self._store(kind, [b.load(total) for total in sums[row]], b.add(out, b.mul(out_stride, I64(row))), add)
+
+    def _load(self, kind: int, place: Any) -> list[Any]:
+        """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
+        b = self.b
+        stored = ir.VectorType(ir.HalfType(), self.isa.lanes) if kind == FLOAT16 else self.floats
+        place = b.bitcast(place, stored.as_pointer())
+        if kind == BFLOAT16:
+            return self._widen(b.load(place, align=2))
+        halves = [b.load(b.gep(place, [I64(half)]), align=2) for half in (0, 1)]
+        return [b.fpext(half, self.floats) for half in halves] if kind == FLOAT16 else halves
+
+    def _widen(self, pairs: Any) -> list[Any]:
+        b, lanes, words = self.b, self.isa.lanes, self.b.bitcast(pairs, self.words)
+        both = b.shl(words, self.words([16] * lanes)), b.and_(words, self.words([-65536] * lanes))
+        return [b.bitcast(each, self.floats) for each in both]
+
+    def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
+        if kind == PAIRS and self.native_pairs:
+            halves = ir.VectorType(_BFloat(), self.isa.width)
+            operands = (self.b.bitcast(each, halves) for each in (w, x))
+            return self._call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *operands)
+        factors = zip(self._widen(x)[::-1], self._widen(w)[::-1], strict=True) if kind == PAIRS else [(x, w)]
+        for left, right in factors:
+            total = self._call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, left, right, total)
+        return total
+
+    def _store(self, kind: int, sums: list[Any], out: Any, add: Any) -> None:
+        b, lanes, width = self.b, self.isa.lanes, self.isa.width
+        order = [column // 2 + column % 2 * lanes if kind == BFLOAT16 else column for column in range(width)]
+        line = b.shuffle_vector(*sums, ir.VectorType(I32, width)(order))
+        place = b.inttoptr(out, line.type.as_pointer())
+        with b.if_else(b.icmp_signed("!=", add, I64(0))) as (adding, replacing):
+            with adding:
+                b.store(b.fadd(b.load(place, align=4), line), place, align=4)
+            with replacing:
+                b.store(line, place, align=4)
+
+    def _at(self, address: Any, element: Any, index: Any) -> Any:
+        return self.b.gep(self.b.inttoptr(address, element.as_pointer()), [index])
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
+
+
+@intrinsic
+def _tile(_: Any, kind: Any, rows: Any, x: Any, w: Any, out: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        parts = [part for value in values[2:] for part in cgutils.unpack_tuple(builder, value)]
+        Emitter(builder, ISA, "avx512bf16" in FEATURES).emit(*values[:2], *parts)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, *(types.UniTuple(types.int64, size) for size in (2, 6, 3))), emit
+
+
+@kernel
+def multiply(kind: int, rows: int, x: tuple[int, int], w: tuple[int, ...], out: tuple[int, int, int]) -> None:
+    """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth, from zero.
+
+    Addresses and strides are in bytes.
+    x:   address, stride.
+    w:   address, depth, blocks, block_stride, block_depth, ahead. The panel comes in pieces of `block_depth`
+         lines, piece i at address + blocks[i] * block_stride. While one is read, the next is prefetched,
+         `ahead` bytes on.
+    out: address, stride, and whether to add the finished sums to what is there.
+    """
+    row = 0
+    for tiles_left in range((rows + TALL - 1) // TALL, 0, -1):
+        count = (rows - row + tiles_left - 1) // tiles_left
+        _tile(kind, count, (x[0] + row * x[1], x[1]), w, (out[0] + row * out[1], out[1], out[2]))
+        row += count

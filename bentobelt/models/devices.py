@@ -1,0 +1,87 @@
+"""The kernels for a device. On a GPU they must first pass a check against the PyTorch reference."""
+
+import logging
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from bentobelt.kernels.interface import Capacity, Drawer, Kernels
+from bentobelt.kernels.reference import TorchDrawer, TorchKernels
+from bentobelt.models import probe, tuned
+
+logger = logging.getLogger(__name__)
+
+
+def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
+    if device.type != "cpu":
+        return TorchDrawer()
+    from bentobelt.kernels.cpu.backend import CpuDrawer
+
+    return CpuDrawer(vocabulary, threads)
+
+
+def tuned_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int) -> Kernels:
+    if device.type != "cpu":
+        return checked_kernels(config, dtype, capacity, device)
+    from bentobelt.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(dtype, capacity, threads)
+
+
+def paged_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
+    return (
+        TorchKernels(dtype, capacity, device)
+        if device.type == "cpu"
+        else checked_kernels(config, dtype, capacity, device)
+    )
+
+
+def checked_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
+    """Triton with graphs, or Triton alone, or the reference: the first that builds and agrees with the last."""
+    small, weights = _specimen(config)
+
+    def decoder(kernels: Kernels) -> tuned.TunedDecoder:
+        return tuned.TunedDecoder(small, weights.get, kernels, probe.CAPACITY.context)
+
+    expected = probe.mixed_logits(decoder(TorchKernels(dtype, probe.CAPACITY, device)))
+    for graphs, name in ((True, "CUDA graphs"), (False, "Triton kernels")):
+        reason = probe.disagreement(lambda: decoder(_triton(dtype, probe.CAPACITY, device, graphs)), expected, dtype)  # noqa: B023
+        if not reason:
+            return _triton(dtype, capacity, device, graphs)
+        logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, reason)
+    return TorchKernels(dtype, capacity, device)
+
+
+def _triton(dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool) -> TorchKernels:
+    from bentobelt.kernels.cuda.backend import Recorder, TritonKernels
+
+    return TritonKernels(dtype, capacity, device, Recorder() if graphs else None)
+
+
+def _specimen(config: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Two random layers with this model's heads, which are what the attention kernels are compiled for."""
+    heads, dim, hidden = config.num_attention_heads, tuned.head_dim(config), 96
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    small = SimpleNamespace(
+        model_type="qwen3" if config.model_type == "qwen3" else "qwen2",
+        **{"hidden_size": hidden, "intermediate_size": hidden, "vocab_size": hidden, "tie_word_embeddings": True},
+        **{"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim, "rms_norm_eps": 1e-5},
+        **{"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7},
+        rope_parameters={"rope_theta": 1e4},
+    )
+    layer = {
+        **{f"self_attn.{part}_proj": ((heads if part == "q" else kv_heads) * dim, hidden) for part in "qkv"},
+        **{f"self_attn.{part}_norm": (dim,) for part in "qk"},
+        **{f"mlp.{part}_proj": (hidden, hidden) for part in ("gate", "up", "down")},
+        **{
+            "self_attn.o_proj": (hidden, heads * dim),
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+        },
+    }
+    shapes = {f"layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (hidden, hidden), "norm": (hidden,)}
+    chance = torch.Generator().manual_seed(0)
+    noise = {name: torch.randn(shape, generator=chance) * shape[-1] ** -0.5 for name, shape in shapes.items()}
+    return small, {f"model.{name}.weight": each + (each.ndim == 1) for name, each in noise.items()}

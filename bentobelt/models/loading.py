@@ -1,0 +1,179 @@
+"""From a model's name to a decoder, with a cache sized to the memory that is free."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig
+
+from bentobelt import machine
+from bentobelt.errors import StartupError, brief
+from bentobelt.kernels.batch import Span
+from bentobelt.kernels.interface import Capacity, Drawer
+from bentobelt.kernels.reference import TorchKernels
+from bentobelt.models import devices, files, probe, tuned
+from bentobelt.models.interface import Decoder, Unsupported
+from bentobelt.models.plain import PlainDecoder
+
+logger = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+DEFAULT_CONTEXT = 8192  # for models whose config states none
+CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+BLOCK_MULTIPLE = 32  # of every backend's block size
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: torch.device = CPU
+    dtype: str = "auto"
+    threads: int = 1
+    trust_remote_code: bool = False
+    cache_tokens: int | None = None
+    context: int | None = None
+    step_tokens: int = 512
+    sequences: int = 64
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    decoder: Decoder
+    drawer: Drawer
+    config: Any
+    capacity: Capacity
+    vocabulary: int
+    path: str
+
+
+def load(location: str, options: LoadOptions) -> LoadedModel:
+    """Raises StartupError, with the reason, for a model that cannot be served correctly."""
+    try:
+        config = _config(location, options)
+        verdict = _verdict(config, options)
+        build = _tuned if verdict.path == "tuned" else _untuned
+        decoder, capacity, dtype = build(location, config, verdict, options)
+        vocabulary = decoder.forward([Span(-1, [0], 0, [0], 1)]).shape[1]
+        decoder.forget(-1)
+    except (Unsupported, OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
+        raise StartupError(f"cannot serve {location!r}: {brief(error)}") from error
+    logger.info(
+        "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d",
+        *(location, verdict.path, verdict.reason, options.device, dtype, capacity.context, capacity.cache_tokens),
+    )
+    drawer = devices.drawer(options.device, vocabulary, options.threads)
+    return LoadedModel(decoder, drawer, config, capacity, vocabulary, verdict.path)
+
+
+def _config(location: str, options: LoadOptions) -> Any:
+    stored = files.read_json(location, "config.json") or {}
+    try:
+        return AutoConfig.from_pretrained(location, trust_remote_code=options.trust_remote_code)
+    except ValueError:
+        if "auto_map" in stored and not options.trust_remote_code:
+            raise Unsupported(
+                "it brings its own code, which runs only if you set BENTOBELT_TRUST_REMOTE_CODE=true"
+            ) from None
+        raise
+
+
+def _verdict(config: Any, options: LoadOptions) -> probe.Verdict:
+    if options.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return probe.Verdict("plain", "it brings its own code")
+    if options.device.type != "cpu":
+        return probe.choose(config, lambda: TorchKernels(torch.float32, probe.CAPACITY, CPU))
+    return probe.choose(config, lambda: devices.tuned_kernels(config, torch.float32, probe.CAPACITY, CPU, 1))
+
+
+def _dtype(config: Any, options: LoadOptions, path: str) -> torch.dtype:
+    """By default: as stored on the tuned CPU path, float32 where torch does a CPU's sums, 16 bits on a GPU."""
+    if options.dtype != "auto":
+        chosen: torch.dtype = getattr(torch, options.dtype)
+        return chosen
+    stored = config.dtype if config.dtype in probe.TOLERANCES else torch.float32
+    if options.device.type == "cpu":
+        return stored if path == "tuned" else torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def _capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: int = 0) -> Capacity:
+    """`weight_bytes` are still to be allocated."""
+    config = config.get_text_config()
+    context = next((size for name in CONTEXT_NAMES if (size := getattr(config, name, None) or 0) > 0), DEFAULT_CONTEXT)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, its frequencies change, and all that is cached goes stale
+        context = min(context, rope["original_max_position_embeddings"])
+    context = min(context, options.context or context)
+    if options.device.type == "cuda":
+        torch.cuda.empty_cache()
+        room, useful = (
+            0.8 * (torch.cuda.mem_get_info(options.device)[0] - weight_bytes),
+            2 * options.sequences * context,
+        )
+    else:
+        room, useful = 0.5 * (machine.free_memory() - weight_bytes), max(context, 1024 * options.sequences)
+    tokens = int(options.cache_tokens or min(useful, room // token_bytes)) // BLOCK_MULTIPLE * BLOCK_MULTIPLE
+    if tokens < BLOCK_MULTIPLE:
+        raise Unsupported("its weights leave no memory for a KV cache")
+    return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences)
+
+
+def _tuned(
+    location: str, config: Any, verdict: probe.Verdict, options: LoadOptions
+) -> tuple[Decoder, Capacity, torch.dtype]:
+    dtype = _dtype(config, options, verdict.path)
+    weight_count, token_count = tuned.sizes(config)
+    capacity = _capacity(config, options, token_count * dtype.itemsize, weight_count * dtype.itemsize)
+    kernels = devices.tuned_kernels(config, dtype, capacity, options.device, options.threads)
+    with ExitStack() as opened:
+        shards = [opened.enter_context(safe_open(file, "pt")) for file in _weight_files(location)]
+        homes = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+
+        def weights(name: str) -> torch.Tensor | None:
+            return homes[name].get_tensor(name) if name in homes else None
+
+        source = weights if "model.norm.weight" in homes else _pretrained(location, dtype, options).state_dict().get
+        return tuned.TunedDecoder(config, source, kernels, capacity.context), capacity, dtype
+
+
+def _weight_files(location: str) -> list[str]:
+    if single := files.fetch(location, "model.safetensors"):
+        return [str(single)]
+    index = files.read_json(location, "model.safetensors.index.json") or {}
+    shards = {name: files.fetch(location, name) for name in sorted(set(index.get("weight_map", {}).values()))}
+    if missing := [name for name, file in shards.items() if not file]:
+        raise Unsupported(f"its file {missing[0]} is missing")
+    return list(map(str, shards.values()))
+
+
+def _untuned(
+    location: str, config: Any, verdict: probe.Verdict, options: LoadOptions
+) -> tuple[Decoder, Capacity, torch.dtype]:
+    from bentobelt.models.paged import PagedDecoder
+
+    dtype, text = _dtype(config, options, verdict.path), config.get_text_config()
+    # transformers' default attention leaves out the cap on scores.
+    attention = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    model = _pretrained(location, dtype, options, **attention).to(options.device)
+    if verdict.path == "plain":
+        width = getattr(text, "num_hidden_layers", 32) * model.get_input_embeddings().weight.shape[1]
+        decoder = PlainDecoder(model, verdict.feed or probe.choose_feed(model))
+        return decoder, _capacity(config, options, 2 * width * dtype.itemsize), dtype
+    gauge = PagedDecoder(model, TorchKernels(dtype, probe.CAPACITY, options.device))
+    gauge.forward([Span(-1, [0], 0, [0], 1)])
+    capacity = _capacity(config, options, gauge.token_bytes)
+    return PagedDecoder(model, devices.paged_kernels(text, dtype, capacity, options.device)), capacity, dtype
+
+
+def _pretrained(location: str, dtype: torch.dtype, options: LoadOptions, **extra: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    extra |= {"dtype": dtype, "trust_remote_code": options.trust_remote_code, "output_loading_info": True}
+    model: Any
+    model, report = AutoModelForCausalLM.from_pretrained(location, **extra)
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+        raise Unsupported(f"its files lack {len(missing)} of a causal language model's weights, such as {missing[0]}")
+    return model.eval()
