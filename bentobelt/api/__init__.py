@@ -1,0 +1,1 @@
+"""The OpenAI routes, as an ASGI app that a service mounts."""

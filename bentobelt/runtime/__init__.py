@@ -1,0 +1,1 @@
+"""Runnables, their replicas and threads, and the service layer. It knows nothing of language models."""

@@ -1,0 +1,121 @@
+"""One call of a method: a bounded channel from the replica's thread to a caller in any thread or event loop."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from bentobelt.runtime.runnable import Method
+
+BUFFERED_ITEMS = 32  # a stream pauses when its reader is this far behind
+END = object()
+
+Waiter = asyncio.Future[None] | threading.Event
+
+
+def wake(waiters: Iterable[Waiter | None]) -> None:
+    """Each event loop is woken once, however many of its futures there are."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for waiter in waiters:
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        elif waiter is not None:
+            by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, futures in by_loop.items():
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+class Call:
+    """A plain result is a stream of one item. `put` and `end` return the reader for the producer to `wake`."""
+
+    def __init__(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.method, self.args, self.kwargs = method, args, kwargs
+        self.context, self.created = contextvars.copy_context(), time.monotonic()
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._items: deque[Any] = deque()
+        self._ended = False
+        self._error: BaseException | None = None
+        self._reader: Waiter | None = None
+        self._writer: Waiter | None = None
+        self._on_cancel: Callable[[], object] | None = None
+
+    def put(self, item: Any) -> Waiter | None:
+        with self._lock:
+            if not self._ended:
+                self._items.append(item)
+            reader, self._reader = self._reader, None
+        return reader
+
+    def end(self, error: BaseException | None = None) -> Waiter | None:
+        """Only the first end counts."""
+        with self._lock:
+            if not self._ended:
+                self._ended, self._error, self._on_cancel = True, error, None
+            reader, self._reader = self._reader, None
+        return reader
+
+    async def room(self) -> None:
+        with self._lock:
+            if len(self._items) < BUFFERED_ITEMS or self.cancelled:
+                return
+            waiter = self._writer = asyncio.get_running_loop().create_future()
+        await waiter
+
+    def on_cancel(self, action: Callable[[], object]) -> None:
+        """Replaces the action set before. It runs in the thread that cancels, or here if that has happened."""
+        with self._lock:
+            self._on_cancel, already = None if self._ended else action, self.cancelled
+        if already:
+            action()
+
+    def cancel(self, error: BaseException | None = None) -> None:
+        """The work stops when it next can. The reader, if there still is one, gets `error` now."""
+        with self._lock:
+            if self._ended:
+                return
+            self.cancelled, action, writer = True, self._on_cancel, self._writer
+        wake([self.end(error), writer])
+        if action:
+            action()
+
+    def read(self) -> Any:
+        """The next item, or END."""
+        while waiter := self._wait(threading.Event):
+            waiter.wait()
+        return self._take()
+
+    async def async_read(self) -> Any:
+        create = asyncio.get_running_loop().create_future
+        if self._items:
+            await asyncio.sleep(0)  # a fast stream must not keep the event loop to itself
+        while (waiter := self._wait(create)) is not None:
+            await waiter
+        return self._take()
+
+    def _wait(self, create: Callable[[], Any]) -> Any:
+        with self._lock:
+            self._reader = None if self._items or self._ended else create()
+            return self._reader
+
+    def _take(self) -> Any:
+        with self._lock:
+            if not self._items:
+                if self._error:
+                    raise self._error
+                return END
+            item, writer, self._writer = self._items.popleft(), self._writer, None
+        if writer:
+            wake([writer])
+        return item

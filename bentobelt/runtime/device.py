@@ -1,0 +1,115 @@
+"""The thread that owns a device. Its work is tasks on an event loop of its own, which take turns."""
+
+import asyncio
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+
+from bentobelt.runtime.call import Waiter, wake
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+STOP_SECONDS = 5
+
+
+class DeviceThread:
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self.threads = device, threads
+        self.loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._deferred: list[Waiter] = []
+        self._pinged: float | None = None
+        self._building = False
+        self._thread = threading.Thread(target=self._main, name=f"bentobelt-{device}", daemon=True)
+        ready = threading.Event()
+        self.post(ready.set)
+        self._thread.start()
+        while not ready.wait(0.1) and self._thread.is_alive():
+            pass
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # the loop has closed, and the replica's callers are told so
+            self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
+
+    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> asyncio.Task[None]:
+        """From this thread."""
+        task = self.loop.create_task(work, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def build(self, function: Callable[[], T]) -> T:
+        """Run something on this thread that may take any time, and wait for it."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+
+        self._building = True
+        try:
+            self.post(run)
+            return result.result()
+        finally:
+            self._building, self._pinged = False, None
+
+    def wake_soon(self, waiter: Waiter | None) -> None:
+        """Wake it with the others that this turn has for their event loop."""
+        if waiter is not None:
+            if not self._deferred:
+                self.loop.call_soon(self._flush)
+            self._deferred.append(waiter)
+
+    async def turn(self) -> None:
+        """Let every other task have its turn, before work that will keep the thread."""
+        await asyncio.sleep(0)
+        self._flush()
+
+    def silence(self, now: float) -> float:
+        """For how long the thread has not answered this question."""
+        pinged = self._pinged
+        if pinged is None:
+            self._pinged = now
+            self.post(setattr, self, "_pinged", None)
+        return 0 if pinged is None or self._building else now - pinged
+
+    def stop(self) -> None:
+        """Tasks are cancelled, so their `finally` blocks run. A stuck thread is left behind."""
+        self.post(self.loop.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(STOP_SECONDS)
+
+    def _flush(self) -> None:
+        waiters, self._deferred = self._deferred, []
+        wake(waiters)
+
+    def _main(self) -> None:
+        torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
+        torch.set_num_threads(self.threads)
+        torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            self.loop.run_forever()
+            for task in self._tasks:
+                task.cancel()
+            if self._tasks:
+                self.loop.run_until_complete(asyncio.wait(self._tasks, timeout=STOP_SECONDS))
+        except BaseException:
+            logger.exception("The thread of %s has died", self.device)
+        finally:
+            self._flush()
+            self.loop.close()

@@ -1,0 +1,126 @@
+"""What a user writes: a Runnable, and its methods."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+
+import bentoml.legacy
+
+from adaptive_batching import Batching
+
+if TYPE_CHECKING:
+    import torch
+
+    from bentobelt.settings import Settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+MARK = "__bentobelt_method__"
+
+
+@dataclass(frozen=True)
+class Method:
+    function: Callable[..., Any]
+    concurrency: int = 1
+    batch: Batching | None = None
+    self_scheduled: bool = False
+    route: bool = True
+    legacy_axes: tuple[int, int] | None = None  # of a `batchable=True` method's arguments and results
+
+    def __post_init__(self) -> None:
+        name = self.function.__qualname__
+        if not isinstance(self.concurrency, int) or self.concurrency < 1:
+            raise ValueError(f"{name}: concurrency must be 1 or more, not {self.concurrency!r}")
+        if self.batch and (self.streams or len(inspect.signature(self.function).parameters) < 2):
+            raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
+        if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
+            raise TypeError(
+                f"{name}: a self-scheduled method must be async, and leaves batching and concurrency to step()"
+            )
+
+    @property
+    def streams(self) -> bool:
+        return inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function)
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function)
+
+
+@overload
+def method(function: Function, /) -> Function: ...
+@overload
+def method(
+    *, concurrency: int = 1, batch: Batching | None = None, self_scheduled: bool = False, route: bool = True
+) -> Callable[[Function], Function]: ...
+def method(function: Any = None, /, **options: Any) -> Any:
+    """Serve this method, which may be plain, a generator, async or an async generator.
+
+    concurrency: how many of its calls, or batches, a replica has in progress at once. The rest wait.
+    batch: group concurrent calls. The method takes rows first, and returns one result for each.
+    self_scheduled: start every call at once, and leave it to the Runnable's `step` to queue and advance them.
+    route: whether the service gives it an HTTP route.
+    """
+
+    def mark(function: Function) -> Function:
+        setattr(function, MARK, Method(function, **options))
+        return function
+
+    return mark(function) if function else mark
+
+
+class Runnable(bentoml.legacy.Runnable):
+    """A model, built once for each replica, on that replica's thread.
+
+    `device`, `threads`, `settings` and its runner's `name` are set before `__init__` runs. Unless `thread_safe` is set, one thread
+    runs all the methods, and calls take turns at each `yield` or `await`.
+    """
+
+    SUPPORTED_RESOURCES: tuple[str, ...] = ("nvidia.com/gpu", "cpu")
+    SUPPORTS_CPU_MULTI_THREADING = True
+    thread_safe: ClassVar[bool] = False
+
+    device: "torch.device"
+    threads: int
+    settings: "Settings"
+    name: str
+
+    def __init_subclass__(cls) -> None:
+        """BentoML's decorator has just filed this class's methods in a parent's table. Give each class its own."""
+        super().__init_subclass__()
+        for each in cls.__mro__[: cls.__mro__.index(Runnable)]:
+            if issubclass(each, Runnable):
+                members = {name: inspect.getattr_static(each, name, None) for name in dir(each)}
+                each.bentoml_runnable_methods__ = {
+                    name: member for name, member in members.items() if _is_legacy(member)
+                } or None
+
+    def step(self) -> float:
+        """Advance the self-scheduled calls. Return the seconds to rest, which a new or ended call cuts short."""
+        return math.inf
+
+    def stir(self) -> None:
+        """Cut the rest short, from a call that has new work for `step` after an await. The runtime replaces this."""
+
+    def status(self) -> Mapping[str, Any]:
+        """Figures on the self-scheduled calls, as of the last step. Called from any thread."""
+        return {}
+
+
+def _is_legacy(member: Any) -> bool:
+    return type(member).__name__ == "RunnableMethod"
+
+
+def methods(runnable: type[Runnable]) -> dict[str, Method]:
+    """A subclass that overrides a method without marking it keeps the options that it had."""
+    found: dict[str, Method] = {}
+    for owner in reversed(runnable.__mro__):
+        for name, member in vars(owner).items():
+            if _is_legacy(member):
+                batched = member.config.batchable
+                batch, axes = (Batching(max_size=100), member.config.batch_dim) if batched else (None, None)
+                found[name] = Method(member.func, batch=batch, legacy_axes=axes)
+            elif inspect.isfunction(member) and (marked := getattr(member, MARK, None) or found.get(name)):
+                found[name] = Method(**vars(marked) | {"function": member})
+    return found

@@ -1,0 +1,190 @@
+"""Settings, read from arguments or flags, then BENTOBELT_* variables, then .env, then a YAML file."""
+
+import difflib
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from dotenv.parser import parse_stream
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+
+from bentobelt.errors import StartupError
+from bentobelt.textfiles import is_text, open_text
+
+PREFIX = "BENTOBELT_"
+DEFAULT_FILE = "bentobelt.yaml"
+NOT_SETTINGS = ("config", "cpu_variant")  # variables that are read elsewhere
+
+Task = Literal["generation", "embedding", "reranking", "classification", "seq2seq"]
+
+
+def _as_list(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return (
+        json.loads(value)
+        if value.lstrip().startswith("[")
+        else [each.strip() for each in value.split(",") if each.strip()]
+    )
+
+
+def _as_mapping(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return (
+        json.loads(value)
+        if value.lstrip().startswith("{")
+        else {name.strip(): count for name, _, count in (each.partition("=") for each in _as_list(value))}
+    )
+
+
+class ExtraModel(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str
+    task: Task | None = None
+    name: str | None = None
+
+
+class Settings(BaseSettings):
+    """Raises StartupError, in one line, for a setting that is unknown or out of range."""
+
+    model_config = SettingsConfigDict(
+        frozen=True, allow_inf_nan=False, str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub id or a folder")
+    task: Task | None = Field(None, description="What the model is for; by default told from its files")
+    name: str | None = Field(None, description="What requests call the model; by default its hub id or folder name")
+    extra_models: Annotated[
+        list[
+            Annotated[ExtraModel, BeforeValidator(lambda value: {"model": value} if isinstance(value, str) else value)]
+        ],
+        BeforeValidator(_as_list),
+    ] = Field([], description="More models to serve beside it")
+    trust_remote_code: bool = Field(False, description="Run the code that a model brings")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="Of a language model's weights and KV cache"
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
+    replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")
+    balance: Literal["round_robin", "least_loaded"] | None = Field(
+        None, description="How a replica is picked; by default least_loaded"
+    )
+    threads: PositiveInt | None = Field(
+        None, description="CPU threads in all; by default the cores, within a container's quota"
+    )
+    concurrency: Annotated[dict[str, PositiveInt], BeforeValidator(_as_mapping)] = Field(
+        {}, description="By method, as stream=8 or MyModel.stream=8"
+    )
+    max_waiting: PositiveInt = Field(2048, description="Calls that may wait for one method of one replica")
+
+    max_running: int = Field(64, ge=1, le=4096, description="Sequences generated at once")
+    kv_cache_tokens: int | None = Field(None, ge=32, description="By default sized from free memory")
+    max_context: int | None = Field(None, ge=8, description="Tokens of prompt and output; by default the model's limit")
+    step_tokens: int | None = Field(
+        None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 8192 on a GPU"
+    )
+    target_gap_ms: PositiveFloat = Field(
+        150, description="The gap between a stream's tokens that prompts are cut to keep"
+    )
+    min_tokens_per_s: float = Field(0, ge=0, description="Admit no more streams than keep this speed each")
+    fill: int = Field(0, ge=0, description="Hold generation requests until this many wait")
+    flush_after_s: PositiveFloat = Field(1, description="Or until none has arrived for this long")
+
+    api_keys: Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(_as_list)] = Field(
+        [], repr=False, description="If any are set, requests must bear one"
+    )
+    cors_origins: Annotated[list[str], BeforeValidator(_as_list)] = Field(
+        [], description="Origins whose pages may call the service"
+    )
+    max_body_bytes: PositiveInt = Field(16 * 2**20, description="The largest request body")
+    timeout_s: PositiveFloat = Field(600, description="The longest that a request may go without sending anything")
+    stuck_s: PositiveFloat = Field(300, description="A model thread that is busy with one thing for this long is stuck")
+    drain_s: PositiveFloat = Field(30, description="After SIGTERM, how long running requests get to finish")
+
+    def __init__(self, **values: Any) -> None:
+        _refuse_unknown(values, "")
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            given = "" if problem["loc"][0] == "api_keys" else f", not {problem['input']!r}"
+            raise StartupError(f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg']}{given}") from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """pydantic-settings' own readers pass over mistyped names, and read UTF-8 alone."""
+        variables = _variables(_dotenv(Path(".env")), " in .env") | _variables(os.environ, "")
+        file = variables.get("config") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+        layers = (
+            {name: value for name, value in variables.items() if name not in NOT_SETTINGS},
+            _yaml(Path(file)) if file else {},
+        )
+        return init_settings, *(InitSettingsSource(settings_cls, layer) for layer in layers)
+
+
+def _refuse_unknown(names: Iterable[Any], where: str, prefix: str = "") -> None:
+    for name in names:
+        if name not in Settings.model_fields and not (prefix and name in NOT_SETTINGS):
+            nearest = difflib.get_close_matches(str(name).lower(), Settings.model_fields, 1, 0)[0]
+            given, meant = ((prefix + each).upper() if prefix else each for each in (str(name), nearest))
+            raise StartupError(f"unknown setting {given!r}{where}: did you mean {meant}?")
+
+
+def _variables(environment: Mapping[str, str], where: str) -> dict[str, str]:
+    """An empty variable counts as unset. Those that Kubernetes makes for a service named bentobelt are passed over."""
+    ours = {
+        name[len(PREFIX) :].lower(): value for name, value in environment.items() if name.upper().startswith(PREFIX)
+    }
+    if "service_host" in ours:
+        ours = {name: value for name, value in ours.items() if not name.startswith(("service_", "port"))}
+    _refuse_unknown(ours, where, PREFIX)
+    return {name: value for name, value in ours.items() if value.strip()}
+
+
+def _read(path: Path) -> str:
+    try:
+        with open_text(path) as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _dotenv(path: Path) -> dict[str, str]:
+    found = {}
+    for line in parse_stream(io.StringIO(_read(path))) if path.is_file() else ():
+        if PREFIX in (line.key or line.original.string * line.error).upper():
+            if (
+                line.key is None
+                or line.value is None
+                or not line.key.upper().startswith(PREFIX)
+                or not is_text(line.value)
+            ):
+                raise StartupError(f"line {line.original.line} of .env is not NAME=value in UTF-8 or UTF-16")
+            found[line.key] = line.value
+    return found
+
+
+def _yaml(path: Path) -> dict[str, Any]:
+    """Every value is read as text, and typed by its setting: a key such as 0123 or `no` stays as it is written."""
+    try:
+        text = _read(path)
+        tree, values = yaml.compose(text, yaml.BaseLoader), yaml.load(text, yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold lines of the form 'name: value'")
+    names = [name.value for name, _ in tree.value] if values else []
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise StartupError(f"{path} sets {repeated} twice")
+    _refuse_unknown(values, f" in {path}")
+    return {name: value for name, value in values.items() if value not in ("", "null", "~")}
