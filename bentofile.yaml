@@ -19,11 +19,13 @@ python:
   # extra_index_url: ["https://download.pytorch.org/whl/cpu"]
   packages:
     - "greenlet>=3"
+    - "httptools>=0.6"
     - "llguidance>=1.9,<2"
     - "numba>=0.68"
     - "pydantic-settings>=2.7,<3"
     - "torch==2.13.0"
     - "transformers>=5.17,<6"
+    - "uvloop>=0.21"
 docker:
   python_version: "3.11"
   # Triton needs a C compiler to start its kernels on a GPU.

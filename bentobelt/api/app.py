@@ -29,8 +29,11 @@ class Endpoint:
     handlers: dict[str, Callable[[Any], Awaitable[Response]]]  # by model name; the first is the default
 
     async def serve(self, request: Request) -> Response:
+        return await self.answer(await request.body())
+
+    async def answer(self, encoded: bytes) -> Response:
         try:
-            body = parse(self.body, await request.body())
+            body = parse(self.body, encoded)
             handler = self.handlers.get(body.model or next(iter(self.handlers), ""))
             if handler is None:
                 served = ", ".join(self.handlers) or "no model here"
@@ -42,18 +45,13 @@ class Endpoint:
             return error_response(error)
 
 
-def openai_app(runners: Sequence[Runner]) -> Starlette:
-    """The OpenAI routes, for `service(..., app=...)`. A runner's name is its model's name in requests.
-
-    A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, and
-    one with `score(pairs)` gets /v1/rerank.
-    """
+def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
     language = {runner.name: LanguageRoutes(runner) for runner in runners if issubclass(runner.runnable, LanguageModel)}
 
     def having(method: str, handler: Callable[..., Awaitable[Response]]) -> dict[str, Any]:
         return {runner.name: partial(handler, runner) for runner in runners if method in methods(runner.runnable)}
 
-    endpoints = [
+    return [
         Endpoint("/v1/completions", bodies.CompletionBody, {name: each.complete for name, each in language.items()}),
         Endpoint("/v1/chat/completions", bodies.ChatBody, {name: each.chat for name, each in language.items()}),
         Endpoint("/tokenize", bodies.TokenizeBody, {name: each.tokenize for name, each in language.items()}),
@@ -61,12 +59,21 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
         Endpoint("/v1/embeddings", bodies.EmbeddingBody, having("embed", encoders.embed)),
         Endpoint("/v1/rerank", bodies.RerankBody, having("score", encoders.rerank)),
     ]
+
+
+def openai_app(runners: Sequence[Runner]) -> Starlette:
+    """The OpenAI routes, for `service(..., app=...)`. A runner's name is its model's name in requests.
+
+    A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, and
+    one with `score(pairs)` gets /v1/rerank.
+    """
+    posts = endpoints(runners)
     card = {"object": "model", "created": int(time.time()), "owned_by": "bentobelt"}
     cards = {
         runner.name: {
             "id": runner.name,
             **card,
-            "routes": [each.path for each in endpoints if runner.name in each.handlers],
+            "routes": [each.path for each in posts if runner.name in each.handlers],
         }
         for runner in runners
     }
@@ -83,9 +90,9 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
         )
 
     async def show_spec(_: Request) -> Response:
-        return json_response(_spec([each for each in endpoints if each.handlers]))
+        return json_response(_spec([each for each in posts if each.handlers]))
 
-    routes = [Route(each.path, each.serve, methods=["POST"]) for each in endpoints]
+    routes = [Route(each.path, each.serve, methods=["POST"]) for each in posts]
     return Starlette(
         routes=[
             *routes,
@@ -96,16 +103,16 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
     )
 
 
-def _spec(endpoints: list[Endpoint]) -> dict[str, Any]:
+def _spec(posts: list[Endpoint]) -> dict[str, Any]:
     schemas, shared = models_json_schema(
-        [(each.body, "validation") for each in endpoints], ref_template="#/components/schemas/{model}"
+        [(each.body, "validation") for each in posts], ref_template="#/components/schemas/{model}"
     )
     responses = {
         "200": {"description": "As in OpenAI's API"},
         "default": {"description": "An error, in OpenAI's shape"},
     }
     paths: dict[str, Any] = {"/v1/models": {"get": {"responses": responses}}}
-    for each in endpoints:
+    for each in posts:
         content = {"application/json": {"schema": schemas[each.body, "validation"]}}
         paths[each.path] = {"post": {"requestBody": {"required": True, "content": content}, "responses": responses}}
     return {

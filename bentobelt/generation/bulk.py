@@ -81,6 +81,8 @@ class Job:
                 name,
                 problem=f"request {number}: it needs a body, the method POST, and a url among {', '.join(ROUTES)}",
             )
+        if request["body"].get("stream"):
+            return Line(number, name, problem=f"request {number}: a request in a batch cannot stream")
         if unknown := request.keys() - {"custom_id", "method", "url", "body"}:
             return Line(number, name, problem=f"request {number}: {min(unknown)!r} belongs in the body, if anywhere")
         return Line(

@@ -42,8 +42,12 @@ class Lifecycle:
         self._refusal: str | None = None
 
     @property
+    def loading(self) -> bool:
+        return self._loaded is None or not self._loaded.is_set()
+
+    @property
     def ready(self) -> bool:
-        return self._loaded is not None and self._loaded.is_set() and not self._refusal and self.crew.ready
+        return not self.loading and not self._refusal and self.crew.ready
 
     @property
     def alive(self) -> bool:

@@ -69,6 +69,8 @@ def service(
         "metrics": {"enabled": False},  # BentoML would make a label of every path that anyone asks for
         "logging": {"access": {"enabled": False}},
     }
+    if "tracing" not in config:  # with no exporter too, BentoML would make a span for every token sent
+        defaults["tracing"] = {"excluded_urls": ".*"}
     merged = defaults | {
         key: {**defaults[key], **value} if isinstance(defaults.get(key), dict) else value
         for key, value in config.items()
@@ -121,6 +123,7 @@ def _hooks(lifecycle: Lifecycle) -> dict[str, Any]:
         return lifecycle.alive
 
     return {
+        "_lifecycle": lifecycle,
         "_supervise": bentoml.on_deployment(lambda: supervise()),
         "_start": bentoml.on_startup(start),
         "_stop": bentoml.on_shutdown(stop),

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from bentobelt.kernels.cpu.dense import line_bytes, rms_norm
+from bentobelt.kernels.cpu.dense import rms_norm
 from bentobelt.kernels.cpu.isa import WIDTH, kernel
 from bentobelt.kernels.cpu.program import step_at
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, peak, write
-from bentobelt.kernels.cpu.tile import multiply
+from bentobelt.kernels.cpu.tile import line_bytes, multiply
 
 
 @kernel

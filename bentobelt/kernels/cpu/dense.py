@@ -7,15 +7,10 @@ import numpy as np
 from bentobelt.kernels.cpu.isa import TALL, WIDTH, kernel
 from bentobelt.kernels.cpu.program import GATED, step_at
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, read, shorts, to_bfloat16
-from bentobelt.kernels.cpu.tile import BFLOAT16, FLOAT16, PAIRS, multiply
+from bentobelt.kernels.cpu.tile import PAIRS, line_bytes, multiply
 
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 AHEAD = 1024  # bytes to prefetch when one pass over a panel is all there is
-
-
-@kernel
-def line_bytes(kind: int) -> int:
-    return WIDTH * (2 if kind in (BFLOAT16, FLOAT16) else 4)
 
 
 @kernel

@@ -44,7 +44,7 @@ HAS_FLOAT16 = "f16c" in FEATURES or not IS_X86
 
 
 def _choose() -> Isa:
-    """By the CPU and never by the batch, since variants differ in their last bits. LLVM can run any variant anywhere."""
+    """By the CPU, never by the batch, since variants differ in their last bits. LLVM runs any variant anywhere."""
     needs = {"avx512bf16": "avx512-bf16", "avx512f": "avx512", "avx": "avx2"}
     best = next((name for feature, name in needs.items() if feature in FEATURES), "sse") if IS_X86 else "neon"
     name = os.environ.get("BENTOBELT_CPU_VARIANT") or best

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, Isa, kernel
+from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, WIDTH, Isa, kernel
 
 FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -42,7 +42,7 @@ class Emitter:
         b.position_at_end(done)
 
     def _tile(self, kind: int, rows: int, *arguments: Any) -> None:
-        x, x_stride, w, depth, blocks, block_stride, block_depth, ahead, out, out_stride, add = arguments
+        pace, x, x_stride, w, depth, blocks, block_stride, block_depth, ahead, out, out_stride, add = arguments
         b = self.b
         step = self.isa.width * (2 if kind in (BFLOAT16, FLOAT16) else 4)
         sums = [[cgutils.alloca_once_value(b, self.floats(None)) for _ in range(2)] for _ in range(rows)]
@@ -54,11 +54,10 @@ class Emitter:
             left = b.sub(depth, first)
             xs = [self._at(b.add(x, b.mul(x_stride, I64(row))), F32, first) for row in range(rows)]
             with cgutils.for_range(b, b.select(b.icmp_signed("<", left, block_depth), left, block_depth)) as loop:
-                offset = b.mul(loop.index, I64(step))
                 for line in range(0, step, 64):
-                    soon = self._at(b.add(following, ahead), I8, b.add(offset, I64(line)))
+                    soon = self._at(b.add(following, ahead), I8, b.add(b.mul(loop.index, pace), I64(line)))
                     self._call("llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(3), I32(1))
-                columns = self._load(kind, self._at(here, I8, offset))
+                columns = self._load(kind, self._at(here, I8, b.mul(loop.index, I64(step))))
                 for row in range(rows):
                     one = b.insert_element(self.floats(None), b.load(b.gep(xs[row], [loop.index])), I32(0))
                     spread = b.shuffle_vector(one, one, self.words(None))
@@ -112,13 +111,18 @@ class Emitter:
 
 
 @intrinsic
-def _tile(_: Any, kind: Any, rows: Any, x: Any, w: Any, out: Any) -> Any:
+def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, w: Any, out: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        parts = [part for value in values[2:] for part in cgutils.unpack_tuple(builder, value)]
-        Emitter(builder, ISA, "avx512bf16" in FEATURES).emit(*values[:2], *parts)
+        parts = [part for value in values[3:] for part in cgutils.unpack_tuple(builder, value)]
+        Emitter(builder, ISA, "avx512bf16" in FEATURES).emit(*values[:3], *parts)
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64, *(types.UniTuple(types.int64, size) for size in (2, 6, 3))), emit
+    return types.void(*[types.int64] * 3, *(types.UniTuple(types.int64, size) for size in (2, 6, 3))), emit
+
+
+@kernel
+def line_bytes(kind: int) -> int:
+    return WIDTH * (2 if kind in (BFLOAT16, FLOAT16) else 4)
 
 
 @kernel
@@ -132,8 +136,10 @@ def multiply(kind: int, rows: int, x: tuple[int, int], w: tuple[int, ...], out: 
          `ahead` bytes on.
     out: address, stride, and whether to add the finished sums to what is there.
     """
-    row = 0
-    for tiles_left in range((rows + TALL - 1) // TALL, 0, -1):
-        count = (rows - row + tiles_left - 1) // tiles_left
-        _tile(kind, count, (x[0] + row * x[1], x[1]), w, (out[0] + row * out[1], out[1], out[2]))
+    row, tiles = 0, (rows + TALL - 1) // TALL
+    pace = (line_bytes(kind) + tiles - 1) // tiles  # each tile prefetches its share, so memory is busy throughout
+    for index in range(tiles):
+        count = (rows - row + tiles - index - 1) // (tiles - index)
+        panel = (w[0], w[1], w[2], w[3], w[4], w[5] + index * pace * w[4])
+        _tile(kind, count, pace, (x[0] + row * x[1], x[1]), panel, (out[0] + row * out[1], out[1], out[2]))
         row += count

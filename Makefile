@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: serve test lint gpu-check
+
+serve: .venv/.installed
+	$(BIN)/bentoml serve service:Service $(ARGS)
+
+test: .venv/.installed-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing and needs no network: only torch, transformers, triton, numba, psutil and pytest.
+gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
+gpu-check:
+	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check: torch finds no GPU')"
+	$(PYTHON) -m pytest -q tests/kernels/test_cuda.py tests/kernels/test_drawing.py
+	$(PYTHON) -m benchmarks.gpu
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-test: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
+	touch .venv/.installed $@

@@ -1,0 +1,39 @@
+"""The time to schedule a step, by the length of the queue and the number of callers in it."""
+
+import itertools
+import random
+import statistics
+import time
+
+from adaptive_batching.blocks import BlockPool
+from adaptive_batching.scheduler import Scheduler
+from adaptive_batching.sequence import Sequence
+from adaptive_batching.step import Limits
+from benchmarks import ceiling
+
+
+def microseconds(waiting: int, callers: int, blocks: int) -> float:
+    scheduler, chance, times = Scheduler(Limits(max_waiting=4096), BlockPool(blocks, 16)), random.Random(0), []
+    for _ in range(1500):
+        while len(scheduler.waiting) < waiting:
+            prompt = chance.choices(range(50000), k=chance.randint(32, 224))
+            scheduler.add(Sequence(prompt, chance.randint(32, 128), caller=("", str(chance.randrange(callers)))), 0)
+        started = time.perf_counter()
+        chunks = scheduler.schedule(0)
+        scheduler.commit(chunks, 0.1)
+        times.append(time.perf_counter() - started)
+        for sequence in (chunk.sequence for chunk in chunks if not chunk.sequence.pending):
+            sequence.tokens.append(0)
+            if sequence.generated == sequence.most:
+                scheduler.remove(sequence, completed=True)
+    return 1e6 * statistics.median(times)
+
+
+if __name__ == "__main__":
+    print(ceiling.cpu())
+    for callers, (held_by, blocks) in itertools.product((1, 10**6), {"slots": 8192, "cache": 512}.items()):
+        short, long = (min(microseconds(waiting, callers, blocks) for _ in range(2)) for waiting in (256, 2560))
+        who = "one caller" if callers == 1 else "a caller each"
+        print(
+            f"{who}, held by {held_by}: {short:.0f} µs with 256 waiting, {long:.0f} with 2,560, ratio {long / short:.2f}"
+        )

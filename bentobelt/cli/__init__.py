@@ -1,0 +1,1 @@
+"""The `bentobelt` command, also at `bentoml belt`."""

@@ -1,0 +1,68 @@
+"""Talking to an OpenAI-compatible server."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from bentobelt.errors import BentobeltError, Unavailable, brief
+
+Json = dict[str, Any]
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url
+
+    async def first_model(self) -> str:
+        async with self._session.get(f"{self._url}/v1/models") as reply:
+            await _check(reply)
+            return str((await reply.json(content_type=None))["data"][0]["id"])
+
+    async def post(self, route: str, body: Json) -> tuple[int, str, Json]:
+        """The status, the request's id and the reply."""
+        async with self._session.post(self._url + route, json=body) as reply:
+            return reply.status, reply.headers.get("x-request-id", ""), await _body(reply)
+
+    async def stream(self, route: str, body: Json) -> AsyncIterator[tuple[str, Json]]:
+        """Each event, with the text that it adds."""
+        async with self._session.post(self._url + route, json=body | {"stream": True}) as reply:
+            await _check(reply)
+            async for line in reply.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    event = json.loads(data)
+                    if "error" in event:
+                        raise BentobeltError(f"the stream failed: {_message(event)}")
+                    choice = (event.get("choices") or [{}])[0]
+                    yield choice.get("text") or choice.get("delta", {}).get("content") or "", event
+
+
+@asynccontextmanager
+async def connect(url: str, api_key: str | None) -> AsyncIterator[Client]:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    timeout, connector = aiohttp.ClientTimeout(sock_connect=30), aiohttp.TCPConnector(limit=0, force_close=True)
+    try:
+        async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
+            yield Client(session, (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
+    except aiohttp.ClientError as error:
+        raise Unavailable(f"no answer from {url}: {brief(error)}") from None
+
+
+async def _body(reply: aiohttp.ClientResponse) -> Json:
+    text = await reply.text(errors="replace")
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        return {"error": {"message": text[:300]}}
+
+
+async def _check(reply: aiohttp.ClientResponse) -> None:
+    if reply.status != 200:
+        raise BentobeltError(f"the server answered {reply.status}: {_message(await _body(reply))}")
+
+
+def _message(body: Json) -> Any:
+    error = body.get("error", body)
+    return error.get("message", error) if isinstance(error, dict) else error

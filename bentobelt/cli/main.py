@@ -1,0 +1,110 @@
+"""The commands and their flags. Each imports its work when it runs, so that --help is instant."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bentobelt.errors import BentobeltError
+
+DEFAULT_URL = "http://127.0.0.1:3000"
+api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, or $OPENAI_API_KEY")
+
+
+class Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (BentobeltError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+class CommandWithSettings(Command):
+    """Has a flag for every setting."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        from bentobelt.settings import Settings
+
+        taken = {param.name for param in self.params}
+        for name, field in Settings.model_fields.items():
+            if name not in taken:
+                kind: dict[str, Any] = {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
+                flag = "--" + name.replace("_", "-")
+                self.params.append(click.Option([flag], default=None, help=field.description, **kind))
+        if "config" not in taken:
+            self.params.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings"))
+        return super().get_params(ctx)
+
+
+@click.group("belt")
+def main() -> None:
+    """Share one model on one device, safely and fast."""
+
+
+@main.command(cls=CommandWithSettings)
+@click.argument("model", required=False)
+@click.option("--host", help="By default loopback")
+@click.option("--port", type=click.IntRange(1, 65535), help="By default 3000")
+def serve(host: str | None, port: int | None, **flags: Any) -> None:
+    """Serve MODEL, a hub id or a folder, with the runner for its kind."""
+    from bentobelt.cli import project
+
+    project.serve(host, port, flags)
+
+
+@main.command(cls=Command)
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--model", help="A hub id or a folder; by default that of the settings")
+@click.option("--carry", is_flag=True, help="Copy the model into the project, so that its Bento starts offline")
+def init(folder: Path, model: str | None, carry: bool) -> None:
+    """Write a project into FOLDER, which serves, builds and containerizes on its own."""
+    from bentobelt.cli import project
+
+    project.init(folder, model, carry)
+    click.echo(f"Wrote {folder}. There, run `bentoml serve` or `bentoml build`.")
+
+
+@main.command(cls=Command)
+@click.option("--url", default=DEFAULT_URL, show_default=True)
+@click.option("--model", help="By default the server's first")
+@click.option("--system", help="A system message")
+@click.option("--max-tokens", type=int, help="For each answer")
+@api_key
+def chat(**options: Any) -> None:
+    """Talk to a running server, a line at a time."""
+    from bentobelt.cli.chat import talk
+
+    talk(**options)
+
+
+@main.command(cls=CommandWithSettings)
+@click.argument("source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="JSONL")
+@click.option("--url", help="Run as bulk work on this server, and not locally")
+@click.option("--model", help="For every request, whatever its line names")
+@click.option("--format", "kind", type=click.Choice(["jsonl", "text"]), help="By default told from the file")
+@click.option("--raw", is_flag=True, help="Continue each line of text, and do not send it as a chat message")
+@click.option("--max-tokens", type=int, help="Where a line gives none; 256 for text")
+@click.option("--temperature", type=float, help="Where a line gives none")
+@click.option("--seed", type=int, help="Where a line gives none")
+@click.option("--in-flight", type=click.IntRange(1, 2048), default=128, show_default=True, help="Requests at once")
+@api_key
+def batch(**options: Any) -> None:
+    """Run IN: OpenAI's batch JSONL, or one prompt a line. Run it again to resume."""
+    from bentobelt.cli.batch import run
+
+    run(**options)
+
+
+@main.command(cls=Command)
+@click.argument("workloads", nargs=-1, type=click.Choice(["solo", "chat", "burst", "prefix", "stall", "schema"]))
+@click.option("--url", default=DEFAULT_URL, show_default=True, help="Any OpenAI-compatible server")
+@click.option("--model", help="By default the server's first")
+@click.option("--seconds", type=click.FloatRange(1), default=900, show_default=True, help="Cut a workload short")
+@click.option("--json", "json_file", type=click.File("w"), help="Also write the figures here; - for JSON alone")
+@api_key
+def bench(**options: Any) -> None:
+    """Load a server with these workloads, or with all six."""
+    from bentobelt.cli.bench import report
+
+    report(**options)

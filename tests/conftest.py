@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+os.environ |= {"BENTOML_DO_NOT_TRACK": "True", "TRITON_INTERPRET": "1" if not os.path.exists("/dev/nvidiactl") else "0"}
+for name in [name for name in os.environ if name.startswith("BENTOBELT_") and name != "BENTOBELT_CPU_VARIANT"]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a random Llama and a small byte-level tokenizer."""
+    from tests import tiny as models
+
+    return models.save(models.build("llama"), tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    import bentobelt
+
+    with bentobelt.LLM(tiny) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def server():
+    """`bentoml serve` on the repository, as the README has it, with one model of each kind."""
+    from benchmarks import servers
+    from tests.names import EXTRA_MODELS
+
+    with servers.bentoml(BENTOBELT_EXTRA_MODELS=",".join(EXTRA_MODELS)) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    import openai
+
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)

@@ -1,0 +1,137 @@
+import itertools
+import math
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+
+from bentobelt.decoding.sampling import Sampling
+from bentobelt.engine.messages import Request
+from bentobelt.errors import Overloaded
+from tests import tiny as models
+
+
+def requests(*lengths, max_tokens=20, **fields):
+    return [
+        Request(text, max_tokens, Sampling(seed=str(len(text)), top_k=50), logprobs=2, **fields)
+        for text in models.texts(*lengths)
+    ]
+
+
+def finish(engine, added):
+    """For each request its scores, or its error."""
+    results = defaultdict(list)
+    for request in added:
+        engine.add(request)
+    while engine.rest() < math.inf:
+        for output in engine.step().outputs:
+            results[output.request] = output.error or results[output.request] + output.prompt_scores + output.scores
+    assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    return [results[request] for request in added]
+
+
+def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preemption(tiny):
+    crowd = requests(*range(5, 100, 6), max_tokens=200, open_ended=True, end_tokens=frozenset([0]))
+    crowd += requests(70, 71, score_prompt=True)
+    alone = models.engine(tiny, cache_tokens=8192)
+    expected = [finish(alone, [request])[0] for request in crowd]
+    assert finish(alone, crowd) == expected
+    assert alone.scheduler.totals.cached
+    cramped = models.engine(tiny, cache_tokens=480, max_running=8, step_tokens=29)
+    assert finish(cramped, crowd) == expected
+    assert cramped.scheduler.totals.preemptions
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bloom"])
+def test_the_other_paths_survive_preemption_too(kind, tmp_path):
+    folder = models.save(models.build(kind, head_dim=None, num_key_value_heads=None), tmp_path)
+    crowd = [Request(text, 200, Sampling(temperature=0), open_ended=True, logprobs=0) for text in models.texts(9, 10)]
+    cramped = models.engine(folder, cache_tokens=320)
+    tokens = [
+        [[score.token for score in scores] for scores in finish(engine, crowd)]
+        for engine in (models.engine(folder), cramped)
+    ]
+    assert tokens[0] == tokens[1]
+    assert cramped.scheduler.totals.preemptions
+
+
+def test_sequences_join_and_leave_at_any_step(tiny):
+    engine, (first, second) = models.engine(tiny), requests(40, 9)
+    engine.add(first)
+    assert engine.step().sequences == 1
+    engine.add(second)
+    assert engine.step().sequences == 2
+    engine.cancel(first)
+    assert engine.scheduler.pool.count - engine.scheduler.pool.free == 1
+    assert [output.request for output in engine.step().outputs] == [second]
+
+
+@pytest.mark.parametrize(
+    "fault", [RuntimeError("broken"), MemoryError(), torch.OutOfMemoryError("out of memory"), "NaN"]
+)
+def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
+    stem = models.texts(40)[0]
+    crowd = [Request([*stem, last], 5, Sampling(temperature=0), logprobs=0) for last in (2, 10, 11, 12)]
+    expected, engine = finish(models.engine(tiny), crowd[1:]), models.engine(tiny)
+    decoder = engine._model.decoder
+    healthy = decoder.forward
+
+    def forward(spans):
+        rows = [
+            row
+            for row, span in enumerate(each for each in spans if each.wanted)
+            if span.start <= 40 and span.tokens[-1] == 2
+        ]
+        if rows and fault != "NaN":
+            raise fault
+        logits = healthy(spans)
+        logits[rows, 3] = torch.nan
+        return logits
+
+    decoder.forward = forward
+    failed, *others = finish(engine, crowd)
+    assert failed is fault or "NaN" in str(failed)
+    assert others == expected
+    assert finish(engine, crowd[1:2]) == expected[:1]
+
+
+def test_a_full_queue_refuses_only_what_does_not_fit(tiny):
+    *served, refused = finish(models.engine(tiny, max_running=2, max_waiting=3), requests(3, 4, 5, 6, 7, 8))
+    assert [len(scores) for scores in served] == [20] * 5
+    assert isinstance(refused, Overloaded)
+
+
+def test_held_requests_run_when_none_has_come_for_a_while(tiny):
+    now = [0.0]
+    engine = models.engine(tiny, clock=lambda: now[0], fill=4, flush_after=2)
+    engine.add(*requests(5))
+    assert (engine.step().sequences, engine.rest()) == (0, 2)
+    now[0] = 2
+    assert engine.step().sequences == 1
+
+
+def test_penalties_and_bias_shift_logits_as_openai_and_transformers_define_them(tiny):
+    model, (prompt,) = models.build("llama"), models.texts(12)
+    settings = Sampling(
+        0, presence_penalty=-0.7, frequency_penalty=0.3, repetition_penalty=1.3, logit_bias={9: 2.0, 17: 1.5}
+    )
+    (scores,) = finish(models.engine(tiny), [Request(prompt, 30, settings, logprobs=0)])
+    tokens = [score.token for score in scores]
+    assert len(set(tokens)) < 30
+    for count, logits in zip(itertools.count(), models.reference(model, prompt + tokens)[11:-1]):
+        assert scores[count].logprob == pytest.approx(logits.log_softmax(0)[tokens[count]].item(), abs=1e-4)
+        seen, counts = (
+            list({*prompt, *tokens[:count]}),
+            torch.bincount(torch.tensor(tokens[:count], dtype=int), minlength=len(logits)),
+        )
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.3, logits[seen] * 1.3)
+        logits[[9, 17]] += torch.tensor([2.0, 1.5])
+        assert (logits + 0.7 * (counts > 0) - 0.3 * counts).argmax() == tokens[count]
+
+
+def test_the_engine_and_the_gpu_benchmark_need_no_bentoml_pydantic_or_llguidance():
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['bentoml', 'pydantic', 'llguidance', 'starlette']))"
+    script = f"{blocked}; import tests.kernels.test_cuda; from benchmarks import gpu; gpu.main('cpu', tiny=True)"
+    assert "tokens/s" in subprocess.check_output([sys.executable, "-c", script], text=True)

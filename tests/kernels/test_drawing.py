@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from bentobelt.kernels.cpu.backend import CpuDrawer
+from bentobelt.kernels.interface import DRAW, NO_TOKEN
+from bentobelt.kernels.reference import TorchDrawer
+
+VOCABULARY, DRAWS = 1003, 2000
+NO_MASKS = np.zeros((0, 32), np.int32)
+
+
+@pytest.fixture(scope="module", params=["numba", "torch"])
+def draw(request):
+    drawer = CpuDrawer(VOCABULARY, 2) if request.param == "numba" else TorchDrawer()
+    device = "cuda" if request.param == "torch" and torch.cuda.is_available() else "cpu"
+    return lambda logits, draws, masks=NO_MASKS: drawer.draw(
+        logits.to(device).contiguous(), np.array(draws, DRAW), masks
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_variant_draws_follow_the_distribution_that_transformers_defines(draw, seed):
+    chance = np.random.default_rng(seed)
+    temperature, top_k, top_p, min_p = map(
+        chance.choice, ([0.3, 1, 2], [0, 0, 1, 5, 40, 2000], [1, 0.9, 0.3], [0, 0, 0.05])
+    )
+    logits, allowed = (
+        torch.tensor(3 * chance.normal(size=(1, VOCABULARY)), dtype=torch.float32),
+        chance.random(1024) < (0.3 if seed % 2 else 1),
+    )
+    expected = logits.masked_fill(torch.tensor(~allowed[:VOCABULARY]), -torch.inf) / temperature
+    for warper in (TopKLogitsWarper(int(top_k) or VOCABULARY), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        expected = warper(None, expected)
+    draws = [(temperature, top_p, min_p, (index + 0.5) / DRAWS, top_k, 0) for index in range(DRAWS)]
+    tokens = draw(logits.expand(DRAWS, -1), draws, np.packbits(allowed, bitorder="little").view(np.int32)[None])
+    assert expected[0, tokens].isfinite().all()
+    assert np.bincount(tokens, minlength=VOCABULARY) / DRAWS == pytest.approx(
+        expected.softmax(1)[0].numpy(), abs=1.1 / DRAWS
+    )
+
+
+def test_each_row_has_its_own_settings_and_a_bad_row_harms_no_other(draw):
+    logits = torch.zeros(7, VOCABULARY)
+    logits[:, [7, 900]] = 1
+    logits[1, 5], logits[2, 5], logits[3] = torch.nan, torch.inf, -torch.inf
+    masks = np.zeros((2, 32), np.int32)
+    masks[0, 1] = -(2**31)
+    greedy, last = (0, 1, 0, 0.5, 0, -1), (1, 0, 0, 1 - 2**-24, 0, -1)
+    tokens = draw(logits, [greedy, greedy, last, last, (1, 1, 0, 0, 3, 0), (1, 1, 0, 0.5, 0, 1), last], masks)
+    assert tokens == [7, NO_TOKEN, NO_TOKEN, NO_TOKEN, 63, NO_TOKEN, 900]

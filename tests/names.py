@@ -1,0 +1,8 @@
+"""The real models that tests use."""
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FLAN = "google/flan-t5-small"
+EXTRA_MODELS = EMBEDDER, RERANKER, CLASSIFIER, FLAN

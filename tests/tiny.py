@@ -1,0 +1,105 @@
+"""Tiny random models, and an engine around one."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from adaptive_batching.step import Limits
+from bentobelt.engine.loop import Engine
+from bentobelt.kernels.batch import Span
+from bentobelt.models.loading import LoadOptions, load
+
+VOCABULARY = 333  # not a multiple of any vector's width
+SHAPE = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 512,
+    "vocab_size": VOCABULARY,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TEXT = 'the name of the user is "tool_call", and the assistant says: {"true": false, "null": [1, 22]} then there'
+
+
+@functools.cache
+def backend():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    options = {
+        "special_tokens": ["<|end|>", "<|start|>", "[TOOL_CALLS]"],
+        "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
+    }
+    tokenizer.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=VOCABULARY - 13, show_progress=False, **options)
+    )
+    return tokenizer
+
+
+def tokenizer(template=CHATML):
+    copy = Tokenizer.from_str(backend().to_str())
+    return PreTrainedTokenizerFast(
+        tokenizer_object=copy, eos_token="<|end|>", bos_token="<|start|>", chat_template=template
+    )
+
+
+def build(kind, **changes):
+    """A change to None leaves that field of SHAPE out."""
+    config = AutoConfig.for_model(
+        kind, **{name: value for name, value in (SHAPE | changes).items() if value is not None}
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for weight in model.parameters():
+        weight += torch.randn_like(weight) * 0.1
+    return model
+
+
+def save(model, folder, template=CHATML, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
+    limits = Limits(**limits)
+    options = LoadOptions(
+        torch.device(device), "float32", 2, False, cache_tokens, None, limits.step_tokens, limits.max_running
+    )
+    return Engine(load(str(folder), options), backend(), limits, *[clock] * bool(clock))
+
+
+def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
+    """Each text's logits, from steps that they all share: prompts in chunks, and the rest a token at a time."""
+    rows = [[] for _ in texts]
+    while True:
+        spans = []
+        for index, (text, prompt) in enumerate(zip(texts, prompt_lengths or map(len, texts), strict=True)):
+            start = sum(map(len, rows[index]))
+            if tokens := text[start : min(start + chunk, prompt) if start < prompt else start + 1]:
+                blocks = range(index, len(texts) * -(-len(text) // decoder.block_size), len(texts))
+                spans.append(Span(index, tokens, start, blocks, len(tokens)))
+        if not spans:
+            return [torch.cat(row) for row in rows]
+        for span, logits in zip(spans, decoder.forward(spans).split([span.wanted for span in spans]), strict=True):
+            rows[span.sequence].append(logits.to("cpu", copy=True))
+
+
+def texts(*lengths, vocabulary=VOCABULARY):
+    chance = torch.Generator().manual_seed(1)
+    return [torch.randint(3, vocabulary, (length,), generator=chance).tolist() for length in lengths]
+
+
+def reference(model, text):
+    with torch.no_grad():
+        return model(torch.tensor([text], device=model.device)).logits[0].float().cpu()
