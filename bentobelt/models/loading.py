@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from bentobelt import machine
@@ -57,7 +57,7 @@ def load(location: str, options: LoadOptions) -> LoadedModel:
         decoder, capacity, dtype = build(location, config, verdict, options)
         vocabulary = decoder.forward([Span(-1, [0], 0, [0], 1)]).shape[1]
         decoder.forget(-1)
-    except (Unsupported, OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
+    except (Unsupported, OSError, ValueError, ImportError, SafetensorError, torch.OutOfMemoryError) as error:
         raise StartupError(f"cannot serve {location!r}: {brief(error)}") from error
     logger.info(
         "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d",

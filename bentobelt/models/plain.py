@@ -11,6 +11,7 @@ from bentobelt.kernels.batch import Span
 
 # How a model's cache may be continued, best first: by any number of tokens, by one at a time, or not at all.
 FEEDS = ("chunks", "tokens", "recompute")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
@@ -29,9 +30,10 @@ class PlainDecoder:
     def __init__(self, model: Any, feed: str) -> None:
         self._model, self._feed = model, feed
         self._accepted = inspect.signature(model.forward).parameters
-        self._cache_name = next(
-            (name for name in ("cache_params", "state") if name in self._accepted), "past_key_values"
-        )
+        self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
+        self._recurrent = not hasattr(
+            model.config.get_text_config(), "num_attention_heads"
+        )  # its mask covers new tokens only
         self._states: dict[int, _State] = {}
 
     @torch.inference_mode()
@@ -59,11 +61,11 @@ class PlainDecoder:
         device, caching = self._model.device, self._feed != "recompute"
         inputs = {"input_ids": torch.tensor([state.tokens[state.fed : stop]], device=device)}
         optional: dict[str, Any] = {"logits_to_keep": wanted, "use_cache": caching}
-        if self._cache_name == "past_key_values":
+        if not self._recurrent:
             optional["attention_mask"] = torch.ones(1, stop, dtype=torch.long, device=device)
         if state.cache is not None:
             inputs[self._cache_name] = state.cache
         output = self._model(**inputs, **{name: value for name, value in optional.items() if name in self._accepted})
-        state.fed, state.cache = stop, getattr(output, self._cache_name, None) if caching else None
+        state.fed, state.cache = stop, next((output[name] for name in CACHE_NAMES if caching and name in output), None)
         logits: torch.Tensor = output.logits[0]
         return logits

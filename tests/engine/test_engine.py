@@ -47,7 +47,10 @@ def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preempt
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
 def test_the_other_paths_survive_preemption_too(kind, tmp_path):
     folder = models.save(models.build(kind, head_dim=None, num_key_value_heads=None), tmp_path)
-    crowd = [Request(text, 200, Sampling(temperature=0), open_ended=True, logprobs=0) for text in models.texts(9, 10)]
+    crowd = [
+        Request(text, 200, Sampling(temperature=0), open_ended=True, logprobs=0, stop=["unsaid"])
+        for text in models.texts(9, 10)
+    ]
     cramped = models.engine(folder, cache_tokens=320)
     tokens = [
         [[score.token for score in scores] for scores in finish(engine, crowd)]

@@ -62,7 +62,7 @@ ARCHITECTURES = {
     "bloom": ("plain", DERIVED),
     "falcon/alibi": ("plain", {"alibi": True, **DERIVED}),
     "gpt_neo": ("plain", {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 9, **DERIVED}),
-    "gptj": ("plain", {"rotary_dim": 8, **DERIVED}),
+    "gptj": ("paged", {"rotary_dim": 8, **DERIVED}),
     "jamba": (
         "plain",
         {

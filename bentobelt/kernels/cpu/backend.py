@@ -155,10 +155,9 @@ class CpuKernels:
 
     def _allocate(self, size: int) -> torch.Tensor:
         """Weights lie end to end in huge pages, in the order that they are read."""
-        size = -(-size // 64) * 64
         if size > len(self._arena):
             self._arena = _pages(max(size, ARENA), huge=True)
-        piece, self._arena = self._arena[:size], self._arena[size:]
+        piece, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
         return piece
 
     def _buffer(self, role: object, width: int, count: str) -> Rows:

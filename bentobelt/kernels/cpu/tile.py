@@ -22,6 +22,9 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+BF16 = _BFloat()  # llvmlite has no such type
+
+
 class Emitter:
     """Writes the tile's loops for every kind of weight and every row count into one function."""
 
@@ -83,7 +86,7 @@ class Emitter:
 
     def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
         if kind == PAIRS and self.native_pairs:
-            halves = ir.VectorType(_BFloat(), self.isa.width)
+            halves = ir.VectorType(BF16, self.isa.width)
             operands = (self.b.bitcast(each, halves) for each in (w, x))
             return self._call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *operands)
         factors = zip(self._widen(x)[::-1], self._widen(w)[::-1], strict=True) if kind == PAIRS else [(x, w)]

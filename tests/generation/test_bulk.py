@@ -1,0 +1,92 @@
+import asyncio
+import json
+import random
+
+import pytest
+
+from bentobelt.errors import InvalidRequest
+from bentobelt.generation import bulk
+
+PROMPTS = ["plain", "naïve 🦊", "a\u2028b, c"]
+
+
+def run(source, out, jsonl=False):
+    chance, sent = random.Random(0), []
+
+    async def send(route, body):
+        sent.append(body)
+        for _ in range(chance.randrange(20)):
+            await asyncio.sleep(0)
+        return (400, "", {"error": {"message": "no"}}) if body["prompt"] == "refused" else (200, "", body)
+
+    with out.open("a+b") as file:
+        lines, _, _ = bulk.resume(bulk.Job(source, jsonl, "/v1/completions", {}), file)
+        asyncio.run(bulk.run(lines, send, file, 2, lambda _: None))
+    return [json.loads(line) for line in out.read_bytes().splitlines()], sent
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\n \n"])
+def test_files_give_the_same_results_however_they_were_saved(tmp_path, encoding, newline):
+    (tmp_path / "in").write_bytes((newline + newline.join(PROMPTS)).encode(encoding))
+    records, _ = run(tmp_path / "in", tmp_path / "out")
+    assert [(each["custom_id"], each["response"]["body"]["prompt"]) for each in records] == [
+        (f"line-{n}", each) for n, each in enumerate(PROMPTS, 1)
+    ]
+
+
+def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(bulk, "MAX_LINE", 5000)
+    good = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "fine"}}
+    changes = [
+        {},
+        {"url": "/v1/files"},
+        {"url": []},
+        {"body": {"prompt": "refused"}},
+        {"body": {"stream": True}},
+        {"seed": 1},
+        {"custom_id": "\ud800", "body": 1},
+    ]
+    lines = [json.dumps(good | change).encode() for change in changes] + [
+        b"{",
+        b"[1]",
+        b"caf\xe9",
+        b"[" * 4000,
+        b"x" * 12000,
+    ]
+    (tmp_path / "in").write_bytes(b"\n".join([*lines, lines[0]]))
+    records, _ = run(tmp_path / "in", tmp_path / "out", jsonl=True)
+    assert [each["error"] is None for each in records] == [True] + [False] * 11 + [True]
+    assert "UTF-8" in records[9]["error"]["message"]
+
+
+def test_a_job_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(f"prompt {index % 7}" for index in range(20)))
+    run(source, out)
+    whole = out.read_bytes()
+    for size in [*range(0, len(whole), 37), len(whole) - 1, len(whole)]:
+        out.write_bytes(whole[:size])
+        _, sent = run(source, out)
+        assert out.read_bytes() == whole
+        assert len(sent) == 20 - whole[:size].count(b"\n")
+
+
+@pytest.mark.parametrize("other", [b"my notes", b"my notes\n", None])
+def test_a_file_that_is_not_this_jobs_is_left_alone(tmp_path, other):
+    source, out = tmp_path / "in", tmp_path / "out"
+    source.write_text("one")
+    run(source, out)
+    source.write_text("two")
+    out.write_bytes(before := other or out.read_bytes())
+    with pytest.raises(InvalidRequest, match="not from this input"):
+        run(source, out)
+    assert out.read_bytes() == before
+
+
+def test_two_jobs_cannot_write_one_file(tmp_path):
+    (tmp_path / "in").write_text("one")
+    with (tmp_path / "out").open("a+b") as file:
+        bulk.resume(bulk.Job(tmp_path / "in", False, "", {}), file)
+        with pytest.raises(InvalidRequest, match="another job"):
+            run(tmp_path / "in", tmp_path / "out")

@@ -1,0 +1,109 @@
+import json
+import logging
+
+import pytest
+from tokenizers import processors
+
+import bentobelt
+from adaptive_batching.blocks import BlockPool
+from adaptive_batching.scheduler import Scheduler
+from adaptive_batching.sequence import Sequence
+from adaptive_batching.step import Limits
+from bentobelt.engine.loop import Report
+from bentobelt.generation.monitor import Monitor
+from tests import tiny as models
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "progress": False}
+
+
+def test_results_come_in_order_with_a_progress_bar_even_past_the_queues_limit(tiny, llm, capsys):
+    prompts = [f"prompt {index}" * (1 + index % 5) for index in range(20)]
+    with bentobelt.LLM(tiny, max_running=2, max_waiting=4) as small:
+        texts = [result.text for result in small.generate(prompts, **GREEDY | {"progress": True})]
+    assert texts == [llm.generate(prompt, **GREEDY)[0].text for prompt in prompts]
+    assert "20/20" in capsys.readouterr().err
+
+
+def test_chat_takes_one_conversation_or_several(llm):
+    first, second = ([{"role": role, "content": "hello"}] for role in ("system", "developer"))
+    expected = llm.generate("<|start|>system\nhello<|end|>\n<|start|>assistant\n", **GREEDY)[0].tokens
+    assert [result.tokens for result in llm.chat(first, **GREEDY) + llm.chat([first, second], **GREEDY)] == [
+        expected
+    ] * 3
+
+
+def test_a_bad_prompt_is_named_before_any_runs(llm):
+    with pytest.raises(bentobelt.InvalidRequest, match="item 1: prompt is empty"):
+        llm.generate(["fine", ""])
+    with pytest.raises(bentobelt.InvalidRequest, match="temperatur: this parameter is not supported"):
+        llm.generate("fine", temperatur=0)
+
+
+def test_seeds_repeat_and_choices_differ(llm):
+    first, again, other = (
+        [each.text for each in llm.generate("a", n=3, seed=seed, max_tokens=20, progress=False)] for seed in (7, 7, -7)
+    )
+    assert first == again
+    assert len({*first, *other}) == 6
+
+
+def test_the_choices_of_one_request_share_its_prompt_and_a_salt_keeps_others_out(llm):
+    (prompt,) = models.texts(65)
+    assert [each.cached_tokens for each in llm.generate([prompt], n=3, cache_salt="one", **GREEDY)] == [0, 64, 64]
+    assert [llm.generate([prompt], cache_salt=salt, **GREEDY)[0].cached_tokens for salt in ("two", "one")] == [0, 64]
+
+
+def test_min_tokens_and_ignore_eos_put_off_the_end(llm):
+    eager = GREEDY | {"logit_bias": {0: 100}}
+    results = [llm.generate("a", **eager, **options)[0] for options in ({}, {"min_tokens": 5}, {"ignore_eos": True})]
+    assert [(len(each.tokens), each.finish_reason) for each in results] == [(1, "stop"), (6, "stop"), (12, "length")]
+
+
+def test_a_prompt_is_scored_as_transformers_scores_it(llm):
+    (prompt,) = models.texts(300)
+    (result,) = llm.generate([prompt], echo=True, logprobs=3, max_tokens=0, progress=False)
+    expected = models.reference(models.build("llama"), prompt).log_softmax(1)[:-1]
+    assert [each.logprob for each in result.prompt_logprobs] == pytest.approx(
+        expected[range(299), prompt[1:]].tolist(), abs=1e-4
+    )
+    assert [[token for token, _ in each.top] for each in result.prompt_logprobs] == expected.topk(3).indices.tolist()
+    assert (result.tokens, result.logprobs, result.finish_reason) == ([], [], "length")
+
+
+def test_generation_config_gives_defaults_and_end_tokens_and_bos_is_never_doubled(tmp_path):
+    models.save(models.build("llama"), tmp_path)
+    tokenizer = models.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<|start|> $A", special_tokens=[("<|start|>", 1)]
+    )
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(
+        json.dumps({"top_k": 1, "eos_token_id": [8, 9], "max_new_tokens": 7})
+    )
+    with bentobelt.LLM(tmp_path) as llm:
+        assert (
+            len({each.text for each in llm.generate("a", n=4)})
+            == 1
+            < len({each.text for each in llm.generate("a", n=4, top_k=0)})
+        )
+        assert len(llm.generate("a", ignore_eos=True)[0].tokens) == 7
+        assert [llm.generate("a", logit_bias={end: 100})[0].tokens for end in (0, 8, 9)] == [[0], [8], [9]]
+        assert [each.prompt_tokens for each in llm.generate(["a", "<|start|>a"])] == [2, 2]
+        rendered = "<|start|>user\na<|end|>\n<|start|>assistant\n"
+        assert llm.chat([{"role": "user", "content": "a"}])[0].prompt_tokens == len(models.backend().encode(rendered))
+        with pytest.raises(bentobelt.InvalidRequest, match="empty"):
+            llm.generate("")
+
+
+def test_a_status_line_is_logged_while_there_is_work(caplog):
+    scheduler, now = Scheduler(Limits(max_running=1), BlockPool(10, 16)), [0.0]
+    monitor = Monitor("model", scheduler, lambda: now[0])
+    for _ in range(3):
+        scheduler.add(Sequence([1] * 20, 5), 0)
+    scheduler.commit(scheduler.schedule(0), 1)
+    with caplog.at_level(logging.INFO):
+        for now[0] in (100, 102, 105):
+            monitor.record(Report())
+    assert caplog.messages == [
+        "model: prompt 4 tokens/s, output 0 tokens/s, running 1, waiting 2 (2 for slots), cache use 20%, cache hits 0%, preemptions 0"
+    ]

@@ -1,0 +1,121 @@
+"""The shipped runners, served beside generation, against sentence-transformers and transformers."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import sentence_transformers
+import torch
+import transformers
+
+import bentobelt
+from bentobelt.cli.bench import WORDS
+from runners.embedding import Embedding
+from tests import names
+from tests.waiting import eventually
+
+TEXTS = [" ".join(random.Random(count).choices(WORDS, k=count)) for count in (1, 2, 5, 9, 30, 31, 90, 400)] + [
+    "Ünï 🦊",
+    " ",
+]
+
+
+def test_embeddings_match_whatever_they_were_batched_with(client):
+    expected = sentence_transformers.SentenceTransformer(names.EMBEDDER, device="cpu").encode(TEXTS)
+
+    def embed(texts, **options):
+        return np.array(
+            [each.embedding for each in client.embeddings.create(model=names.EMBEDDER, input=texts, **options).data]
+        )
+
+    with ThreadPoolExecutor(len(TEXTS)) as pool:
+        concurrent = np.concatenate(list(pool.map(embed, TEXTS)))
+    for found in (
+        concurrent,
+        embed(TEXTS),
+        embed(TEXTS, encoding_format="float"),
+        np.concatenate(list(map(embed, TEXTS))),
+    ):
+        assert np.abs(found - expected).max() < 1e-5
+    assert client.embeddings.create(model=names.EMBEDDER, input=["river", "river stone"]).usage.total_tokens == 7
+    for options in ({"texts": [[1, 2]]}, {"texts": ""}, {"texts": "a", "dimensions": 8}):
+        with pytest.raises(openai.BadRequestError):
+            embed(**options)
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "lasttoken", "mean_sqrt_len_tokens", "weightedmean"])
+def test_a_models_own_pooling_is_used_or_the_model_is_refused(tmp_path, mode):
+    sentence_transformers.SentenceTransformer(names.EMBEDDER, device="cpu").save(str(tmp_path), create_model_card=False)
+    file = tmp_path / "1_Pooling/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pooling_mode": mode}))
+    runner = bentobelt.Runner(Embedding, init={"model": bentobelt.Model("m", str(tmp_path), "embedding")})
+    if mode == "weightedmean":
+        with pytest.raises(bentobelt.StartupError, match=mode):
+            runner.__enter__()
+        return
+    with runner:
+        found = [each["embedding"] for each in runner.embed.run(TEXTS)]
+    assert (
+        np.abs(found - sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)).max()
+        < 1e-5
+    )
+
+
+def test_reranking_orders_documents_by_the_cross_encoders_scores(server):
+    query, documents = "Where do bees live?", ["Tax is due in April.", "Bees live in hives.", "Wasps build nests."]
+    reply = httpx.post(f"{server.url}/v1/rerank", json={"query": query, "documents": documents, "top_n": 2}).json()
+    scores = sentence_transformers.CrossEncoder(names.RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid()).predict(
+        [(query, each) for each in documents]
+    )
+    assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
+        (1, documents[1]),
+        (2, documents[2]),
+    ]
+    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(scores[1:].tolist(), abs=1e-5)
+
+
+def test_classification_matches_transformers(server):
+    texts = ["A joy from start to end.", "Dull."]
+    reply = httpx.post(f"{server.url}/classify", json={"texts": texts}).json()
+    for ours, theirs in zip(
+        reply, transformers.pipeline("text-classification", names.CLASSIFIER, device="cpu")(texts), strict=True
+    ):
+        assert (ours["label"], ours["scores"][ours["label"]]) == (
+            theirs["label"],
+            pytest.approx(theirs["score"], abs=1e-5),
+        )
+
+
+def test_generate_streams_take_turns_and_say_what_they_would_alone(server):
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(names.FLAN),
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(names.FLAN),
+    )
+    prompts = [f"Translate to German: The {animal} sleeps in the garden." for animal in ("cat", "dog", "horse", "bird")]
+    expected = [
+        tokenizer.decode(
+            model.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=16)[0], skip_special_tokens=True
+        )
+        for each in prompts
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            list(
+                pool.map(
+                    lambda each: (
+                        httpx.post(f"{server.url}/stream", json={"prompt": each, "max_tokens": 16}, timeout=60).text
+                    ),
+                    prompts,
+                )
+            )
+            == expected
+        )
+    with httpx.stream(
+        "POST", f"{server.url}/stream", json={"prompt": "Repeat: " + "again and " * 200, "max_tokens": 1024}
+    ) as reply:
+        next(reply.iter_raw())
+    eventually(lambda: not any(row["running"] for row in server.get("/status")))

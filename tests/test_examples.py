@@ -1,0 +1,41 @@
+import re
+import sys
+import types
+
+import httpx
+import pytest
+
+from benchmarks import servers
+from tests.runtime.test_service import EVENTS, events
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", (servers.ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["docs/runnables.md", "docs/offline.md"])
+def test_the_manuals_examples_run(page, monkeypatch):
+    module = types.ModuleType("manual")
+    monkeypatch.setitem(sys.modules, "manual", module)
+    assert blocks(page)
+    for block in blocks(page):
+        exec(block, vars(module))
+
+
+def test_the_readmes_client_streams_an_answer(server, capsys):
+    exec(blocks("README.md")[0].replace("http://127.0.0.1:3000", server.url), {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_the_pipeline_embeds_reranks_and_streams_an_answer():
+    documents = ["The key is under the blue pot.", "Rain is due on Monday.", "The bus leaves at nine."]
+    with servers.bentoml("examples.answer:Service") as server:
+        reply = httpx.post(
+            f"{server.url}/answer",
+            json={"question": "Where is the key?", "documents": documents},
+            headers=EVENTS,
+            timeout=120,
+        )
+    *texts, (_, timings) = events(reply)
+    assert "pot" in "".join(text for _, text in texts)
+    assert list(timings) == ["Embedding.embed", "Reranking.score", "TextGeneration.generate"]

@@ -1,0 +1,98 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import bentobelt
+from benchmarks.servers import ROOT
+from bentobelt import Settings, StartupError
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_arguments_come_before_variables_then_dotenv_then_yaml(folder, monkeypatch):
+    (folder / "bentobelt.yaml").write_text("max_running: 1\nmax_waiting: 1\nfill: 1\nthreads: 1\n")
+    (folder / ".env").write_text(
+        "OTHER=1\nBENTOBELT_MAX_RUNNING=2\nexport BENTOBELT_MAX_WAITING='2' # two\nBENTOBELT_FILL=2\n"
+    )
+    monkeypatch.setenv("BENTOBELT_MAX_RUNNING", "3")
+    monkeypatch.setenv("BENTOBELT_MAX_WAITING", "3")
+    settings = Settings(max_running=4)
+    assert (settings.max_running, settings.max_waiting, settings.fill, settings.threads) == (4, 3, 2, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".env", "BENTOBELT_NAME=café\r\n\r\nBENTOBELT_API_KEYS=0123, no\r\n"),
+        ("bentobelt.yaml", "name: café\r\napi_keys: [0123, no]"),
+    ],
+)
+def test_files_read_the_same_however_they_were_saved(folder, name, text, encoding):
+    (folder / name).write_bytes(text.encode(encoding))
+    assert (Settings().name, Settings().api_keys) == ("café", ["0123", "no"])
+
+
+def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
+    for keys, concurrency in (('["a", "b"]', '{"stream": 8}'), ("a,b", "stream=8")):
+        monkeypatch.setenv("BENTOBELT_API_KEYS", keys)
+        monkeypatch.setenv("BENTOBELT_CONCURRENCY", concurrency)
+        assert (Settings().api_keys, Settings().concurrency) == (["a", "b"], {"stream": 8})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (".env", "BENTOBELT_API_KEY=secret", "'BENTOBELT_API_KEY' in .env: did you mean BENTOBELT_API_KEYS"),
+        (".env", "BENTOBELT_API_KEYS: secret", "line 1 of .env"),
+        (".env", "BENTOBELT_API_KEYS=,", "api_keys"),
+        (".env", "BENTOBELT_CONFIG=gone.yaml", "cannot read gone.yaml"),
+        ("bentobelt.yaml", "max_runing: 3", "'max_runing' in bentobelt.yaml: did you mean max_running"),
+        ("bentobelt.yaml", "max_running: 0", "setting max_running: .* not '0'"),
+        ("bentobelt.yaml", "api_keys: [secret key]", "setting api_keys"),
+        ("bentobelt.yaml", "fill: 1\nfill: 2", "sets fill twice"),
+        ("bentobelt.yaml", "extra_models: [{model: a, tsak: b}]", "extra_models.0.tsak"),
+        ("bentobelt.yaml", "model: [", "not valid YAML"),
+        ("bentobelt.yaml", "- model", "name: value"),
+    ],
+)
+def test_a_mistake_is_named_in_one_line_that_shows_no_key(folder, name, text, message):
+    (folder / name).write_text(text)
+    with pytest.raises(StartupError, match=message) as caught:
+        Settings()
+    assert not re.search("\n|secret", str(caught.value))
+
+
+def test_the_variables_of_a_kubernetes_service_are_no_mistake(monkeypatch):
+    for name in ("SERVICE_HOST", "SERVICE_PORT", "PORT", "PORT_3000_TCP"):
+        monkeypatch.setenv(f"BENTOBELT_{name}", "1")
+    assert Settings().max_running == 64
+
+
+def test_the_manual_lists_every_setting():
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)) == set(
+        Settings.model_fields
+    )
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(bentobelt, name).__name__ == name for name in bentobelt.__all__)
+
+
+@pytest.mark.parametrize(
+    ("statement", "unloaded"),
+    [
+        ("import adaptive_batching", "bentoml torch"),
+        ("import bentobelt.cli.main", "bentoml numpy pydantic"),
+        ("import service", "numba torch transformers"),
+    ],
+)
+def test_importing_one_part_loads_no_other(statement, unloaded):
+    script = f"import sys; {statement}; print(*set({unloaded.split()}) & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b""
