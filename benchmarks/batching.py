@@ -44,7 +44,8 @@ def main() -> None:
                 rates = [statistics.median(run[side][0] for run in runs[1:]) for side in (0, 1)]
                 errors = [sum(run[side][1] for run in runs) for side in (0, 1)]
                 print(
-                    f"{model}, {clients} clients: {rates[0]:.0f} requests/s, stock {rates[1]:.0f}, ratio {rates[0] / rates[1]:.2f}, errors {errors}",
+                    f"{model}, {clients} clients: {rates[0]:.0f} requests/s, stock {rates[1]:.0f}, "
+                    f"ratio {rates[0] / rates[1]:.2f}, errors {errors}",
                     flush=True,
                 )
 

@@ -57,13 +57,11 @@ def main(model: str = servers.SMOLLM) -> None:
             for _ in range(3)
         ]
         for name, rounds in (("the schema workload", records), ("no forced tokens", endless)):
-            print(
-                f"tokens/s with schemas over without, {name}: {statistics.median(grammar_ratio(server, each) for each in rounds):.0%}"
-            )
+            ratio = statistics.median(grammar_ratio(server, each) for each in rounds)
+            print(f"tokens/s with schemas over without, {name}: {ratio:.0%}")
 
-        print(
-            f"memory beyond the weights and a full KV cache: {(server.memory() - weights - cache_tokens * per_token) / 1e6:.0f} MB"
-        )
+        beyond = server.memory() - weights - cache_tokens * per_token
+        print(f"memory beyond the weights and a full KV cache: {beyond / 1e6:.0f} MB")
         worker = psutil.Process(server.process.pid).children()[-1]
         print(f"CPU use when idle: {worker.cpu_percent(3):.1f}%")
 

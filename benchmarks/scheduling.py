@@ -35,5 +35,5 @@ if __name__ == "__main__":
         short, long = (min(microseconds(waiting, callers, blocks) for _ in range(2)) for waiting in (256, 2560))
         who = "one caller" if callers == 1 else "a caller each"
         print(
-            f"{who}, held by {held_by}: {short:.0f} µs with 256 waiting, {long:.0f} with 2,560, ratio {long / short:.2f}"
+            f"{who}, held by {held_by}: {short:.0f} µs for 256 waiting, {long:.0f} for 2,560, ratio {long / short:.2f}"
         )

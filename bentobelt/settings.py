@@ -26,11 +26,9 @@ Task = Literal["generation", "embedding", "reranking", "classification", "seq2se
 def _as_list(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return (
-        json.loads(value)
-        if value.lstrip().startswith("[")
-        else [each.strip() for each in value.split(",") if each.strip()]
-    )
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [each.strip() for each in value.split(",") if each.strip()] or [value.strip(", ")]  # "," is not "no keys"
 
 
 def _as_mapping(value: Any) -> Any:

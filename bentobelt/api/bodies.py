@@ -87,9 +87,7 @@ class EmbeddingBody(Body):
     def _no_token_ids(cls, data: Any) -> Any:
         given = data.get("input") if isinstance(data, dict) else None
         if isinstance(given, list) and given and isinstance(given[0], int | list):
-            raise ValueError(
-                "input must be text: token ids would be of another tokenizer (in LangChain, set check_embedding_ctx_length=False)"
-            )
+            raise ValueError("input must be text, not token ids (in LangChain, set check_embedding_ctx_length=False)")
         return data
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
@@ -41,7 +41,8 @@ def from_choices(choices: Sequence[str]) -> str:
 
 
 def from_regex(pattern: str) -> str:
-    return LLMatcher.grammar_from_regex(pattern)
+    """As in a schema's patterns, digits and word characters are those of ASCII."""
+    return f"start: /{regex_to_lark(pattern, 'dw')}/"
 
 
 def from_lark(text: str) -> str:

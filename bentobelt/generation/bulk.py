@@ -117,7 +117,7 @@ def resume(job: Job, out: BinaryIO) -> tuple[Iterator[Line], int, int]:
         start = b'{"id": "%s"' % (line.id if line else "").encode()
         if not line or record[: len(start)] != start[: len(record)]:
             raise InvalidRequest(
-                f"record {done + 1} of {out.name} is not from this input and these options: choose another output file"
+                f"record {done + 1} of {out.name} is not from this input and options: name another file"
             )
         if record.endswith(b"\n"):
             size, done, failed = (

@@ -84,7 +84,8 @@ class Monitor:
             gained = {key: total - then[key] for key, total in self._totals.items()}
             why = f" ({', '.join(f'{count} for {hold}' for hold, count in reasons.items())})" if reasons else ""
             logger.info(
-                "%s: prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d%s, cache use %.0f%%, cache hits %.0f%%, preemptions %d",
+                "%s: prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d%s, "
+                "cache use %.0f%%, cache hits %.0f%%, preemptions %d",
                 *(self._name, gained["prompt_tokens"] / (now - since), gained["output_tokens"] / (now - since)),
                 *(self.status["running"], reasons.total(), why, 100 * self.status["cache_use"]),
                 *(100 * gained["cached_tokens"] / max(1, gained["prompt_tokens"]), gained["preemptions"]),

@@ -29,8 +29,9 @@ def parse(kind: type[Parsed], data: bytes | dict[str, Any]) -> Parsed:
     try:
         return kind.model_validate_json(data) if isinstance(data, bytes) else kind.model_validate(data)
     except ValidationError as error:
-        # Of a union's complaints, the deepest is about the member that was meant.
-        problem = max(error.errors(include_url=False, include_input=False)[:16], key=lambda each: len(each["loc"]))
+        # Of a union's complaints, the deepest that is not about the type is about the member that was meant.
+        problems = error.errors(include_url=False, include_input=False)[:16]
+        problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
         param = ".".join(
             str(part) for part in problem["loc"] if "[" not in str(part) and "constrained-" not in str(part)
         )

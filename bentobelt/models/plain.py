@@ -31,9 +31,8 @@ class PlainDecoder:
         self._model, self._feed = model, feed
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
-        self._recurrent = not hasattr(
-            model.config.get_text_config(), "num_attention_heads"
-        )  # its mask covers new tokens only
+        # A recurrent model's mask covers only its new tokens, so it is given none.
+        self._recurrent = not hasattr(model.config.get_text_config(), "num_attention_heads")
         self._states: dict[int, _State] = {}
 
     @torch.inference_mode()

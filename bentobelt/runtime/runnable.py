@@ -35,9 +35,7 @@ class Method:
         if self.batch and (self.streams or len(inspect.signature(self.function).parameters) < 2):
             raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
         if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
-            raise TypeError(
-                f"{name}: a self-scheduled method must be async, and leaves batching and concurrency to step()"
-            )
+            raise TypeError(f"{name}: a self-scheduled method is async, with no batch or concurrency")
 
     @property
     def streams(self) -> bool:

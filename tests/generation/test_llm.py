@@ -105,5 +105,6 @@ def test_a_status_line_is_logged_while_there_is_work(caplog):
         for now[0] in (100, 102, 105):
             monitor.record(Report())
     assert caplog.messages == [
-        "model: prompt 4 tokens/s, output 0 tokens/s, running 1, waiting 2 (2 for slots), cache use 20%, cache hits 0%, preemptions 0"
+        "model: prompt 4 tokens/s, output 0 tokens/s, running 1, waiting 2 (2 for slots), "
+        "cache use 20%, cache hits 0%, preemptions 0"
     ]

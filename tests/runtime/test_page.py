@@ -9,7 +9,8 @@ from tests import tiny as models
 from tests.waiting import eventually
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><b>bold</b>"
-QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync"""
 
 
 @pytest.fixture
