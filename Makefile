@@ -15,7 +15,7 @@ lint: .venv/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs nothing and needs no network: only torch, transformers, triton, numba, psutil and pytest.
+# Installs nothing and needs no network: only torch, transformers, triton, numba and pytest.
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check: torch finds no GPU')"

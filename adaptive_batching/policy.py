@@ -147,6 +147,8 @@ class Policy:
         return due
 
     def _choose(self, rows: list[Row], limit: float) -> Sequence[int]:
+        if len(rows) == 1:
+            return [0]
         most = min(self._most, len(rows))
         filled = np.array([self._batching.filled(count) for count in range(1, most + 1)])
         if not self._batching.length:

@@ -12,6 +12,7 @@ from adaptive_batching.step import MIN_CHUNK, Chunk, Limits, Step, amounts
 from adaptive_batching.waiting import Hold, Waiting
 
 MAX_OVERTAKEN = 16  # smaller sequences that may pass one which waits for cache, before the cache is saved up for it
+STEPS_TO_REGROW = 1000
 BULK_SHARE = 1 / 16  # of the live tokens: what bulk work gets even when nothing is left
 
 
@@ -34,6 +35,7 @@ class Scheduler:
         self.waiting = Waiting(limits)
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: list[Sequence] = []  # by the latest `schedule`
+        self.step_tokens = limits.step_tokens
         self.cost = CostModel(3)
         self.totals = Totals()
         self._lengths = Lengths()
@@ -41,7 +43,9 @@ class Scheduler:
         self._suspects: list[Sequence] = []
         self._owed_to_bulk = 0.0
         self._promoted: Sequence | None = None  # the bulk sequence that runs as if it were live
+        self._saving_for: Sequence | None = None  # bulk work whose turn it is, and which lacks cache
         self._short_first = False
+        self._steps_since_cut = 0
 
     def add(self, sequence: Sequence, now: float) -> Sequence | None:
         """Queue it. If that overfills the queue, the sequence to turn away, and `remove`, is returned."""
@@ -58,11 +62,11 @@ class Scheduler:
         self.pool.release(sequence, keep=not failed)
 
     def schedule(self, now: float) -> list[Chunk]:
-        self.preempted, self._forecast = [], None
+        self.preempted, self._forecast, self._saving_for = [], None, None
         self.waiting.release(now)
         self._grow()
         self._suspects = [each for each in self._suspects if each in self.running]
-        step = Step(self.limits.step_tokens, self._target_gap(), self.cost)
+        step = Step(self.step_tokens, self._target_gap(), self.cost)
         if self._suspects:
             self._read(step, self._suspects.pop(0))
             return step.chunks
@@ -75,6 +79,8 @@ class Scheduler:
             step.add(self._claim(sequence, count), streaming=True)
         if self._owed_to_bulk >= MIN_CHUNK and self._promoted is None:
             self._promoted = self._admit_one(step, bulk=True)
+            if self._promoted is None and self.waiting.holds[True] is Hold.CACHE:
+                self._saving_for = next(iter(self.waiting.candidates(bulk=True)), None)
         # Every other step goes to short prompts, so that a long one does not keep them all waiting.
         self._short_first = bool(readers) and not self._short_first
         if self._short_first:
@@ -98,6 +104,9 @@ class Scheduler:
     def commit(self, chunks: list[Chunk], seconds: float) -> None:
         """The chunks were computed, in this much time."""
         self.cost.observe(seconds, *amounts(chunks))
+        self._steps_since_cut += 1
+        if self._steps_since_cut % STEPS_TO_REGROW == 0:
+            self.step_tokens = min(self.limits.step_tokens, 2 * self.step_tokens)
         used: Counter[tuple[bool, Caller]] = Counter()
         for chunk in chunks:
             sequence = chunk.sequence
@@ -114,14 +123,23 @@ class Scheduler:
             self._owed_to_bulk += -tokens if bulk else tokens * BULK_SHARE
 
     def rewind(self, chunks: list[Chunk]) -> None:
-        """The chunks failed. If there were several, each now gets a step to itself, which shows the one at fault."""
+        """The chunks failed, and are still to be computed."""
         for chunk in chunks:
             self.pool.unfill(chunk.sequence, chunk.start, chunk.stop)
             chunk.sequence.computed = chunk.start
         for sequence in self.running:
             sequence.computed = min(sequence.computed, self.pool.ready(sequence.blocks))
-        if len(chunks) > 1:
-            self._suspects = [chunk.sequence for chunk in chunks]
+
+    def isolate(self, chunks: list[Chunk]) -> None:
+        """Give each of these sequences a step to itself, which shows the one at fault."""
+        self._suspects = [chunk.sequence for chunk in chunks]
+
+    def shrink(self, chunks: list[Chunk]) -> bool:
+        """Keep steps to half of this one for a while. False if it was as small as a step can be."""
+        tokens, least = int(amounts(chunks)[0]), self.limits.max_running + MIN_CHUNK
+        if tokens > least:
+            self.step_tokens, self._steps_since_cut = max(least, tokens // 2), 0
+        return tokens > least
 
     def _yields(self, sequence: Sequence) -> bool:
         return sequence.bulk and sequence is not self._promoted
@@ -171,7 +189,10 @@ class Scheduler:
 
     def _admit_one(self, step: Step, bulk: bool, longest: float = math.inf) -> Sequence | None:
         """Start the first candidate that nothing holds. Otherwise, note what holds the one whose turn it is."""
-        candidates, short_of_cache = self.waiting.candidates(bulk), None
+        candidates, short_of_cache = self.waiting.candidates(bulk), None if bulk else self._saving_for
+        if short_of_cache and short_of_cache.overtaken >= MAX_OVERTAKEN:
+            self.waiting.holds[bulk] = Hold.CACHE
+            return None
         for sequence in candidates:
             hold = self._hold(step, sequence, longest)
             while hold in (Hold.SLOTS, Hold.CACHE) and not bulk and (spare := [*filter(self._yields, self.running)]):

@@ -32,7 +32,7 @@ class Waiting:
         self._last_arrival, self._flushing = -math.inf, False
 
     def __len__(self) -> int:
-        return sum(map(len, self.queues + self.preempted))
+        return sum(map(len, self.queues)) + sum(map(len, self.preempted))
 
     def add(self, sequence: Sequence, now: float, running: int) -> Sequence | None:
         """Past the limit one must be removed, and is returned: bulk first, then the heaviest caller's newest."""

@@ -115,6 +115,13 @@ class Settings(BaseSettings):
             problem = error.errors()[0]
             given = "" if problem["loc"][0] == "api_keys" else f", not {problem['input']!r}"
             raise StartupError(f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg']}{given}") from None
+        if self.fill > self.max_running + self.max_waiting:
+            raise StartupError(
+                "setting fill: it is more than max_running and max_waiting together, so can never be met"
+            )
+
+    def _models(self) -> list[ExtraModel]:
+        return [ExtraModel(model=self.model, task=self.task, name=self.name), *self.extra_models]
 
     @classmethod
     def settings_customise_sources(
@@ -181,7 +188,7 @@ def _yaml(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise StartupError(f"{path} must hold lines of the form 'name: value'")
-    names = [name.value for name, _ in tree.value] if values else []
+    names = [name.value for name, _ in tree.value] if tree and values else []
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise StartupError(f"{path} sets {repeated} twice")
     _refuse_unknown(values, f" in {path}")

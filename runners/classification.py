@@ -1,11 +1,11 @@
 """Sequence classifiers: labels for texts, and scores for pairs of a query and a document."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import Text, load
+from runners.pretrained import FEW, Text, load
 
 
 class Classified(TypedDict):
@@ -34,7 +34,7 @@ class Classification(Classifier):
     @bentobelt.method(
         batch=bentobelt.Batching(max_size=64, length=lambda text: min(len(text), 2048) + 8, max_padded=32768)
     )
-    def classify(self, texts: list[Text]) -> list[Classified]:
+    def classify(self, texts: Annotated[list[Text], FEW]) -> list[Classified]:
         """Each text's likeliest label, and the probability of every label."""
         config, (logits, _) = self.network.config, self.logits(texts)
         rows = (logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(1)).tolist()
@@ -46,7 +46,7 @@ class Reranking(Classifier):
     @bentobelt.method(
         batch=bentobelt.Batching(max_size=64, length=lambda pair: min(sum(map(len, pair)), 2048) + 8, max_padded=32768)
     )
-    def score(self, pairs: list[tuple[Text, Text]]) -> list[Scored]:
+    def score(self, pairs: Annotated[list[tuple[Text, Text]], FEW]) -> list[Scored]:
         """How well each document answers its query, from 0 to 1."""
         logits, counts = self.logits([tuple(pair) for pair in pairs])
         scores = logits[:, 0].sigmoid() if logits.shape[1] == 1 else logits.softmax(1)[:, -1]

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import Text, load
+from runners.pretrained import FEW, Text, load
 
 # From hidden states [texts, tokens, width] and a mask [texts, tokens, 1] that is padded on the right.
 POOLINGS: dict[str, Callable[[Any, Any], Any]] = {
@@ -60,7 +60,7 @@ class Embedding(bentobelt.Runnable):
     @bentobelt.method(
         batch=bentobelt.Batching(max_size=64, length=lambda text: min(len(text), 2048) + 8, max_padded=32768)
     )
-    def embed(self, texts: list[Text]) -> list[Embedded]:
+    def embed(self, texts: Annotated[list[Text], FEW]) -> list[Embedded]:
         """An embedding for each text. A text is cut to the model's longest input, as sentence-transformers does."""
         texts = [text.lower() for text in texts] if self.lowercase else texts
         inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=self.longest, return_tensors="pt").to(

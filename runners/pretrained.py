@@ -7,6 +7,7 @@ from pydantic import Field
 import bentobelt
 
 Text = Annotated[str, Field(max_length=2**17)]
+FEW = Field(max_length=2048, fail_fast=True)
 
 
 def load(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str) -> tuple[Any, Any, int]:

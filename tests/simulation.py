@@ -43,6 +43,8 @@ class Simulation:
         self.check_limits(chunks)
         if fail:
             self.scheduler.rewind(chunks)
+            if not self.scheduler.shrink(chunks):
+                self.scheduler.isolate(chunks)
         elif chunks:
             self.compute(chunks)
             self.now += step_seconds(chunks)

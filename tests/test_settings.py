@@ -58,6 +58,7 @@ def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
         ("bentobelt.yaml", "api_keys: [secret key]", "setting api_keys"),
         ("bentobelt.yaml", "fill: 1\nfill: 2", "sets fill twice"),
         ("bentobelt.yaml", "extra_models: [{model: a, tsak: b}]", "extra_models.0.tsak"),
+        ("bentobelt.yaml", "fill: 9999", "never be met"),
         ("bentobelt.yaml", "model: [", "not valid YAML"),
         ("bentobelt.yaml", "- model", "name: value"),
     ],

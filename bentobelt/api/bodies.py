@@ -53,13 +53,13 @@ class CompletionBody(TextOptions, Generation):
 
 class ChatBody(ChatOptions, Generation):
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"], max_length=1)
 
 
 class TokenizeBody(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Message] | None = Field(None, min_length=1, max_length=4096)
+    messages: list[Message] | None = Field(None, min_length=1, max_length=4096, fail_fast=True)
     tools: list[Tool] = Field([], max_length=128)
 
     @model_validator(mode="after")

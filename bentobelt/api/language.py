@@ -1,7 +1,7 @@
 """The routes of a language model."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
@@ -79,13 +79,14 @@ class LanguageRoutes:
         self._known_prompter = self._known_prompter or await self._runner.prompter.async_run()
         return self._known_prompter
 
-    async def _reply(self, body: Any, kind: type[TextChoices | ChatChoices]) -> Response:
+    async def _reply(self, body: Any, kind: Callable[..., TextChoices | ChatChoices]) -> Response:
         choices = await run_sync(kind, body, await self._prompter(), self._runner.name, replies.key_name.get())
         if body.stream:
             return EventStream(self._events(choices, body))
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
-            async for index, output in outputs:
-                choices.collectors[index].add(output)
+            async for news in outputs:
+                for index, output in news:
+                    choices.collectors[index].add(output.checked())
 
         def whole() -> Response:
             listed = [choices.whole(index) for index in range(len(choices.requests))]
@@ -101,8 +102,8 @@ class LanguageRoutes:
         with_usage = body.stream_options and body.stream_options.include_usage
         envelope: Json = choices.envelope | ({"usage": None} if with_usage else {})
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
-            async for index, output in outputs:
-                if chunks := choices.chunks(index, output):
+            async for news in outputs:
+                if chunks := [chunk for index, output in news for chunk in choices.chunks(index, output.checked())]:
                     yield b"".join(replies.event(_encode(envelope | {"choices": [chunk]}).encode()) for chunk in chunks)
         if with_usage:
             yield replies.event(

@@ -39,13 +39,13 @@ def run(
     if url and (unused := [name for name, value in flags.items() if value is not None]):
         raise InvalidRequest(f"--{unused[0].replace('_', '-')} is the server's to set, so it cannot go with --url")
     route = "/v1/completions" if raw else "/v1/chat/completions"
-    job = bulk.Job(source, jsonl, route, defaults if jsonl else {"max_tokens": TEXT_TOKENS} | defaults)
+    job = bulk.Job(source, jsonl, route, defaults if jsonl else {"max_tokens": TEXT_TOKENS} | defaults, model)
     total = sum(1 for _ in bulk.texts(source))
     with out.open("a+b") as file:
         lines, done, failed = bulk.resume(job, file)
 
         async def work() -> None:
-            async with _remote(url, api_key, model) if url else _local(flags | {"model": model}) as send:
+            async with _remote(url, api_key) if url else _local(flags | {"model": model}) as send:
                 with tqdm(total=total, initial=done, unit="request", disable=None) as bar:
 
                     def count(record: Json) -> None:
@@ -69,9 +69,9 @@ def _looks_like_jsonl(source: Path) -> bool:
 
 
 @asynccontextmanager
-async def _remote(url: str, api_key: str | None, model: str | None) -> AsyncIterator[bulk.Send]:
+async def _remote(url: str, api_key: str | None) -> AsyncIterator[bulk.Send]:
     async def send(route: str, body: Json) -> tuple[int, str, Json]:
-        body = body | ({"model": model} if model else {}) | ({"service_tier": "flex"} if "completions" in route else {})
+        body = body | ({"service_tier": "flex"} if "completions" in route else {})
         failures, status = 0, 0
         while failures < TRIES:
             status = 0

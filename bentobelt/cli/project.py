@@ -28,7 +28,7 @@ def export(flags: dict[str, Any]) -> Settings:
     if "config" in given:
         os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
     settings = Settings(**given)
-    found = [files.find(each.model, each.task, each.name) for each in (settings, *settings.extra_models)]
+    found = [files.find(each.model, each.task, each.name) for each in settings._models()]
     first, *extra = ({"model": each.location, "task": each.task, "name": each.name} for each in found)
     values = settings.model_dump(exclude_none=True) | first | {"extra_models": extra, "config": os.devnull}
     for name, value in values.items():

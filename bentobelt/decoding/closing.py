@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 CLOSERS = '"}]'
 # Tried in this order: what ends a value, then the shortest values, then filling for a string that may not end yet.
 OTHERS = ",0123456789n[{tf" + string.ascii_letters + "@.-_: " + string.punctuation
-MAX_BYTES = 2048
+MAX_TOKENS = 512  # the search runs inside a step
 
 
 class Closer:
@@ -21,10 +21,14 @@ class Closer:
         self._singles = [token for token in found if token is not None]
         self._closers = set(self._singles[: len(CLOSERS)])
 
-    def ending(self, matcher: LLMatcher) -> list[int] | None:
-        """Tokens after which the text is valid, or None if none were found."""
+    def ending(self, matcher: LLMatcher, last: list[int] | None = None, room: int = 0) -> list[int] | None:
+        """Tokens after which the text is valid, or None if none were found. The `last` often still will do."""
         if matcher.is_accepting():
             return []
+        if last and len(last) <= room and matcher.validate_tokens(last) == len(last):
+            trial = matcher.deep_copy()
+            if trial.consume_tokens(last) and trial.is_accepting():
+                return last
         path = self._search(matcher.deep_copy())
         if path is None:
             return None
@@ -46,7 +50,7 @@ class Closer:
                 order = sorted(self._singles, key=lambda token: used[token]) if used else self._singles
                 tokens = next(([token] for token in order if matcher.validate_tokens([token])), [])
                 used.update(tokens)
-            if not tokens or len(path) > MAX_BYTES or not matcher.consume_tokens(tokens):
+            if not tokens or len(path) > MAX_TOKENS or not matcher.consume_tokens(tokens):
                 return None
             if tokens[0] in self._closers or b"," in self._tokens.decode_bytes(tokens):
                 used.clear()

@@ -111,12 +111,18 @@ class Guide:
         self.check()
         taken = tokens + forced
         if self._closer:
-            ending = self._closer.ending(self.matcher)
-            in_time = ending is not None and len(taken) + len(ending) <= room
+            left = room - len(taken)
+            # A search that found nothing is costly, so it is not tried again at every token.
+            ending = (
+                self._closer.ending(self.matcher, self._ending, left)
+                if self._ending is not None or left % 16 == 0
+                else None
+            )
+            in_time = ending is not None and len(ending) <= left
             if not in_time and self._ending is not None and len(self._ending) <= room:
                 self._closed = True
                 return self._ending
-            self._ending, self._closed = ending, in_time and len(taken) == room
+            self._ending, self._closed = ending, in_time and left == 0
         return taken
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bentobelt.kernels.interface import DRAW, Drawer
 
@@ -44,15 +44,15 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
         self.settings = settings
         self.banned: Collection[int] = ()
-        self.seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        self.seen = np.unique(prompt if settings.repetition_penalty != 1 else [])
         self._counts: Counter[int] = Counter()
         self._random = random.Random(settings.seed)
         self._bits = self._random.getrandbits(24)
 
     def record(self, token: int) -> None:
         self._bits = self._random.getrandbits(24)
-        if self.settings.repetition_penalty != 1:
-            self.seen.add(token)
+        if self.settings.repetition_penalty != 1 and token not in self.seen:
+            self.seen = np.append(self.seen, token)
         if self.settings.presence_penalty or self.settings.frequency_penalty:
             self._counts[token] += 1
 
@@ -73,10 +73,12 @@ def sample(
     drawer: Drawer, logits: torch.Tensor, samplers: Sequence[Sampler], masked: Sequence[int], masks: NDArray[np.int32]
 ) -> list[int]:
     """A token for each row, or NO_TOKEN. Row `masked[i]` is held to `masks[i]`. Penalties overwrite the logits."""
-    if scaled := [
-        (row, token, each.settings.repetition_penalty) for row, each in enumerate(samplers) for token in each.seen
-    ]:
-        places, penalties = _sparse(scaled, logits.device)
+    if any(counts := [len(each.seen) for each in samplers]):
+        rows, factors = np.repeat(
+            [range(len(samplers)), [each.settings.repetition_penalty for each in samplers]], counts, 1
+        )
+        seen = np.concatenate([each.seen for each in samplers])
+        places, penalties = _sparse(np.column_stack([rows, seen, factors]), logits.device)
         logits[places] = torch.where(logits[places] > 0, logits[places] / penalties, logits[places] * penalties)
     if shifted := [(row, *shift) for row, each in enumerate(samplers) for shift in each.shifts().items()]:
         places, shifts = _sparse(shifted, logits.device)
@@ -103,8 +105,6 @@ def score(logprobs: torch.Tensor, tokens: Sequence[int], counts: Sequence[int]) 
     return [Score(*fields) for fields in zip(tokens, own, tops, strict=True)]
 
 
-def _sparse(
-    entries: list[tuple[int, int, float]], device: torch.device
-) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+def _sparse(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
     table = torch.from_numpy(np.array(entries, np.float32)).to(device)
     return table[:, :2].long().unbind(1), table[:, 2]

@@ -125,7 +125,7 @@ class CallReader:
         self._prose: StopFilter | None = StopFilter([syntax.trigger])
         self._only_prose = False
         self._pending, self._lead = "", syntax.opening
-        self._depth, self._in_string, self._escaped, self._in_arguments = 0, False, False, False
+        self._depth, self._in_string, self._escaped, self.in_arguments = 0, False, False, False
         self.calls = 0
 
     def add(self, text: str, last: bool = False) -> list[str | CallPiece]:
@@ -143,7 +143,7 @@ class CallReader:
                 return pieces
             text, self._prose = self._prose.rest, None
         self._pending += text
-        while piece := self._arguments() if self._in_arguments else self._name():
+        while piece := self._arguments() if self.in_arguments else self._name():
             pieces.append(piece)
         return pieces
 
@@ -151,19 +151,19 @@ class CallReader:
         name, found, rest = self._pending[len(self._lead) :].partition(self._syntax.middle)
         if not found or not self._pending.startswith(self._lead):
             return None
-        self._pending, self._lead, self._in_arguments = rest, self._syntax.between or "\0", True
+        self._pending, self._lead, self.in_arguments = rest, self._syntax.between or "\0", True
         self.calls += 1
         return CallPiece(self.calls - 1, name, "")
 
     def _arguments(self) -> CallPiece | None:
         taken = 0
-        while taken < len(self._pending) and self._in_arguments:
+        while taken < len(self._pending) and self.in_arguments:
             char, taken = self._pending[taken], taken + 1
             if self._in_string:
                 self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
             else:
                 self._in_string = char == '"'
                 self._depth += (char in "{[") - (char in "}]")
-                self._in_arguments = self._depth > 0
+                self.in_arguments = self._depth > 0
         arguments, self._pending = self._pending[:taken], self._pending[taken:]
         return CallPiece(self.calls - 1, None, arguments) if arguments else None

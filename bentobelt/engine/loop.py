@@ -1,5 +1,6 @@
 """The engine. One thread calls all its methods."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from tokenizers import Tokenizer
 
 from adaptive_batching.blocks import BlockPool
+from adaptive_batching.calls import is_out_of_memory
 from adaptive_batching.cost import CostModel
 from adaptive_batching.scheduler import Scheduler, Totals
 from adaptive_batching.sequence import Sequence
@@ -17,10 +19,12 @@ from adaptive_batching.step import Chunk, Limits
 from bentobelt.decoding import sampling
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.transcript import Transcript
-from bentobelt.errors import BentobeltError, Overloaded
+from bentobelt.errors import BentobeltError, Overloaded, brief
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import NO_TOKEN
 from bentobelt.models.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
 
 NO_MASKS = np.zeros((0, 1), np.int32)
 
@@ -55,6 +59,7 @@ class Engine:
         for number, length in enumerate((2, 2, 16, 48)):
             prompt = [0] * max(1, min(length, self._model.capacity.context - 2))
             self.add(Request(prompt, 2, sampling.Sampling(top_k=2), salt=bytes([0, number])))
+            self.scheduler.waiting.release(math.inf)
             while self._by_request:
                 if error := next((output.error for output in self.step().outputs if output.error), None):
                     raise error
@@ -97,14 +102,22 @@ class Engine:
         except Exception as error:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # raises if the error has broken the device for good
-            self.scheduler.rewind(chunks)
-            if len(chunks) == 1:
-                self._fail(self._by_sequence[chunks[0].sequence], error)
+            self._recover(chunks, error)
         else:
             if drawn is not None:
                 self._record(chunks, drawn, started)
         report, self._report = self._report, Report()
         return report
+
+    def _recover(self, chunks: list[Chunk], error: Exception) -> None:
+        self.scheduler.rewind(chunks)
+        if is_out_of_memory(error) and self.scheduler.shrink(chunks):
+            logger.warning("A step ran out of memory, so steps are cut to %d tokens", self.scheduler.step_tokens)
+        elif len(chunks) > 1:
+            logger.warning("A step failed, so its %d sequences get one each: %s", len(chunks), brief(error))
+            self.scheduler.isolate(chunks)
+        else:
+            self._fail(self._by_sequence[chunks[0].sequence], error)
 
     def _compute(self, chunks: list[Chunk]) -> dict[Transcript, tuple[int, sampling.Score | None]]:
         """Run the model and draw tokens. Nothing that this changes is harmed by doing it again."""
@@ -122,6 +135,8 @@ class Engine:
                 rows.append(row - 1)
         started = self._clock()
         logits = self._model.decoder.forward(spans)
+        if logits.is_cuda:
+            torch.cuda.synchronize()  # or a step that draws nothing would seem to cost only its launches
         self._report.forward_seconds = self._clock() - started
         if len(rows) < row:
             self._score_prompts(chunks, spans, logits)

@@ -42,3 +42,8 @@ class Output:
     cached_tokens: int = 0
     finish: Literal["stop", "length"] | None = None
     error: Exception | None = None
+
+    def checked(self) -> "Output":
+        if self.error:
+            raise self.error
+        return self

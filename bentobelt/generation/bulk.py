@@ -11,7 +11,7 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,12 +50,14 @@ class Job:
     jsonl: bool
     route: str
     defaults: Mapping[str, Any]
+    model: str | None = None  # replaces each body's own
 
     def lines(self) -> Iterator[Line]:
         """Blank lines are passed over, and not counted."""
         for number, text in enumerate(texts(self.source), 1):
             try:
-                yield self._parse(number, text)
+                line = self._parse(number, text)
+                yield replace(line, body=line.body | {"model": self.model}) if self.model and line.body else line
             except (ValueError, RecursionError) as error:
                 yield Line(number, f"line-{number}", problem=f"request {number}: {error}")
 
@@ -105,7 +107,7 @@ def texts(path: Path) -> Iterator[str]:
 
 
 def resume(job: Job, out: BinaryIO) -> tuple[Iterator[Line], int, int]:
-    """Lock `out` and cut off a record that was half written. Returns the lines left, and how many are done and failed."""
+    """Lock `out` and cut off a half-written record. Returns the lines left, and how many are done and failed."""
     try:
         fcntl.flock(out, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

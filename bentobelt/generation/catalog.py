@@ -9,6 +9,6 @@ def configured_models(settings: Settings | None = None) -> list[Model]:
     """`model`, then `extra_models`. For a service's module: a bad setting or name ends the process with one line."""
     try:
         settings = settings or Settings()
-        return [find(each.model, each.task, each.name) for each in (settings, *settings.extra_models)]
+        return [find(each.model, each.task, each.name) for each in settings._models()]
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None

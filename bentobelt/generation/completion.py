@@ -25,6 +25,7 @@ class Completion:
     prompt_logprobs: list["Score"] = field(default_factory=list)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     parsed: Any = None
+    error: Exception | None = None
 
 
 class Collector:
@@ -52,7 +53,11 @@ class Collector:
         whole.logprobs += output.scores
         whole.prompt_logprobs += output.prompt_scores
         whole.cached_tokens = output.cached_tokens
-        whole.finish_reason = "tool_calls" if output.finish == "stop" and whole.tool_calls else output.finish
+        called = whole.tool_calls and self._reader and not self._reader.in_arguments  # a stop string can cut them
+        whole.finish_reason, whole.error = (
+            "tool_calls" if output.finish == "stop" and called else output.finish,
+            output.error,
+        )
         return text, parts
 
     def _add_call(self, piece: CallPiece) -> dict[str, Any]:

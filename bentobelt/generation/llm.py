@@ -1,15 +1,17 @@
 """The engine with no server."""
 
+import itertools
 import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from tqdm.auto import tqdm
 
 from bentobelt.engine.messages import Request
-from bentobelt.errors import InvalidRequest
+from bentobelt.errors import InvalidRequest, brief
 from bentobelt.generation.completion import Collector, Completion
 from bentobelt.generation.options import ChatOptions, TextOptions, parse
 from bentobelt.generation.runnable import LanguageModel
@@ -81,13 +83,20 @@ class LLM:
         with self._one_at_a_time, tqdm(total=len(requests), unit="text", disable=not progress) as bar:
             for first in range(0, len(requests), size):
                 with closing(self._runner.outputs.stream(requests[first : first + size])) as outputs:
-                    for index, output in outputs:
+                    for index, output in itertools.chain.from_iterable(outputs):
                         collectors[first + index].add(output)
-                        bar.update(output.finish is not None)
+                        bar.update(bool(output.finish or output.error))
         results = [collector.completion for collector in collectors]
         for result in results:
             if shape and result.finish_reason == "stop":
-                result.parsed = shape.model_validate_json(result.text)
+                try:
+                    result.parsed = shape.model_validate_json(result.text)
+                except ValidationError as error:  # by a validator that no schema can express
+                    result.error = error
+        if failed := [result.error for result in results if result.error]:
+            warnings.warn(
+                f"{len(failed)} of {len(results)} results have an error, such as: {brief(failed[0])}", stacklevel=3
+            )
         return results
 
 
@@ -100,7 +109,7 @@ def _take_class(options: dict[str, Any]) -> type[BaseModel] | None:
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """pydantic would drop fields that a class lacks, so the model is not let write any."""
+    """pydantic would drop fields that a class lacks, so the model may not write any."""
     for each in (schema, *schema.get("$defs", {}).values()):
         if "properties" in each:
             each.setdefault("additionalProperties", False)

@@ -51,6 +51,9 @@ class Monitor:
         ):
             for seconds in times:
                 histogram.observe(seconds)
+        for output in report.outputs:
+            if output.error:
+                meter.error(output.error)
         if report.sequences:
             meter.batch_size.observe(report.sequences)
         self._totals = {

@@ -1,13 +1,15 @@
 """What a caller may ask of a language model, in OpenAI's and vLLM's spelling. Anything else is refused."""
 
-import json
+import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from bentobelt.errors import InvalidRequest
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
+MAX_FIELDS, MAX_ENTRIES = 64, 1024
 Name = Annotated[str, Field(max_length=512)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=20)]
@@ -22,7 +24,13 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        # pydantic lists a complaint for every entry, which for millions of them takes gigabytes.
+        for name, value in (("an object", data), *itertools.islice(data.items(), MAX_ENTRIES)):
+            if isinstance(value, dict) and len(value) > (MAX_FIELDS if value is data else MAX_ENTRIES):
+                raise ValueError(f"{name} is over the limit of {MAX_FIELDS if value is data else MAX_ENTRIES} entries")
+        return {name: value for name, value in data.items() if value is not None}
 
 
 def parse(kind: type[Parsed], data: bytes | dict[str, Any]) -> Parsed:
@@ -65,13 +73,13 @@ class StructuredOutputs(Fields):
     json_: dict[str, Any] | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
 
     @field_validator("json_", mode="before")
     @classmethod
     def _may_be_text(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
+        return from_json(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
@@ -94,7 +102,7 @@ class Options(Fields):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
@@ -148,9 +156,9 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: Name | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: Name | None = None
     annotations: list[Any] = Field([], max_length=0)
     parsed: Any = None  # as `parsed_arguments`
@@ -186,7 +194,7 @@ class NamedTool(Fields):
 
 
 class ChatOptions(Options):
-    messages: list[Message] = Field(min_length=1, max_length=4096)
+    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
     max_completion_tokens: StrictInt | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: Alternatives = 0

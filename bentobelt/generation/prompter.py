@@ -68,11 +68,11 @@ class Prompter:
 
     def decode(self, tokens: Sequence[int], param: str = "prompt") -> str:
         self._check_tokens(tokens, param)
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False))
+        return str(self.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])  # without the GIL
 
     def token_bytes(self, token: int) -> bytes:
         if isinstance(self._grammars, InvalidRequest) or self._grammars.tokens.is_special_token(token):
-            return self.decode([token]).encode()
+            return str(self.tokenizer.decode([token], skip_special_tokens=False)).encode()
         return self._grammars.tokens.decode_bytes([token])
 
     def text_requests(
@@ -138,7 +138,9 @@ class Prompter:
         candidates = {
             name: (getattr(options, name), self._stored.get(name), neutral) for name, neutral in NEUTRAL.items()
         }
-        chosen = {name: next(value for value in values if value is not None) for name, values in candidates.items()}
+        chosen: dict[str, Any] = {
+            name: next(value for value in values if value is not None) for name, values in candidates.items()
+        }
         chosen |= {
             "top_k": max(0, chosen["top_k"]),
             **options.model_dump(include={"presence_penalty", "frequency_penalty", "logit_bias"}),

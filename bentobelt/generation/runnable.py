@@ -62,9 +62,9 @@ class LanguageModel(Runnable):
             return self._prompter.chat_requests(parse(ChatOptions, {"messages": prompt, **options}), key_name.get())
 
         async with aclosing(self.outputs(await anyio.to_thread.run_sync(prepare))) as outputs:
-            async for _, output in outputs:
-                if output.text:
-                    yield output.text
+            async for news in outputs:
+                if text := "".join(output.checked().text for _, output in news):
+                    yield text
 
     def step(self) -> float:
         report = self._engine.step()
@@ -83,8 +83,8 @@ class LanguageModel(Runnable):
         return self._prompter
 
     @method(self_scheduled=True, route=False)
-    async def outputs(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Output], None]:
-        """Each output, with its request's index. The inbox is bounded by the requests' max_tokens."""
+    async def outputs(self, requests: Sequence[Request]) -> AsyncGenerator[list[tuple[int, Output]], None]:
+        """The outputs since the last were read, each with its request's index. `max_tokens` bounds how many wait."""
         limits, unfinished = self._engine.scheduler.limits, len(requests)
         if unfinished > limits.max_running + limits.max_waiting:
             raise InvalidRequest(f"{unfinished} sequences are more than max_running and max_waiting together allow")
@@ -95,11 +95,10 @@ class LanguageModel(Runnable):
                 self._engine.add(request)
             self.stir()
             while unfinished:
-                index, output = await inbox.get()
-                if output.error:
-                    raise output.error
-                unfinished -= output.finish is not None
-                yield index, output
+                news = [await inbox.get()]
+                news += [inbox.get_nowait() for _ in range(inbox.qsize())]
+                unfinished -= sum(bool(output.finish or output.error) for _, output in news)
+                yield news
         finally:
             for request in requests:
                 self._inboxes.pop(request, None)

@@ -1,6 +1,8 @@
 """The kernels for a device. On a GPU they must first pass a check against the PyTorch reference."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from bentobelt.kernels.interface import Capacity, Drawer, Kernels
 from bentobelt.kernels.reference import TorchDrawer, TorchKernels
 from bentobelt.models import probe, tuned
+from bentobelt.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
+Build = Callable[[Any], Decoder]  # from kernels
 
 
 def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
@@ -23,32 +27,29 @@ def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
 
 def tuned_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int) -> Kernels:
     if device.type != "cpu":
-        return checked_kernels(config, dtype, capacity, device)
+        return checked_kernels(specimen(config), dtype, capacity, device)
     from bentobelt.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(dtype, capacity, threads)
 
 
-def paged_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
-    return (
-        TorchKernels(dtype, capacity, device)
-        if device.type == "cpu"
-        else checked_kernels(config, dtype, capacity, device)
-    )
+def paged_kernels(decoder: Build, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
+    if device.type == "cpu":
+        return TorchKernels(dtype, capacity, device)
+    return checked_kernels(decoder, dtype, capacity, device, graphs=False)
 
 
-def checked_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
+def checked_kernels(
+    decoder: Build, dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool = True
+) -> TorchKernels:
     """Triton with graphs, or Triton alone, or the reference: the first that builds and agrees with the last."""
-    small, weights = _specimen(config)
-
-    def decoder(kernels: Kernels) -> tuned.TunedDecoder:
-        return tuned.TunedDecoder(small, weights.get, kernels, probe.CAPACITY.context)
-
     expected = probe.mixed_logits(decoder(TorchKernels(dtype, probe.CAPACITY, device)))
-    for graphs, name in ((True, "CUDA graphs"), (False, "Triton kernels")):
-        reason = probe.disagreement(lambda: decoder(_triton(dtype, probe.CAPACITY, device, graphs)), expected, dtype)  # noqa: B023
+    for capturing in (True, False) if graphs else (False,):
+        trial = partial(_triton, dtype, device=device, graphs=capturing)
+        reason = probe.disagreement(lambda: decoder(trial(probe.CAPACITY)), expected, dtype)  # noqa: B023
         if not reason:
-            return _triton(dtype, capacity, device, graphs)
+            return trial(capacity)
+        name = "CUDA graphs" if capturing else "Triton kernels"
         logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, reason)
     return TorchKernels(dtype, capacity, device)
 
@@ -59,7 +60,7 @@ def _triton(dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs
     return TritonKernels(dtype, capacity, device, Recorder() if graphs else None)
 
 
-def _specimen(config: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+def specimen(config: Any) -> Build:
     """Two random layers with this model's heads, which are what the attention kernels are compiled for."""
     heads, dim, hidden = config.num_attention_heads, tuned.head_dim(config), 96
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -84,4 +85,5 @@ def _specimen(config: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     shapes |= {"embed_tokens": (hidden, hidden), "norm": (hidden,)}
     chance = torch.Generator().manual_seed(0)
     noise = {name: torch.randn(shape, generator=chance) * shape[-1] ** -0.5 for name, shape in shapes.items()}
-    return small, {f"model.{name}.weight": each + (each.ndim == 1) for name, each in noise.items()}
+    weights = {f"model.{name}.weight": each + (each.ndim == 1) for name, each in noise.items()}
+    return lambda kernels: tuned.TunedDecoder(small, weights.get, kernels, probe.CAPACITY.context)

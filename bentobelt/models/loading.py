@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -165,15 +166,19 @@ def _untuned(
     gauge = PagedDecoder(model, TorchKernels(dtype, probe.CAPACITY, options.device))
     gauge.forward([Span(-1, [0], 0, [0], 1)])
     capacity = _capacity(config, options, gauge.token_bytes)
-    return PagedDecoder(model, devices.paged_kernels(text, dtype, capacity, options.device)), capacity, dtype
+    return (
+        PagedDecoder(model, devices.paged_kernels(partial(PagedDecoder, model), dtype, capacity, options.device)),
+        capacity,
+        dtype,
+    )
 
 
 def _pretrained(location: str, dtype: torch.dtype, options: LoadOptions, **extra: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     extra |= {"dtype": dtype, "trust_remote_code": options.trust_remote_code, "output_loading_info": True}
-    model: Any
-    model, report = AutoModelForCausalLM.from_pretrained(location, **extra)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(location, **extra)
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise Unsupported(f"its files lack {len(missing)} of a causal language model's weights, such as {missing[0]}")
     return model.eval()

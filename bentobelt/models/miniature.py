@@ -50,7 +50,9 @@ def _random(config: Any) -> Any:
 
 
 def _shrink(config: dict[str, Any], fewer_heads: bool) -> dict[str, Any]:
-    small = {name: _shrink(value, fewer_heads) if isinstance(value, dict) else value for name, value in config.items()}
+    small: dict[str, Any] = {
+        name: _shrink(value, fewer_heads) if isinstance(value, dict) else value for name, value in config.items()
+    }
     small.pop("quantization_config", None)
     for name, value in small.items():
         if not isinstance(name, str) or isinstance(value, bool) or not isinstance(value, int | float):

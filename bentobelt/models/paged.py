@@ -39,7 +39,8 @@ def _attention(
     scoring = Scoring(
         scale, attention_mask.window, attention_mask.chunk, options.get("softcap") or 0, options.get("s_aux")
     )
-    return _running.get().attend(*(each[0].transpose(0, 1) for each in (query, key, value)), scoring)[None], None
+    queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+    return _running.get().attend(queries, keys, values, scoring)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -109,7 +109,8 @@ def _try_paths(config: Any, kernels: Callable[[], Kernels]) -> Verdict:
         model = miniature.build(config)
     except Unsupported as error:
         return Verdict("plain", str(error))
-    expected, reasons = reference_logits(model), []
+    expected = reference_logits(model)
+    reasons: list[str] = []
     for path, make in (("tuned", tuned_decoder), ("paged", paged_decoder)):
         if not (reason := disagreement(make, expected)):
             return Verdict(path, "; ".join([*reasons, "its logits agree with transformers"]))

@@ -10,7 +10,7 @@ from typing import Any
 from adaptive_batching import Batching, QueueFull
 from adaptive_batching.calls import Batch, BatchQueue, WrongResult
 from adaptive_batching.rows import Columns, count
-from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded
+from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded, Unavailable
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import rest
@@ -108,6 +108,10 @@ class BatchedLane:
                 self._queue.finish(batch, await self._apply(batch.inputs(), batch.options))
             except Exception as error:
                 self._queue.fail(batch, error)
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                self._queue.fail(batch, Unavailable("the call was cancelled inside the replica"))
             self._running[arrived] = 0
 
     async def _apply(self, rows: Any, options: Mapping[str, Any]) -> Any:

@@ -46,7 +46,7 @@ class DeviceThread:
         """From this thread."""
         task = self.loop.create_task(work, context=context)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._reap)
         return task
 
     def build(self, function: Callable[[], T]) -> T:
@@ -91,6 +91,13 @@ class DeviceThread:
         self.post(self.loop.stop)
         if threading.current_thread() is not self._thread:
             self._thread.join(STOP_SECONDS)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        """Lanes catch every Exception. What gets past them, such as a panic in Rust, must not pass for health."""
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("The thread of %s is stopping", self.device, exc_info=error)
+            self.loop.stop()
 
     def _flush(self) -> None:
         waiters, self._deferred = self._deferred, []

@@ -45,7 +45,7 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
             if not lifecycle.alive:
                 raise RuntimeError("a model could not be loaded, or its thread is stuck or dead")
 
-    defaults = {
+    defaults: dict[str, Any] = {
         "name": "bentobelt",
         "max_ongoing_requests": settings.max_running + settings.max_waiting,  # so that requests wait in our queue
         "max_queued_requests": settings.max_waiting,

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 import bentoml.legacy
@@ -71,8 +71,8 @@ def method(function: Any = None, /, **options: Any) -> Any:
 class Runnable(bentoml.legacy.Runnable):
     """A model, built once for each replica, on that replica's thread.
 
-    `device`, `threads`, `settings` and its runner's `name` are set before `__init__` runs. Unless `thread_safe` is set, one thread
-    runs all the methods, and calls take turns at each `yield` or `await`.
+    `device`, `threads`, `settings` and its runner's `name` are set before `__init__` runs. Unless `thread_safe`
+    is set, one thread runs all the methods, and calls take turns at each `yield` or `await`.
     """
 
     SUPPORTED_RESOURCES: tuple[str, ...] = ("nvidia.com/gpu", "cpu")
@@ -120,5 +120,5 @@ def methods(runnable: type[Runnable]) -> dict[str, Method]:
                 batch, axes = (Batching(max_size=100), member.config.batch_dim) if batched else (None, None)
                 found[name] = Method(member.func, batch=batch, legacy_axes=axes)
             elif inspect.isfunction(member) and (marked := getattr(member, MARK, None) or found.get(name)):
-                found[name] = Method(**vars(marked) | {"function": member})
+                found[name] = replace(marked, function=member)
     return found

@@ -62,7 +62,7 @@ def service(
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
     lifecycle = Lifecycle(crew, settings)
-    defaults = {
+    defaults: dict[str, Any] = {
         "workers": 1,  # connections stick to workers, and each would load every replica
         "traffic": {"timeout": settings.timeout_s + 5},  # ours comes first
         "http": {"host": "127.0.0.1"},
@@ -74,7 +74,7 @@ def service(
     merged = defaults | {
         key: {**defaults[key], **value} if isinstance(defaults.get(key), dict) else value
         for key, value in config.items()
-    }  # type: ignore[dict-item]
+    }
     built = bentoml.service(**merged)(type(name or runners[0].runnable.__name__, (), routes | _hooks(lifecycle)))
     apps = [_observation(crew), *([app] if app else [])]
     for each in apps:

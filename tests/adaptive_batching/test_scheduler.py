@@ -279,3 +279,13 @@ def test_bulk_work_does_not_slow_a_live_stream_past_its_gap():
         simulation.add(30, 100, bulk=True)
     times = [step_seconds(simulation.step()) for _ in range(200)]
     assert 0.04 < statistics.median(times) < 0.055
+
+
+def test_large_bulk_work_gets_cache_although_small_live_requests_keep_it_full():
+    simulation = Simulation(blocks=20)
+    bulk = simulation.add(250, 5, bulk=True)
+    for index in range(600):
+        simulation.add(20, 5 + index % 20)
+    while bulk not in simulation.finished:
+        simulation.step()
+    assert len(simulation.finished) < 100

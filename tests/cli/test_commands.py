@@ -55,11 +55,9 @@ def test_chat_answers_each_line(server):
     assert (done.returncode, len(done.stdout.splitlines()) >= 2) == (0, True)
 
 
-def test_bench_reports_a_table_and_json(served, tmp_path):
+def test_bench_reports_a_table_and_json(served):
     assert "401" in run("bench", "solo", "--url", served.url).stderr
-    done = run("bench", "solo", "chat", "--url", f"{served.url}/v1", "--api-key", "key", "--json", tmp_path / "out")
-    assert done.returncode == 1
-    assert "context is 512" in done.stderr
+    assert "context is 512" in run("bench", "prefix", "--url", f"{served.url}/v1", "--api-key", "key").stderr
     done = run("bench", "solo", "--url", served.url, "--api-key", "key", "--json", "-")
     (row,) = json.loads(done.stdout)
     assert (row["finished"], row["tokens_per_s"] > 0, done.stderr.split()[: len(row)]) == ("3/3", True, list(row))
@@ -73,6 +71,7 @@ def test_a_killed_batch_resumes_and_a_server_gives_the_same_results(served, tiny
         eventually(lambda: local.exists() and local.read_bytes().count(b"\n") >= 3)
         process.kill()
     assert "were done before" in run(*options, "-o", local, "--model", tiny).stderr
+    assert "not from this input" in run(*options, "-o", local, "--model", "another").stderr
     assert "300 requests" in run(*options, "-o", remote, "--url", served.url, "--api-key", "key").stderr
     assert texts(local) == texts(remote)
     assert [name for name, _ in texts(local)] == [f"line-{number}" for number in range(1, 301)]

@@ -148,7 +148,7 @@ def test_forced_tokens_take_one_step_and_change_nothing(llm):
 
     def steps(**more):
         requests = llm._prompter.text_requests("Go", parse(TextOptions, options | more))
-        return [output.tokens for _, output in llm._runner.outputs.stream(requests)]
+        return [output.tokens for news in llm._runner.outputs.stream(requests) for _, output in news]
 
     quick, scored = steps(), steps(logprobs=0)
     assert len(quick) <= 3 < len(scored)

@@ -85,6 +85,11 @@ def test_a_named_tool_is_called_once_and_none_calls_nothing(model):
     assert not any(result.tool_calls for result in chat(model, tool_choice="none", max_tokens=20))
 
 
+def test_arguments_cut_by_a_stop_string_are_not_called_whole(model):
+    results = chat(model, tool_choice={"type": "function", "function": {"name": "paint"}}, stop="our")
+    assert {result.finish_reason for result in results} == {"stop"}
+
+
 def test_auto_allows_prose_and_holds_a_call_once_it_begins(model):
     prompter, syntax = model._prompter, model._prompter.template.syntax
     options = parse(ChatOptions, {"messages": ASK, "tools": TOOLS})

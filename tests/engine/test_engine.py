@@ -100,6 +100,20 @@ def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
     assert finish(engine, crowd[1:2]) == expected[:1]
 
 
+def test_out_of_memory_makes_steps_smaller_and_fails_nobody(tiny, caplog):
+    crowd, engine = requests(300, 200), models.engine(tiny, max_running=4)
+    healthy = engine._model.decoder.forward
+
+    def forward(spans):
+        if sum(len(span.tokens) for span in spans) > 100:
+            raise torch.OutOfMemoryError("out of memory")
+        return healthy(spans)
+
+    engine._model.decoder.forward = forward
+    assert finish(engine, crowd) == finish(models.engine(tiny), crowd)
+    assert caplog.text.count("ran out of memory") == 3
+
+
 def test_a_full_queue_refuses_only_what_does_not_fit(tiny):
     *served, refused = finish(models.engine(tiny, max_running=2, max_waiting=3), requests(3, 4, 5, 6, 7, 8))
     assert [len(scores) for scores in served] == [20] * 5
@@ -109,6 +123,7 @@ def test_a_full_queue_refuses_only_what_does_not_fit(tiny):
 def test_held_requests_run_when_none_has_come_for_a_while(tiny):
     now = [0.0]
     engine = models.engine(tiny, clock=lambda: now[0], fill=4, flush_after=2)
+    engine.warm_up()
     engine.add(*requests(5))
     assert (engine.step().sequences, engine.rest()) == (0, 2)
     now[0] = 2
@@ -135,6 +150,6 @@ def test_penalties_and_bias_shift_logits_as_openai_and_transformers_define_them(
 
 
 def test_the_engine_and_the_gpu_benchmark_need_no_bentoml_pydantic_or_llguidance():
-    blocked = "import sys; sys.modules.update(dict.fromkeys(['bentoml', 'pydantic', 'llguidance', 'starlette']))"
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['bentoml', 'pydantic', 'llguidance', 'psutil']))"
     script = f"{blocked}; import tests.kernels.test_cuda; from benchmarks import gpu; gpu.main('cpu', tiny=True)"
     assert "tokens/s" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -1,6 +1,8 @@
 import json
 import logging
+from typing import Annotated
 
+import pydantic
 import pytest
 from tokenizers import processors
 
@@ -37,6 +39,15 @@ def test_a_bad_prompt_is_named_before_any_runs(llm):
         llm.generate(["fine", ""])
     with pytest.raises(bentobelt.InvalidRequest, match="temperatur: this parameter is not supported"):
         llm.generate("fine", temperatur=0)
+
+
+def test_a_result_that_fails_its_class_loses_no_other(llm):
+    class Answer(pydantic.BaseModel):
+        yes: Annotated[bool, pydantic.AfterValidator(lambda value: value or int("no"))]
+
+    with pytest.warns(UserWarning, match="of 16 results have an error"):
+        results = llm.generate("a", response_format=Answer, n=16, seed=0, temperature=9, progress=False)
+    assert {(result.parsed is None, result.error is None) for result in results} == {(True, False), (False, True)}
 
 
 def test_seeds_repeat_and_choices_differ(llm):

@@ -70,7 +70,7 @@ def test_the_paged_path_matches_transformers():
 
 def test_the_self_check_keeps_what_works(caplog):
     kernels = devices.checked_kernels(
-        tiny.build("llama", num_attention_heads=2).config, torch.float16, CAPACITY, DEVICE
+        devices.specimen(tiny.build("llama", num_attention_heads=2).config), torch.float16, CAPACITY, DEVICE
     )
     assert isinstance(kernels, TritonKernels)
     assert ("without CUDA graphs" in caplog.text) != ON_GPU
@@ -81,8 +81,11 @@ def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
         def paged_attention(self, queries, cache, scoring):
             return super().paged_attention(queries, cache, Scoring(scoring.scale))
 
-    monkeypatch.setattr(devices, "_triton", lambda *arguments: Faulty(*arguments[:3]))
-    assert type(devices.checked_kernels(tiny.build("llama").config, torch.bfloat16, CAPACITY, DEVICE)) is TorchKernels
+    monkeypatch.setattr(devices, "_triton", lambda dtype, capacity, device, graphs: Faulty(dtype, capacity, device))
+    assert (
+        type(devices.checked_kernels(devices.specimen(tiny.build("llama").config), torch.bfloat16, CAPACITY, DEVICE))
+        is TorchKernels
+    )
     assert "without Triton kernels" in caplog.text
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,8 +64,8 @@ class Model(Runnable):
         raise error
 
     @method
-    def die(self):
-        sys.exit()
+    def die(self, error):
+        raise error
 
 
 @pytest.fixture
@@ -238,9 +237,10 @@ def test_a_stuck_replica_fails_its_callers_and_the_other_takes_the_traffic(pool)
         eventually(lambda: crew.examine(302) or crew.whole)
 
 
-def test_a_dead_thread_fails_its_callers(runner):
+@pytest.mark.parametrize("error", [SystemExit(), BaseException("as a panic in Rust is")])
+def test_a_dead_thread_fails_its_callers(runner, error):
     with pytest.raises(Unavailable, match="died"):
-        runner.die.run()
+        runner.die.run(error)
     assert not runner._crew.ready
     with pytest.raises(Unavailable):
         runner.note.run(0)
@@ -261,6 +261,43 @@ def test_a_step_that_raises_fails_its_callers():
 
     with Runner(Stepping) as runner, pytest.raises(Unavailable, match="step has failed"):
         runner.wait.run()
+
+
+def test_a_call_that_comes_or_goes_during_a_step_has_acted_before_the_next():
+    seen, stepping, stepped = [], threading.Semaphore(0), threading.Semaphore(0)
+
+    class Stepping(Runnable):
+        calls = 0
+
+        @method(self_scheduled=True)
+        async def wait(self):
+            self.calls += 1
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.calls -= 1
+
+        def step(self):
+            seen.append(self.calls)
+            if len(seen) > 2:
+                return super().step()
+            stepping.release()
+            stepped.acquire()
+            return 0
+
+    async def scenario(runner):
+        stepping.acquire()
+        call = asyncio.create_task(runner.wait.async_run())
+        await asyncio.sleep(0)
+        stepped.release()
+        stepping.acquire()
+        call.cancel()
+        await asyncio.wait([call])
+        stepped.release()
+
+    with Runner(Stepping) as runner:
+        asyncio.run(scenario(runner))
+        eventually(lambda: seen[:3] == [0, 1, 0])
 
 
 def test_closing_the_runner_ends_its_streams_and_threads(log):

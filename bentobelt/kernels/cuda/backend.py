@@ -23,12 +23,14 @@ class Recorder:
     """Captures CUDA graphs, which share one pool of memory because only one runs at a time."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, function: Replay) -> Replay:
-        function()  # Triton compiles and cuBLAS allocates, neither of which can be captured
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function()  # Triton compiles, and cuBLAS allocates for this stream, neither of which can be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             out = function()
 
         def replay() -> Tensor:
