@@ -228,15 +228,11 @@ class Scheduler:
             return Hold.SLOTS
         if limits.min_tokens_per_s and not sequence.bulk:
             lengths = [len(each.tokens) for each in (sequence, *self.running) if not self._yields(each)]
-            if (
-                len(lengths) > 1
-                and self.cost.predict(len(lengths), sum(lengths), len(lengths)) * limits.min_tokens_per_s > 1
-            ):
+            gap = self.cost.predict(len(lengths), sum(lengths), len(lengths))
+            if len(lengths) > 1 and gap * limits.min_tokens_per_s > 1:
                 return Hold.FLOOR
-        if (
-            sum(pool.needed(len(each.tokens) + each.most - each.generated) for each in (sequence, *self.running))
-            <= pool.count
-        ):
+        longest_cases = (len(each.tokens) + each.most - each.generated for each in (sequence, *self.running))
+        if sum(map(pool.needed, longest_cases)) <= pool.count:
             return None
         self._forecast = self._forecast or Forecast(pool, self._lengths, self.running)
         borrowed = sum(pool.references[block] > 0 for block in found)

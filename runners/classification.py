@@ -23,7 +23,7 @@ class Classifier(bentobelt.Runnable):
         self.tokenizer, self.network, self.longest = load(self, model, "AutoModelForSequenceClassification")
 
     def logits(self, rows: list[Any]) -> tuple[Any, list[int]]:
-        """And each row's count of tokens. A row is cut to the model's longest input."""
+        """The logits, and each row's count of tokens. A row is cut to the model's longest input."""
         inputs = self.tokenizer(rows, padding=True, truncation=True, max_length=self.longest, return_tensors="pt").to(
             self.device
         )

@@ -17,10 +17,8 @@ from bentobelt.runtime.runner import Runner
 def _split(rows: list[Any], name: str) -> tuple[list[Any], dict[str, int]]:
     """A row is a value, or a mapping that has the value under `name`, and its `tokens`."""
     tokens = sum(row["tokens"] for row in rows if isinstance(row, dict))
-    return [row[name] if isinstance(row, dict) else row for row in rows], {
-        "prompt_tokens": tokens,
-        "total_tokens": tokens,
-    }
+    values = [row[name] if isinstance(row, dict) else row for row in rows]
+    return values, {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 async def embed(runner: Runner, body: EmbeddingBody) -> Response:

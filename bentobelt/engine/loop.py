@@ -157,10 +157,8 @@ class Engine:
             row: each.request.logprobs for row, each in enumerate(transcripts) if each.request.logprobs is not None
         }
         logprobs = logits[list(counts)].log_softmax(1) if counts else logits
-        masks, guides = (
-            NO_MASKS,
-            {row: each.request.guide for row, each in enumerate(transcripts) if each.request.guide},
-        )
+        guides = {row: each.request.guide for row, each in enumerate(transcripts) if each.request.guide}
+        masks = NO_MASKS
         if guides:
             from bentobelt.decoding import grammar
 

@@ -19,9 +19,8 @@ from bentobelt.errors import InvalidRequest
 from bentobelt.textfiles import is_text, open_text
 
 Json = dict[str, Any]
-Send = Callable[
-    [str, Json], Awaitable[tuple[int, str, Json]]
-]  # a route and a body, to a status, a request id and a body
+# From a route and a body, to a status, a request id and a body.
+Send = Callable[[str, Json], Awaitable[tuple[int, str, Json]]]
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank")
 MAX_LINE = 16 * 2**20  # characters
@@ -122,11 +121,8 @@ def resume(job: Job, out: BinaryIO) -> tuple[Iterator[Line], int, int]:
                 f"record {done + 1} of {out.name} is not from this input and options: name another file"
             )
         if record.endswith(b"\n"):
-            size, done, failed = (
-                size + len(record),
-                done + 1,
-                failed + (not record.rstrip().endswith(b'"error": null}')),
-            )
+            size, done = size + len(record), done + 1
+            failed += not record.rstrip().endswith(b'"error": null}')
         else:
             lines = itertools.chain([line], lines)
     out.truncate(size)

@@ -54,10 +54,8 @@ class Collector:
         whole.prompt_logprobs += output.prompt_scores
         whole.cached_tokens = output.cached_tokens
         called = whole.tool_calls and self._reader and not self._reader.in_arguments  # a stop string can cut them
-        whole.finish_reason, whole.error = (
-            "tool_calls" if output.finish == "stop" and called else output.finish,
-            output.error,
-        )
+        whole.finish_reason = "tool_calls" if output.finish == "stop" and called else output.finish
+        whole.error = output.error
         return text, parts
 
     def _add_call(self, piece: CallPiece) -> dict[str, Any]:

@@ -32,11 +32,8 @@ class Prompter:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.template = ChatTemplate(tokenizer)
-        self.context, self._vocabulary, self._start_token = (
-            model.capacity.context,
-            model.vocabulary,
-            tokenizer.bos_token_id,
-        )
+        self.context, self._vocabulary = model.capacity.context, model.vocabulary
+        self._start_token = tokenizer.bos_token_id
         self._longest_text = self.context * max(map(len, self.tokenizer.get_vocab()))
         self._stored = files.read_json(location, "generation_config.json") or {}
         if self._stored.get("do_sample") is False:
@@ -61,9 +58,8 @@ class Prompter:
             )
         if not is_text(text):
             raise InvalidRequest(f"{param} is not valid Unicode", param)
-        tokens: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[
-            0
-        ].ids  # without the GIL
+        (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special)  # without the GIL
+        tokens: list[int] = encoding.ids
         return tokens[1:] if add_special and tokens[:2] == [self._start_token] * 2 else tokens
 
     def decode(self, tokens: Sequence[int], param: str = "prompt") -> str:
@@ -87,9 +83,8 @@ class Prompter:
         return self._requests(tokens, "prompt", options, length, _grammar(options), key, **scoring)
 
     def chat_requests(self, options: ChatOptions, key: str = "") -> list[Request]:
-        tokens = self.encode(
-            self.template.render(options), add_special=False, param="messages"
-        )  # the template writes them
+        prompt = self.template.render(options)
+        tokens = self.encode(prompt, add_special=False, param="messages")  # the template writes them
         length = options.max_tokens if options.max_completion_tokens is None else options.max_completion_tokens
         source = self._call_grammar(options) if options.callable_tools else _grammar(options)
         extra = {"keep_special": bool(options.callable_tools), "continues_prompt": bool(options.structured_outputs)}

@@ -110,10 +110,8 @@ def _capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes:
     context = min(context, options.context or context)
     if options.device.type == "cuda":
         torch.cuda.empty_cache()
-        room, useful = (
-            0.8 * (torch.cuda.mem_get_info(options.device)[0] - weight_bytes),
-            2 * options.sequences * context,
-        )
+        free, _ = torch.cuda.mem_get_info(options.device)
+        room, useful = 0.8 * (free - weight_bytes), 2 * options.sequences * context
     else:
         room, useful = 0.5 * (machine.free_memory() - weight_bytes), max(context, 1024 * options.sequences)
     tokens = int(options.cache_tokens or min(useful, room // token_bytes)) // BLOCK_MULTIPLE * BLOCK_MULTIPLE
@@ -166,11 +164,8 @@ def _untuned(
     gauge = PagedDecoder(model, TorchKernels(dtype, probe.CAPACITY, options.device))
     gauge.forward([Span(-1, [0], 0, [0], 1)])
     capacity = _capacity(config, options, gauge.token_bytes)
-    return (
-        PagedDecoder(model, devices.paged_kernels(partial(PagedDecoder, model), dtype, capacity, options.device)),
-        capacity,
-        dtype,
-    )
+    kernels = devices.paged_kernels(partial(PagedDecoder, model), dtype, capacity, options.device)
+    return PagedDecoder(model, kernels), capacity, dtype
 
 
 def _pretrained(location: str, dtype: torch.dtype, options: LoadOptions, **extra: Any) -> Any:

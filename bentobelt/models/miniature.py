@@ -41,9 +41,8 @@ def _random(config: Any) -> Any:
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
-        for (
-            weight
-        ) in model.parameters():  # as initialized, attention is too even, and biases too small, to show a fault
+        # As initialized, attention is too even, and biases are too small, to show a fault.
+        for weight in model.parameters():
             weight += torch.randn_like(weight) * (0.1 if weight.ndim == 1 else 0.7 * max(weight.shape[-2:]) ** -0.5)
         model(torch.arange(8)[None], use_cache=False)
     return model

@@ -51,14 +51,9 @@ class Crew:
                 for index, device in enumerate(places):
                     if (device, index) not in self._threads:
                         self._threads[device, index] = DeviceThread(torch.device(device), share)
-                    parts = (
-                        runner.name,
-                        runner.runnable,
-                        runner._init,
-                        self._methods[runner],
-                        self._threads[device, index],
-                    )
-                    runner._replicas.append(Replica(*parts, runner._settings or settings))
+                    thread, methods, own = self._threads[device, index], self._methods[runner], runner._settings
+                    replica = Replica(runner.name, runner.runnable, runner._init, methods, thread, own or settings)
+                    runner._replicas.append(replica)
         except BaseException:
             self.close()
             raise

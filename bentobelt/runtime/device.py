@@ -42,12 +42,11 @@ class DeviceThread:
         with suppress(RuntimeError):  # the loop has closed, and the replica's callers are told so
             self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
 
-    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
         """From this thread."""
         task = self.loop.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
-        return task
 
     def build(self, function: Callable[[], T]) -> T:
         """Run something on this thread that may take any time, and wait for it."""

@@ -58,9 +58,8 @@ class Lifecycle:
         loop, self._refusal = asyncio.get_running_loop(), None
         self._loaded = asyncio.Event()
         logging.getLogger("bentobelt").setLevel(logging.INFO)
-        sys.setswitchinterval(
-            0.001
-        )  # a step takes the GIL a few times, and waits this long for a busy thread each time
+        # A step takes the GIL a few times, and waits this long for a busy thread each time.
+        sys.setswitchinterval(0.001)
         threading.Thread(target=self._load, args=(loop, self._loaded), name="bentobelt-loading", daemon=True).start()
         before = signal.getsignal(signal.SIGTERM)
 

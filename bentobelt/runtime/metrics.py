@@ -47,7 +47,7 @@ class Meter:
 
 
 class Gauges:
-    """A collector over the rows of `Runner.status`."""
+    """A collector over the rows of `Crew.status`."""
 
     def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
         self._rows = rows

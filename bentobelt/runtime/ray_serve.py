@@ -28,9 +28,8 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     variables.setdefault(f"{PREFIX}THREADS", str(settings.threads or max(1, int(actor.get("num_cpus", 1)))))
 
     def load() -> Any:
-        if (
-            os.path.isdir(folder) and module not in sys.modules
-        ):  # on another machine, Ray's working_dir has to bring the project
+        # On another machine, Ray's working_dir has to bring the project.
+        if os.path.isdir(folder) and module not in sys.modules:
             os.chdir(folder)
             sys.path.insert(0, folder)
         return getattr(importlib.import_module(module), name)

@@ -31,11 +31,8 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
         status, code, message = int(error.error_code), "invalid_request", str(error)
     else:
         cause = "the model ran out of memory" if is_out_of_memory(error) else f"the model raised {type(error).__name__}"
-        status, code, message = (
-            500,
-            "internal_error",
-            f"{cause}; the server's log has more, under request {request_id.get()}",
-        )
+        status, code = 500, "internal_error"
+        message = f"{cause}; the server's log has more, under request {request_id.get()}"
     if status == 500:
         logger.error("Request %s failed", request_id.get(), exc_info=error)
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
