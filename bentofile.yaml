@@ -28,7 +28,3 @@ python:
     - "uvloop>=0.21"
 docker:
   python_version: "3.11"
-  # Triton needs a C compiler to start its kernels on a GPU.
-  system_packages: ["gcc", "libc6-dev"]
-  env:
-    BENTOML_HOST: "0.0.0.0"

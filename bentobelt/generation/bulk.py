@@ -68,7 +68,10 @@ class Job:
         if not self.jsonl:
             prompt = {"messages": [{"role": "user", "content": text}]} if "chat" in self.route else {"prompt": text}
             return Line(number, f"line-{number}", self.route, {**self.defaults, **prompt})
-        request = json.loads(text)
+        try:
+            request = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"the line is not JSON: {error.msg} at column {error.colno}") from None
         if not isinstance(request, dict):
             raise ValueError("the line is not a JSON object")
         name = request.get("custom_id", f"line-{number}")

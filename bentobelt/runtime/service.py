@@ -1,6 +1,7 @@
 """Runnables and pipelines as one BentoML service."""
 
 import inspect
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -65,7 +66,8 @@ def service(
     defaults: dict[str, Any] = {
         "workers": 1,  # connections stick to workers, and each would load every replica
         "traffic": {"timeout": settings.timeout_s + 5},  # ours comes first
-        "http": {"host": "127.0.0.1"},
+        # In a Bento's image, loopback would be out of everyone's reach.
+        "http": {"host": "0.0.0.0" if os.environ.get("BENTOML_CONTAINERIZED") == "true" else "127.0.0.1"},
         "metrics": {"enabled": False},  # BentoML would make a label of every path that anyone asks for
         "logging": {"access": {"enabled": False}},
     }

@@ -381,6 +381,12 @@ def test_fan_out_keeps_order_and_its_limit():
         asyncio.run(bentobelt.fan_out(double, [1, 0]))
 
 
+def test_a_service_listens_on_loopback_except_in_its_image(monkeypatch):
+    assert bentobelt.service(Model).config["http"]["host"] == "127.0.0.1"
+    monkeypatch.setenv("BENTOML_CONTAINERIZED", "true")
+    assert bentobelt.service(Model).config["http"]["host"] == "0.0.0.0"
+
+
 def test_impossible_declarations_are_refused():
     with pytest.raises(ValueError, match="concurrency"):
         method(concurrency=0)(lambda self: None)
