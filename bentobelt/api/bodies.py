@@ -9,7 +9,7 @@ from bentobelt.generation.options import MAX_SEQUENCES, ChatOptions, Fields, Mes
 MAX_TEXTS = 2048  # to embed or rerank in one request
 Text = Annotated[str, Field(min_length=1, max_length=2**17)]
 Texts = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
-Tokens = Annotated[list[StrictInt], Field(max_length=2**21, fail_fast=True)]
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Tokens], Field(fail_fast=True)]
 
 

@@ -23,17 +23,28 @@ from bentobelt.runtime.lifecycle import Lifecycle
 logger = logging.getLogger(__name__)
 
 MAX_NESTING = 64
+MAX_CONTAINERS, MAX_VALUES = 2**17, 2**20  # for each 16 MiB that a body may have
 # Probes, and pages that hold no state. All else needs a key, if any are set.
 OPEN = re.compile(r"/(livez|readyz|healthz|live|docs\.json|openapi\.json|(assets|static_content)/[\w./-]+)?")
+UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream")
+JSON_ROUTES = ("/v1/", "/tokenize", "/detokenize")  # read as JSON whatever the body claims to be
 WATCHED = ("/status", "/metrics")  # polled, so not logged; and answered while the model loads
 
 
-def nesting(body: bytes) -> int:
-    """How deep the brackets outside JSON strings go."""
-    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, bytes(set(range(256)) - set(b'"[]{}')))
-    marks = np.frombuffer(plain, np.uint8)
-    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
-    return int(np.cumsum(steps * ~np.logical_xor.accumulate(marks == ord('"')), dtype=np.int32).max(initial=0))
+def check_shape(body: bytes, scale: int) -> None:
+    """Parsing holds the GIL, and so every stream, for a time that grows with the count of values, not of bytes."""
+    others = bytes(set(range(256)) - set(b'"[]{},'))
+    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    opening, closing = ((marks == left) | (marks == right) for left, right in (b"[{", b"]}"))
+    for name, count, limit in (
+        ("arrays and objects", np.count_nonzero(opening), MAX_CONTAINERS * scale),
+        ("values", np.count_nonzero(marks == ord(",")), MAX_VALUES * scale),
+    ):
+        if count > limit:
+            raise InvalidRequest(f"the request's JSON has more {name} than the limit of {limit}")
+    if np.cumsum(opening.astype(np.int8) - closing, dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise InvalidRequest(f"the request's JSON is nested deeper than the limit of {MAX_NESTING}")
 
 
 class Gate:
@@ -69,7 +80,9 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: Any) -> None:
         replies.key_name.set(self._authorize(headers))
-        unread: list[Message] = [{"type": "http.request", "body": await self._read(headers, receive, exchange)}]
+        unread: list[Message] = [
+            {"type": "http.request", "body": await self._read(scope["path"], headers, receive, exchange)}
+        ]
 
         async def replay() -> Message:
             while not unread:
@@ -91,7 +104,7 @@ class Gate:
             raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
         return f"key{matches.index(True)}"
 
-    async def _read(self, headers: Headers, receive: Receive, exchange: Exchange) -> bytes:
+    async def _read(self, path: str, headers: Headers, receive: Receive, exchange: Exchange) -> bytes:
         limit, declared, body = self._settings.max_body_bytes, headers.get("content-length", ""), bytearray()
         message: Message = {"more_body": not (declared.isdigit() and int(declared) > limit)}
         with anyio.move_on_after(self._settings.timeout_s) as deadline:
@@ -105,11 +118,12 @@ class Gate:
         if message["type"] == "http.disconnect":
             exchange.abort(None)
             await anyio.lowlevel.checkpoint()
-        data, kind = bytes(body), headers.get("content-type", "json")
-        if ("json" in kind or "urlencoded" in kind) and data.count(b"[") + data.count(b"{") > MAX_NESTING:
-            depth = await anyio.to_thread.run_sync(nesting, data) if len(data) > 2**16 else nesting(data)
-            if depth > MAX_NESTING:
-                raise InvalidRequest(f"the request's JSON is nested deeper than the limit of {MAX_NESTING}")
+        data, scale = bytes(body), -(-limit // 2**24)
+        if not headers.get("content-type", "").startswith(UPLOADS) or path.startswith(JSON_ROUTES):
+            if len(data) > 2**16:
+                await anyio.to_thread.run_sync(check_shape, data, scale)
+            elif data.count(b"[") + data.count(b"{") > MAX_NESTING:
+                check_shape(data, scale)
         return data
 
     async def _watch(self, receive: Receive, exchange: Exchange) -> None:

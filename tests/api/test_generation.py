@@ -211,6 +211,8 @@ def test_the_runners_own_route_streams_from_the_same_engine(server, client):
         ({"structured_outputs": {"regex": "(a"}}, "regex"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
         ({"close_json": True}, "close_json"),
+        ({"prompt": [[]] * 2**17}, "arrays and objects"),
+        ({"prompt": [1] * 2**20}, "values"),
         ({"structured_outputs": {"json": "[" * 5000}}, "recursion"),
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias is over the limit of 1024"),
         (dict.fromkeys(map(str, range(99)), 1), "limit of 64"),

@@ -57,7 +57,7 @@ def test_chat_answers_each_line(server):
 
 def test_bench_reports_a_table_and_json(served):
     assert "401" in run("bench", "solo", "--url", served.url).stderr
-    assert "context is 512" in run("bench", "prefix", "--url", f"{served.url}/v1", "--api-key", "key").stderr
+    assert "context of 512" in run("bench", "prefix", "--url", f"{served.url}/v1", "--api-key", "key").stderr
     done = run("bench", "solo", "--url", served.url, "--api-key", "key", "--json", "-")
     (row,) = json.loads(done.stdout)
     assert (row["finished"], row["tokens_per_s"] > 0, done.stderr.split()[: len(row)]) == ("3/3", True, list(row))
