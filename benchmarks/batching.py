@@ -11,7 +11,7 @@ import aiohttp
 from benchmarks import ceiling, servers
 from bentobelt.cli.bench import words
 
-ROUNDS, SECONDS = 3, 4
+ROUNDS, SECONDS = 5, 2
 
 
 async def rate(url: str, clients: int, seconds: float) -> tuple[float, int]:

@@ -39,7 +39,7 @@ def check_shape(body: bytes, scale: int) -> None:
     opening, closing = ((marks == left) | (marks == right) for left, right in (b"[{", b"]}"))
     for name, count, limit in (
         ("arrays and objects", np.count_nonzero(opening), MAX_CONTAINERS * scale),
-        ("values", np.count_nonzero(marks == ord(",")), MAX_VALUES * scale),
+        ("values", np.count_nonzero(marks == ord(",")) + 1, MAX_VALUES * scale),
     ):
         if count > limit:
             raise InvalidRequest(f"the request's JSON has more {name} than the limit of {limit}")
