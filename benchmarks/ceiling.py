@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+import torch
 from llvmlite import binding
 
 from bentobelt.kernels.cpu import tile
+from bentobelt.kernels.cpu.backend import fastest
 from bentobelt.kernels.cpu.isa import ISA, TALL, WIDTH
 from bentobelt.machine import cores
 
@@ -33,7 +35,7 @@ def _multiply(kind: int, zeros: int, out: int) -> None:
         tile.multiply(kind, TALL, (zeros, DEPTH * 4), (zeros, DEPTH, zeros, 0, DEPTH, 0), (out, WIDTH * 4, 0))
 
 
-def _fastest(work: Callable[[int], object]) -> float:
+def _least_seconds(work: Callable[[int], object]) -> float:
     times = []
     with ThreadPoolExecutor(cores()) as pool:
         for _ in range(12):
@@ -46,15 +48,16 @@ def _fastest(work: Callable[[int], object]) -> float:
 def bytes_per_second() -> float:
     """Every core reads four streams, far larger than the caches."""
     memory = np.ones((cores(), 4, 2**26 // cores()), np.float32)
-    return memory.nbytes / _fastest(lambda core: _read(*memory[core]))
+    return memory.nbytes / _least_seconds(lambda core: _read(*memory[core]))
 
 
 def flops() -> float:
-    """Every core runs multiply-adds on operands in its L1 cache, in bfloat16 if it has the instructions."""
+    """Every core runs multiply-adds on operands in its L1 cache, in the kind that it does fastest."""
+    kind = tile.SCALED if fastest(torch.bfloat16) == torch.int16 else tile.PAIRS if ISA.pairs else tile.FLOAT32
     memory = np.zeros((cores(), 2, 2**14), np.float32)
     aligned = [[each.ctypes.data + -each.ctypes.data % 64 for each in own] for own in memory]
-    seconds = _fastest(lambda core: _multiply(tile.PAIRS if ISA.pairs else tile.FLOAT32, *aligned[core]))
-    return cores() * REPEATS * 2 * TALL * WIDTH * DEPTH * (1 + ISA.pairs) / seconds
+    seconds = _least_seconds(lambda core: _multiply(kind, *aligned[core]))
+    return cores() * REPEATS * 2 * TALL * WIDTH * DEPTH * (1 if kind == tile.FLOAT32 else 2) / seconds
 
 
 if __name__ == "__main__":

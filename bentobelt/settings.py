@@ -66,7 +66,7 @@ class Settings(BaseSettings):
         BeforeValidator(_as_list),
     ] = Field([], description="More models to serve beside it")
     trust_remote_code: bool = Field(False, description="Run the code that a model brings")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "int16"] = Field(
         "auto", description="Of a language model's weights and KV cache"
     )
 

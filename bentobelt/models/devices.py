@@ -25,6 +25,12 @@ def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
     return CpuDrawer(vocabulary, threads)
 
 
+def fastest_on_cpu(stored: torch.dtype) -> torch.dtype:
+    from bentobelt.kernels.cpu.backend import fastest
+
+    return fastest(stored)
+
+
 def tuned_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int) -> Kernels:
     if device.type != "cpu":
         return checked_kernels(specimen(config), dtype, capacity, device)

@@ -89,13 +89,16 @@ def _verdict(config: Any, options: LoadOptions) -> probe.Verdict:
 
 
 def _dtype(config: Any, options: LoadOptions, path: str) -> torch.dtype:
-    """By default: as stored on the tuned CPU path, float32 where torch does a CPU's sums, 16 bits on a GPU."""
+    """By default: as wide as stored on the tuned CPU path, float32 where torch does a CPU's sums, 16 bits on a GPU."""
+    tuned_cpu = path == "tuned" and options.device.type == "cpu"
+    if options.dtype == "int16" and not tuned_cpu:
+        raise Unsupported(f"dtype int16 is for the tuned path on a CPU, not the {path} path on {options.device}")
     if options.dtype != "auto":
         chosen: torch.dtype = getattr(torch, options.dtype)
         return chosen
     stored = config.dtype if config.dtype in probe.TOLERANCES else torch.float32
     if options.device.type == "cpu":
-        return stored if path == "tuned" else torch.float32
+        return devices.fastest_on_cpu(stored) if tuned_cpu else torch.float32
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
@@ -134,7 +137,7 @@ def _tuned(
         def weights(name: str) -> torch.Tensor | None:
             return homes[name].get_tensor(name) if name in homes else None
 
-        source = weights if "model.norm.weight" in homes else _pretrained(location, dtype, options).state_dict().get
+        source = weights if "model.norm.weight" in homes else _pretrained(location, "auto", options).state_dict().get
         return tuned.TunedDecoder(config, source, kernels, capacity.context), capacity, dtype
 
 
@@ -168,7 +171,7 @@ def _untuned(
     return PagedDecoder(model, kernels), capacity, dtype
 
 
-def _pretrained(location: str, dtype: torch.dtype, options: LoadOptions, **extra: Any) -> Any:
+def _pretrained(location: str, dtype: torch.dtype | str, options: LoadOptions, **extra: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     extra |= {"dtype": dtype, "trust_remote_code": options.trust_remote_code, "output_loading_info": True}

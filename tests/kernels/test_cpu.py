@@ -15,7 +15,7 @@ from bentobelt.kernels.interface import Capacity
 from bentobelt.models.tuned import TunedDecoder
 from tests import tiny
 
-DTYPES = torch.float32, torch.bfloat16, torch.float16
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int16
 
 
 def decoder(model, dtype, threads=2):
@@ -34,7 +34,8 @@ def model():
 def test_variant_is_at_least_as_accurate_as_transformers(model, dtype):
     (text,) = tiny.texts(130)
     exact = tiny.reference(model, text)
-    rounded = tiny.reference(tiny.build("qwen3", **model.config.to_dict() | {"model_type": None}).to(dtype), text)
+    copy = tiny.build("qwen3", **model.config.to_dict() | {"model_type": None})
+    rounded = tiny.reference(copy.to(dtype if dtype.is_floating_point else torch.float16), text)
     (ours,) = tiny.chunked_logits(decoder(model, dtype), [text], 128)
     assert (ours - exact).abs().mean() <= max(2e-6, (rounded - exact).abs().mean())
     assert (ours - exact).abs().max() <= max(1e-4, 1.5 * (rounded - exact).abs().max())
@@ -49,6 +50,36 @@ def test_variant_gives_a_row_the_same_bits_in_any_batch_chunking_and_thread_coun
         assert all(map(torch.equal, alone, tiny.chunked_logits(decoder(model, dtype, threads), texts, chunk, prompts)))
 
 
+def int16_products(rows, weight):
+    """rows @ weight.T, with the rows coming in as embeddings."""
+    kernels = CpuKernels(torch.int16, Capacity(64, 64, 64, 1), 2)
+    table, matrix, span = (
+        kernels.matrix(rows),
+        kernels.matrix(weight),
+        Span(0, range(len(rows)), 0, range(8), len(rows)),
+    )
+    return kernels.compile(lambda: kernels.linear(kernels.wanted(kernels.embed(table)), matrix))([span]).clone()
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 577, 28_672])
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_variant_never_overflows_integer_sums_even_of_a_row_with_itself(depth, size):
+    noise = torch.randn(4, depth, generator=torch.Generator().manual_seed(depth))
+    spike, ones = torch.eye(1, depth), torch.ones(1, depth)
+    rows = size * torch.cat([noise, noise.sign(), noise**5, noise + 1e4 * spike, ones, -ones, spike, -spike, 0 * ones])
+    lengths = rows.double().norm(dim=1)
+    error = (int16_products(rows, rows) - rows.double() @ rows.double().T).abs()
+    # Each entry is off by at most half a step, and the left rows are rounded twice.
+    assert (error <= 1.5 * depth**0.5 / 32_767 * torch.outer(lengths, lengths)).all()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_variant_passes_on_what_is_not_finite_through_integers_to_its_own_sums_alone(bad):
+    rows = torch.ones(3, 40)
+    rows[1, 7] = bad
+    assert int16_products(rows, rows).isfinite().tolist() == [[True, False, True], [False] * 3, [True, False, True]]
+
+
 @pytest.mark.parametrize("name", [name for name in isa.VARIANTS if name not in (isa.ISA.name, "neon")])
 def test_the_other_tile_shapes_pass_too(name):
     """LLVM splits vectors that are too wide for this CPU, and pairs are emulated. Neon has the shape of AVX2."""
@@ -58,30 +89,32 @@ def test_the_other_tile_shapes_pass_too(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "triple", "cpu", "instruction"),
+    ("name", "triple", "cpu", "features", "instructions"),
     [
-        ("avx512-bf16", "x86_64-linux-gnu", "znver4", "vdpbf16ps"),
-        ("avx512", "x86_64-linux-gnu", "skylake-avx512", "zmm"),
-        ("avx2", "x86_64-linux-gnu", "haswell", "vfmadd"),
-        ("neon", "aarch64-linux-gnu", "neoverse-n1", "fmla"),
+        ("avx512-bf16", "x86_64-linux-gnu", "znver4", ["avx512bw", "avx512bf16"], ["vdpbf16ps", "vpdpwssd"]),
+        ("avx512", "x86_64-linux-gnu", "skylake-avx512", ["avx512bw"], ["zmm", "vpmaddwd"]),
+        ("avx2", "x86_64-linux-gnu", "haswell", ["avx2"], ["vfmadd", "vpmaddwd"]),
+        ("neon", "aarch64-linux-gnu", "neoverse-n1", [], ["fmla"]),
     ],
 )
-def test_each_tile_compiles_to_its_own_instructions(name, triple, cpu, instruction):
+def test_each_tile_compiles_to_its_own_instructions(name, triple, cpu, features, instructions):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 14), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
-    tile.Emitter(builder, isa.VARIANTS[name], native_pairs=True).emit(*function.args)
+    tile.Emitter(builder, isa.VARIANTS[name], features).emit(*function.args)
     builder.ret_void()
     target = binding.Target.from_triple(triple).create_target_machine(cpu)
-    assert instruction in target.emit_assembly(binding.parse_assembly(str(module)))
+    assembly = target.emit_assembly(binding.parse_assembly(str(module)))
+    assert [each for each in instructions if each not in assembly] == []
 
 
-def test_stale_nan_in_a_reused_block_reaches_nobody():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int16])
+def test_stale_nan_in_a_reused_block_reaches_nobody(dtype):
     model = tiny.build("llama")
     model.model.embed_tokens.weight[2] = torch.nan
-    reused, (text,) = decoder(model, torch.bfloat16), tiny.texts(5)
+    reused, (text,) = decoder(model, dtype), tiny.texts(5)
     assert reused.forward([Span(0, [2] * 64, 0, range(8), 1)]).isnan().all()
     assert tiny.chunked_logits(reused, [text], 2)[0].isfinite().all()
 

@@ -171,6 +171,11 @@ def test_a_real_models_greedy_text_matches_transformers(name):
     assert [each.text for each in together] == tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 
+def test_int16_is_refused_off_the_tuned_path(tmp_path):
+    with pytest.raises(StartupError, match=r"int16 is for the tuned path.*not the paged path"):
+        loaded(models.save(models.build("gpt2"), tmp_path), dtype="int16")
+
+
 def test_the_default_dtype_errs_less_than_transformers_bfloat16():
     text = AutoTokenizer.from_pretrained(names.SMOLLM).encode(
         "A river runs to the sea, and the sea is never full. " * 4
@@ -179,5 +184,6 @@ def test_the_default_dtype_errs_less_than_transformers_bfloat16():
         models.reference(AutoModelForCausalLM.from_pretrained(names.SMOLLM, dtype=each), text)
         for each in (torch.float32, torch.bfloat16)
     )
-    (ours,) = models.chunked_logits(loaded(names.SMOLLM, dtype="auto").decoder, [text], CHUNK, [40])
-    assert (ours - exact).abs().max() <= (rounded - exact).abs().max()
+    for dtype, share in (("auto", 1), ("int16", 0.1)):
+        (ours,) = models.chunked_logits(loaded(names.SMOLLM, dtype=dtype).decoder, [text], CHUNK, [40])
+        assert (ours - exact).abs().max() <= share * (rounded - exact).abs().max()

@@ -12,14 +12,27 @@ from numpy.typing import NDArray
 
 from bentobelt.kernels.batch import Batch, Span
 from bentobelt.kernels.cpu import program, tile
-from bentobelt.kernels.cpu.dense import BAND
-from bentobelt.kernels.cpu.isa import HAS_FLOAT16, ISA, TALL, WIDTH
+from bentobelt.kernels.cpu.dense import BAND, LARGEST, LEAST_STEP, LONGEST
+from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, WIDTH
 from bentobelt.kernels.cpu.team import Team
 from bentobelt.kernels.interface import Attention, Capacity, Forward
 
-KINDS = {torch.float32: tile.FLOAT32, torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16}
+KINDS = {
+    torch.float32: tile.FLOAT32,
+    torch.bfloat16: tile.BFLOAT16,
+    torch.float16: tile.FLOAT16,
+    torch.int16: tile.SCALED,
+}
 RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
 ARENA = 64 << 20
+SLICE = 512  # outputs that are packed at once, so that no float32 copy of a whole matrix is made
+
+
+def fastest(stored: torch.dtype) -> torch.dtype:
+    """The dtype, as wide as this one, that this CPU multiplies fastest. An x86 does twice as many int16 as floats."""
+    has_integers = tile.PAIR_PRODUCTS[ISA.lanes][0] in FEATURES
+    has_own = stored == torch.float32 or (stored == torch.bfloat16 and ISA.pairs)
+    return torch.int16 if has_integers and not has_own else stored
 
 
 def _padded(count: int) -> int:
@@ -35,6 +48,14 @@ def _pages(size: int, huge: bool = False) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
+def _scaled(weight: torch.Tensor) -> torch.Tensor:
+    """Each row as int16, and its float32 step as two more. These are the rules of `dense.scale`."""
+    weight = weight.to(torch.float32, copy=True)
+    longest, largest = weight.norm(dim=1, keepdim=True), weight.abs().amax(1, keepdim=True)
+    steps = torch.maximum(longest / LONGEST, largest / LARGEST).clamp_(min=LEAST_STEP)
+    return torch.cat([weight.div_(steps).round_().to(torch.int16), steps.view(torch.int16)], 1)
+
+
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -48,8 +69,9 @@ class Rows:
 
 @dataclass(frozen=True)
 class Matrix:
-    panels: torch.Tensor  # [panels, depth, WIDTH], or [panels, depth, WIDTH, 2] for pairs
+    panels: torch.Tensor  # as `tile` describes them
     bias: torch.Tensor | None
+    depth: int
     inputs: int
     outputs: int
     gated: bool
@@ -63,13 +85,16 @@ class Layer:
 
 
 class CpuKernels:
-    """Weights and the KV cache are kept in `dtype`; activations and sums are float32."""
+    """Weights and the KV cache are kept in `dtype`, but beside int16 the cache is 16-bit floats. Rows are float32."""
 
     block_size = WIDTH
 
     def __init__(self, dtype: torch.dtype, capacity: Capacity, threads: int) -> None:
         self._dtype = torch.float32 if dtype == torch.float16 and not HAS_FLOAT16 else dtype
         self._kind = tile.PAIRS if ISA.pairs and dtype == torch.bfloat16 else KINDS[self._dtype]
+        half = tile.FLOAT16 if HAS_FLOAT16 else tile.BFLOAT16
+        self._cache_kind = half if dtype == torch.int16 else KINDS[self._dtype]
+        self._narrow = self._kind in (tile.PAIRS, tile.SCALED)
         self._capacity, self._team = capacity, Team(threads)
         self._step = np.zeros(1, program.STEP)
         self._ops: list[dict[str, Any]] = []
@@ -78,19 +103,21 @@ class CpuKernels:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def matrix(self, *parts: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
-        inputs, pack = parts[0].shape[1], 2 if self._kind == tile.PAIRS else 1
+        inputs, pack = parts[0].shape[1], 2 if self._narrow else 1
         sides = list(parts) if gated or len(parts) == 1 else [torch.cat(parts)]
         outputs, depth = len(sides[0]), -(-inputs // pack)
-        shape = (_padded(outputs) // WIDTH, len(sides), depth, WIDTH, pack)
+        shape = (_padded(outputs) // WIDTH, len(sides), depth + (self._kind == tile.SCALED), WIDTH, pack)
         panels = self._allocate(int(np.prod(shape)) * self._dtype.itemsize).view(self._dtype).view(shape)
         for side, weight in enumerate(sides):
             if outputs % WIDTH or inputs % pack:
                 weight = torch.nn.functional.pad(weight, (0, -inputs % pack, 0, -outputs % WIDTH))
-            panels[:, side] = weight.view(-1, WIDTH, depth, pack).transpose(1, 2)
+            for rows, target in zip(weight.split(SLICE), panels[:, side].split(SLICE // WIDTH), strict=True):
+                rows = _scaled(rows) if self._kind == tile.SCALED else rows
+                target.copy_(rows.view(len(target), WIDTH, -1, pack).transpose(1, 2))
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float().view(len(sides), -1), (0, -outputs % WIDTH))
             bias = bias.view(len(sides), -1, WIDTH).transpose(0, 1).contiguous()
-        return Matrix(panels.flatten(0, 1), bias, inputs, outputs, gated)
+        return Matrix(panels, bias, depth, inputs, outputs, gated)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True).contiguous()
@@ -103,25 +130,25 @@ class CpuKernels:
 
     def embed(self, table: Matrix) -> Rows:
         out = self._buffer("embed", table.inputs, "row_count")
-        return self._record(program.EMBED, out, out, kind=self._kind, weights=table.panels, depth=table.panels.shape[1])
+        return self._record(program.EMBED, out, out, kind=self._kind, weights=table.panels, depth=table.depth)
 
     def norm(self, x: Rows, gain: torch.Tensor, eps: float) -> Rows:
         return self._record(program.NORM, x, self._buffer("norm", x.width, x.count), weights=gain, eps=eps)
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        if self._kind == tile.PAIRS:
-            x = self._record(program.NARROW, x, self._buffer("narrow", x.width, x.count))
+        if self._narrow:
+            x = self._record(program.NARROW, x, self._buffer("narrow", x.width, x.count), kind=self._kind)
         code = program.GATED if matrix.gated else program.LINEAR
         out = add_to or self._buffer(code, matrix.outputs, x.count)
-        fields = {"weights": matrix.panels, "depth": matrix.panels.shape[1], "bias": matrix.bias}
+        fields = {"weights": matrix.panels, "depth": matrix.depth, "bias": matrix.bias}
         return self._record(code, x, out, kind=self._kind, add=add_to is not None, **fields)
 
     def attend(self, qkv: Rows, layer: Layer) -> Rows:
         width = layer.attention.heads * layer.attention.dim
         queries, out = self._buffer("queries", width, qkv.count), self._buffer("attend", width, qkv.count)
         fields = vars(layer.attention) | {"queries": queries.data, "keys": layer.keys, "values": layer.values}
-        self._record(program.STORE, qkv, out, kind=KINDS[self._dtype], **fields)
-        return self._record(program.ATTEND, qkv, out, kind=KINDS[self._dtype], **fields)
+        self._record(program.STORE, qkv, out, kind=self._cache_kind, **fields)
+        return self._record(program.ATTEND, qkv, out, kind=self._cache_kind, **fields)
 
     def wanted(self, x: Rows) -> Rows:
         return self._record(program.GATHER, x, self._buffer(x.data.data_ptr(), x.width, "wanted_count"))

@@ -6,22 +6,28 @@ import numpy as np
 
 from bentobelt.kernels.cpu.isa import TALL, WIDTH, kernel
 from bentobelt.kernels.cpu.program import GATED, step_at
-from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, read, shorts, to_bfloat16
-from bentobelt.kernels.cpu.tile import PAIRS, line_bytes, multiply
+from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, rank, read, shorts, to_bfloat16, unrank
+from bentobelt.kernels.cpu.tile import PAIRS, SCALED, multiply, panel_bytes
 
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
-AHEAD = 1024  # bytes to prefetch when one pass over a panel is all there is
+AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
+# The limits of a row of scaled integers. The length leaves room for rounding 400,000 entries.
+LARGEST, LONGEST, LEAST_STEP = 32_767, 46_000, 1e-18
 
 
 @kernel
 def embed(op: Any, first: int, last: int) -> None:
     """A task is a row. The table is read from its panels, so a tied head needs no second copy."""
-    tokens, pack = ints(step_at(op.step).tokens), 2 if op.kind == PAIRS else 1
+    tokens, pack = ints(step_at(op.step).tokens), 2 if op.kind in (PAIRS, SCALED) else 1
     for row in range(first, last):
         panel, column = divmod(tokens[row], WIDTH)
-        weights, out = op.weights + panel * op.depth * line_bytes(op.kind), floats(op.out + row * op.out_stride)
+        weights, out = op.weights + panel * panel_bytes(op.kind, op.depth), floats(op.out + row * op.out_stride)
         for i in range(op.width):
-            out[i] = read(op.kind, weights, (i // pack * WIDTH + column) * pack + i % pack)
+            index = (i // pack * WIDTH + column) * pack + i % pack
+            if op.kind == SCALED:
+                out[i] = shorts(weights)[index] * floats(weights)[op.depth * WIDTH + column]
+            else:
+                out[i] = read(op.kind, weights, index)
 
 
 @kernel
@@ -34,11 +40,33 @@ def gather(op: Any, first: int, last: int) -> None:
 
 
 @kernel
+def scale(x: Any, count: int, address: int) -> None:
+    """Write x as int16 multiples of a step, and then the step, which is NaN or infinite if any of x is.
+
+    The step keeps the integers' Euclidean length under the root of 2^31. So by Cauchy-Schwarz, the product of
+    two such rows fits in int32, and it is exact in any order.
+    """
+    squares, top = f32(0), np.int32(0)
+    for i in range(count):
+        squares += x[i] * x[i]
+        top = max(top, rank(abs(x[i])))
+    step = max(np.sqrt(squares) / f32(LONGEST), unrank(top) / f32(LARGEST), f32(LEAST_STEP)) + f32(0) * squares
+    out, steps = shorts(address), f32(1) / step
+    for i in range(count):
+        out[i] = np.int32(np.rint(x[i] * steps))
+    floats(address)[(count + 1) // 2] = step
+
+
+@kernel
 def narrow(op: Any, first: int, last: int) -> None:
+    """A task is a row, which is made 16 bits wide for a product with PAIRS or SCALED."""
     for row in range(first, last):
-        x, out = floats(op.x + row * op.x_stride), shorts(op.out + row * op.out_stride)
-        for i in range(op.width):
-            out[i] = to_bfloat16(x[i])
+        x, out = floats(op.x + row * op.x_stride), op.out + row * op.out_stride
+        if op.kind == SCALED:
+            scale(x, op.width, out)
+        else:
+            for i in range(op.width):
+                shorts(out)[i] = to_bfloat16(x[i])
 
 
 @kernel
@@ -67,16 +95,17 @@ def linear_tasks(op: Any, rows: int) -> int:
 def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
     """A task is a band of rows by WIDTH output columns. A gated matrix has its gate and up panels in turn."""
     panels, bands = (op.width + WIDTH - 1) // WIDTH, (rows + BAND - 1) // BAND
-    size, parts = op.depth * line_bytes(op.kind), 2 if op.code == GATED else 1
+    size, parts = panel_bytes(op.kind, op.depth), 2 if op.code == GATED else 1
     for task in range(first, last):
         band, panel = divmod(task, panels)
         row = rows * band // bands
         count = rows * (band + 1) // bands - row
         out = op.out + row * op.out_stride + panel * WIDTH * 4
+        ahead = size if count > TALL else AHEAD * (count if op.kind == SCALED else 4)  # few floats take as long as 4
         for part in range(parts):
             index = panel * parts + part
             # The panel is one piece. With a stride of 0, any readable address will do as its table.
-            w = (op.weights + index * size, op.depth, op.step, 0, op.depth, AHEAD if count <= TALL else size)
+            w = (op.weights + index * size, op.depth, op.step, 0, op.depth, ahead)
             to = (out, op.out_stride, op.add) if part == 0 else (scratch, WIDTH * 4, 0)
             multiply(op.kind, count, (op.x + row * op.x_stride, op.x_stride), w, to)
             if op.bias:

@@ -13,9 +13,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, F32, FLOAT16, FLOAT32, I32, I64
+from bentobelt.kernels.cpu.tile import BFLOAT16, F32, FLOAT16, FLOAT32, I16, I32, I64
 
-I16, F16 = ir.IntType(16), ir.HalfType()
+F16 = ir.HalfType()
 f32 = np.float32
 
 

@@ -1,9 +1,11 @@
 """The register tile, which does every matrix product and both halves of attention. It is written in LLVM IR.
 
-A panel is [depth, WIDTH] weights, contiguous. A panel of PAIRS is [depth / 2, WIDTH, 2], and its
-activations are bfloat16 too.
+A panel is [depth, WIDTH] weights, contiguous. In a panel of PAIRS or SCALED each entry is two 16-bit weights that
+follow each other in depth, and so is each activation. PAIRS are bfloat16. SCALED are integers: one more line holds
+each column's step as a float32, and one more entry holds each row's. See `dense.scale` for why no sum overflows.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from llvmlite import ir
@@ -13,8 +15,10 @@ from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, WIDTH, Isa, kernel
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
-I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED = range(5)
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+# By lanes: the CPU feature, and its instruction that multiplies pairs of int16 and adds each two products.
+PAIR_PRODUCTS = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
 
 
 class _BFloat(ir.Type):
@@ -28,14 +32,14 @@ BF16 = _BFloat()  # llvmlite has no such type
 class Emitter:
     """Writes the tile's loops for every kind of weight and every row count into one function."""
 
-    def __init__(self, builder: ir.IRBuilder, isa: Isa, native_pairs: bool) -> None:
-        self.b, self.isa, self.native_pairs = builder, isa, native_pairs
+    def __init__(self, builder: ir.IRBuilder, isa: Isa, features: Container[str]) -> None:
+        self.b, self.isa, self.features = builder, isa, features
         self.floats, self.words = ir.VectorType(F32, isa.lanes), ir.VectorType(I32, isa.lanes)
 
     def emit(self, kind: Any, rows: Any, *arguments: Any) -> None:
         b, done = self.b, self.b.append_basic_block()
         switch = b.switch(b.add(b.mul(kind, I64(16)), rows), done)
-        for each in [FLOAT32, BFLOAT16] + [FLOAT16] * HAS_FLOAT16 + [PAIRS] * self.isa.pairs:
+        for each in [FLOAT32, BFLOAT16, SCALED] + [FLOAT16] * HAS_FLOAT16 + [PAIRS] * self.isa.pairs:
             for count in range(1, self.isa.rows + 1):
                 case = b.append_basic_block()
                 switch.add_case(I64(each * 16 + count), case)
@@ -48,12 +52,14 @@ class Emitter:
         pace, x, x_stride, w, depth, blocks, block_stride, block_depth, ahead, out, out_stride, add = arguments
         b = self.b
         step = self.isa.width * (2 if kind in (BFLOAT16, FLOAT16) else 4)
-        sums = [[cgutils.alloca_once_value(b, self.floats(None)) for _ in range(2)] for _ in range(rows)]
+        zero = (self.words if kind == SCALED else self.floats)(None)
+        sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
+
+        def piece(index: Any) -> Any:
+            return b.add(w, b.mul(b.sext(b.load(self._at(blocks, I32, index)), I64), block_stride))
+
         with cgutils.for_range_slice(b, I64(0), depth, block_depth) as (first, index):
-            table = self._at(blocks, I32, index)
-            here, following = (
-                b.add(w, b.mul(b.sext(b.load(b.gep(table, [I64(i)])), I64), block_stride)) for i in (0, 1)
-            )
+            here, following = piece(index), piece(b.add(index, I64(1)))
             left = b.sub(depth, first)
             xs = [self._at(b.add(x, b.mul(x_stride, I64(row))), F32, first) for row in range(rows)]
             with cgutils.for_range(b, b.select(b.icmp_signed("<", left, block_depth), left, block_depth)) as loop:
@@ -62,12 +68,23 @@ class Emitter:
                     self._call("llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(3), I32(1))
                 columns = self._load(kind, self._at(here, I8, b.mul(loop.index, I64(step))))
                 for row in range(rows):
-                    one = b.insert_element(self.floats(None), b.load(b.gep(xs[row], [loop.index])), I32(0))
-                    spread = b.shuffle_vector(one, one, self.words(None))
+                    spread = self._spread(b.gep(xs[row], [loop.index]))
                     for column, total in zip(columns, sums[row], strict=True):
                         b.store(self._multiply_add(kind, spread, column, b.load(total)), total)
+                    # An empty asm holds this order. LLVM would load every row first, and run out of registers.
+                    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        if kind == SCALED:  # its panel is in one piece
+            steps = self._load(kind, self._at(piece(I64(0)), I8, b.mul(depth, I64(step))))
         for row in range(rows):
-            self._store(kind, [b.load(total) for total in sums[row]], b.add(out, b.mul(out_stride, I64(row))), add)
+            totals = [b.load(total) for total in sums[row]]
+            if kind == SCALED:
+                own = self._spread(self._at(b.add(x, b.mul(x_stride, I64(row))), F32, depth))
+                totals = [b.fmul(b.sitofp(totals[half], self.floats), b.fmul(steps[half], own)) for half in (0, 1)]
+            self._store(kind, totals, b.add(out, b.mul(out_stride, I64(row))), add)
+
+    def _spread(self, place: Any) -> Any:
+        one = self.b.insert_element(self.floats(None), self.b.load(place), I32(0))
+        return self.b.shuffle_vector(one, one, self.words(None))
 
     def _load(self, kind: int, place: Any) -> list[Any]:
         """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
@@ -85,7 +102,9 @@ class Emitter:
         return [b.bitcast(each, self.floats) for each in both]
 
     def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
-        if kind == PAIRS and self.native_pairs:
+        if kind == SCALED:
+            return self._add_pair_products(x, w, total)
+        if kind == PAIRS and "avx512bf16" in self.features:
             halves = ir.VectorType(BF16, self.isa.width)
             operands = (self.b.bitcast(each, halves) for each in (w, x))
             return self._call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *operands)
@@ -93,6 +112,16 @@ class Emitter:
         for left, right in factors:
             total = self._call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, left, right, total)
         return total
+
+    def _add_pair_products(self, x: Any, w: Any, total: Any) -> Any:
+        b, lanes, (feature, name) = self.b, self.isa.lanes, PAIR_PRODUCTS[self.isa.lanes]
+        if feature in self.features:
+            halves = ir.VectorType(I16, 2 * lanes)
+            products = self._call(f"llvm.x86.{name}", self.words, b.bitcast(x, halves), b.bitcast(w, halves))
+            return b.add(total, products)
+        words, shift = [b.bitcast(each, self.words) for each in (x, w)], self.words([16] * lanes)
+        low, high = (b.ashr(b.shl(each, shift), shift) for each in words), (b.ashr(each, shift) for each in words)
+        return b.add(total, b.add(b.mul(*low), b.mul(*high)))
 
     def _store(self, kind: int, sums: list[Any], out: Any, add: Any) -> None:
         b, lanes, width = self.b, self.isa.lanes, self.isa.width
@@ -117,7 +146,7 @@ class Emitter:
 def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, w: Any, out: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         parts = [part for value in values[3:] for part in cgutils.unpack_tuple(builder, value)]
-        Emitter(builder, ISA, "avx512bf16" in FEATURES).emit(*values[:3], *parts)
+        Emitter(builder, ISA, FEATURES).emit(*values[:3], *parts)
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 3, *(types.UniTuple(types.int64, size) for size in (2, 6, 3))), emit
@@ -126,6 +155,11 @@ def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, w: Any, out: Any) -> 
 @kernel
 def line_bytes(kind: int) -> int:
     return WIDTH * (2 if kind in (BFLOAT16, FLOAT16) else 4)
+
+
+@kernel
+def panel_bytes(kind: int, depth: int) -> int:
+    return int((depth + (kind == SCALED)) * line_bytes(kind))
 
 
 @kernel
