@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, load
+from runners.pretrained import FEW, Text, by_length, load
 
 
 class Classified(TypedDict):
@@ -31,9 +31,7 @@ class Classifier(bentobelt.Runnable):
 
 
 class Classification(Classifier):
-    @bentobelt.method(
-        batch=bentobelt.Batching(max_size=64, length=lambda text: min(len(text), 2048) + 8, max_padded=32768)
-    )
+    @bentobelt.method(batch=by_length())
     def classify(self, texts: Annotated[list[Text], FEW]) -> list[Classified]:
         """Each text's likeliest label, and the probability of every label."""
         config, (logits, _) = self.network.config, self.logits(texts)
@@ -43,9 +41,7 @@ class Classification(Classifier):
 
 
 class Reranking(Classifier):
-    @bentobelt.method(
-        batch=bentobelt.Batching(max_size=64, length=lambda pair: min(sum(map(len, pair)), 2048) + 8, max_padded=32768)
-    )
+    @bentobelt.method(batch=by_length(lambda pair: sum(map(len, pair))))
     def score(self, pairs: Annotated[list[tuple[Text, Text]], FEW]) -> list[Scored]:
         """How well each document answers its query, from 0 to 1."""
         logits, counts = self.logits([tuple(pair) for pair in pairs])

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, load
+from runners.pretrained import FEW, Text, by_length, load
 
 # From hidden states [texts, tokens, width] and a mask [texts, tokens, 1] that is padded on the right.
 POOLINGS: dict[str, Callable[[Any, Any], Any]] = {
@@ -56,10 +56,7 @@ class Embedding(bentobelt.Runnable):
             )
         self.pool, self.normalize = POOLINGS[modes[0]], "Normalize" in modules
 
-    # Characters stand in for tokens as a length: they cost nothing to count.
-    @bentobelt.method(
-        batch=bentobelt.Batching(max_size=64, length=lambda text: min(len(text), 2048) + 8, max_padded=32768)
-    )
+    @bentobelt.method(batch=by_length())
     def embed(self, texts: Annotated[list[Text], FEW]) -> list[Embedded]:
         """An embedding for each text. A text is cut to the model's longest input, as sentence-transformers does."""
         texts = [text.lower() for text in texts] if self.lowercase else texts

@@ -1,5 +1,6 @@
 """Loading a transformers model for a Runnable."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,6 +9,11 @@ import bentobelt
 
 Text = Annotated[str, Field(max_length=2**17)]
 FEW = Field(max_length=2048, fail_fast=True)
+
+
+def by_length(characters: Callable[[Any], int] = len) -> bentobelt.Batching:
+    """Batches of rows that are about as long. Characters stand in for tokens: they cost nothing to count."""
+    return bentobelt.Batching(max_size=64, length=lambda row: min(characters(row), 2048) + 8, max_padded=32768)
 
 
 def load(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str) -> tuple[Any, Any, int]:
