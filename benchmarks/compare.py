@@ -40,6 +40,9 @@ def contenders(
 ) -> Iterator[tuple[str, AbstractContextManager[servers.Server], list[str], float]]:
     """A name, a server, its workloads, and the seconds after which each is cut short."""
     yield "bentobelt", servers.bentoml(BENTOBELT_MODEL=options.model), options.workloads, 900
+    if "stall" in options.workloads:  # our own way to trade throughput for short gaps
+        steady = servers.bentoml(BENTOBELT_MODEL=options.model, BENTOBELT_TARGET_GAP_MS=20)
+        yield "bentobelt, target gap 20 ms", steady, ["stall"], 900
     for name in options.workloads:
         if options.llama_server:
             command = [options.llama_server, "-m", options.gguf, "-t", str(cores()), *LLAMA_FLAGS[name].split()]
