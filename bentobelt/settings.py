@@ -113,7 +113,7 @@ class Settings(BaseSettings):
             super().__init__(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            given = "" if problem["loc"][0] == "api_keys" else f", not {problem['input']!r}"
+            given = "" if problem["loc"][0] == "api_keys" else f" (it is {problem['input']!r})"
             raise StartupError(f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg']}{given}") from None
         if self.fill > self.max_running + self.max_waiting:
             raise StartupError(
@@ -130,6 +130,8 @@ class Settings(BaseSettings):
         """pydantic-settings' own readers pass over mistyped names, and read UTF-8 alone."""
         variables = _variables(_dotenv(Path(".env")), " in .env") | _variables(os.environ, "")
         file = variables.get("config") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+        if "config" not in variables and (misnamed := Path(DEFAULT_FILE).with_suffix(".yml")).exists():
+            raise StartupError(f"{misnamed} would not be read: name it {DEFAULT_FILE}")
         layers = (
             {name: value for name, value in variables.items() if name not in NOT_SETTINGS},
             _yaml(Path(file)) if file else {},

@@ -27,6 +27,14 @@ def test_the_readmes_client_streams_an_answer(server, capsys):
     assert capsys.readouterr().out.strip()
 
 
+def test_the_api_pages_examples_run(server):
+    names = {}
+    for block in blocks("docs/api.md"):
+        exec(block.replace("http://127.0.0.1:3000", server.url), names)
+    assert isinstance(names["reply"].choices[0].message.parsed.is_capital, bool)
+    assert names["call"].function.name == "weather"
+
+
 def test_the_pipeline_embeds_reranks_and_streams_an_answer():
     documents = ["The key is under the blue pot.", "Rain is due on Monday.", "The bus leaves at nine."]
     with servers.bentoml("examples.answer:Service") as server:

@@ -35,11 +35,11 @@ class Endpoint:
         try:
             body = parse(self.body, encoded)
             handler = self.handlers.get(body.model or next(iter(self.handlers), ""))
+            if not self.handlers:
+                raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
             if handler is None:
-                served = ", ".join(self.handlers) or "no model here"
-                raise UnknownModel(
-                    f"the model {body.model!r} is not served at {self.path}, which has {served}", "model"
-                )
+                served = ", ".join(self.handlers)
+                raise UnknownModel(f"the model {body.model!r} is not served at {self.path}, only {served}", "model")
             return await handler(body)
         except Exception as error:
             return error_response(error)

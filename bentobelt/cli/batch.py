@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import aiohttp
 import click
 from tqdm import tqdm
 
-from bentobelt.cli.client import Json, connect
+from bentobelt.cli.client import Json, connect, message
 from bentobelt.errors import BentobeltError, InvalidRequest
 from bentobelt.generation import bulk
 
@@ -45,11 +46,13 @@ def run(
         lines, done, failed = bulk.resume(job, file)
 
         async def work() -> None:
-            async with _remote(url, api_key) if url else _local(flags | {"model": model}) as send:
+            async with _remote(url, api_key, model) if url else _local(flags | {"model": model}) as send:
                 with tqdm(total=total, initial=done, unit="request", disable=None) as bar:
 
                     def count(record: Json) -> None:
                         nonlocal failed
+                        if record["error"] is not None and not failed:
+                            bar.write(f"The first error: {message(record)!r}", file=sys.stderr)
                         failed += record["error"] is not None
                         bar.update()
 
@@ -61,6 +64,8 @@ def run(
         f"{total} requests are in {out}, {failed} of them errors" + (f"; {done} were done before" if done else ""),
         err=True,
     )
+    if 0 < total == failed:
+        sys.exit(1)
 
 
 def _looks_like_jsonl(source: Path) -> bool:
@@ -69,7 +74,7 @@ def _looks_like_jsonl(source: Path) -> bool:
 
 
 @asynccontextmanager
-async def _remote(url: str, api_key: str | None) -> AsyncIterator[bulk.Send]:
+async def _remote(url: str, api_key: str | None, model: str | None) -> AsyncIterator[bulk.Send]:
     async def send(route: str, body: Json) -> tuple[int, str, Json]:
         body = body | ({"service_tier": "flex"} if "completions" in route else {})
         failures, status = 0, 0
@@ -86,7 +91,9 @@ async def _remote(url: str, api_key: str | None) -> AsyncIterator[bulk.Send]:
         raise BentobeltError(f"{url} answers {status or 'no more'}. Run the same command again to resume")
 
     async with connect(url, api_key) as client:
-        await client.first_model()  # a wrong address or key shows at once
+        served = await client.models()  # a wrong address, key or model shows at once
+        if model and model not in served:
+            raise InvalidRequest(f"{url} does not serve {model!r}, only {', '.join(served)}")
         yield send
 
 

@@ -16,10 +16,13 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url
 
-    async def first_model(self) -> str:
+    async def models(self) -> list[str]:
         async with self._session.get(f"{self._url}/v1/models") as reply:
             await _check(reply)
-            return str((await reply.json(content_type=None))["data"][0]["id"])
+            return [str(each["id"]) for each in (await reply.json(content_type=None))["data"]]
+
+    async def first_model(self) -> str:
+        return (await self.models())[0]
 
     async def post(self, route: str, body: Json) -> tuple[int, str, Json]:
         """The status, the request's id and the reply."""
@@ -34,7 +37,7 @@ class Client:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     event = json.loads(data)
                     if "error" in event:
-                        raise BentobeltError(f"the stream failed: {_message(event)}")
+                        raise BentobeltError(f"the stream failed: {message(event)}")
                     choice = (event.get("choices") or [{}])[0]
                     yield choice.get("text") or choice.get("delta", {}).get("content") or "", event
 
@@ -59,10 +62,12 @@ async def _body(reply: aiohttp.ClientResponse) -> Json:
 
 
 async def _check(reply: aiohttp.ClientResponse) -> None:
+    if reply.status == 401:
+        raise BentobeltError("the server answered 401: give it a valid key, with --api-key or $OPENAI_API_KEY")
     if reply.status != 200:
-        raise BentobeltError(f"the server answered {reply.status}: {_message(await _body(reply))}")
+        raise BentobeltError(f"the server answered {reply.status}: {message(await _body(reply))}")
 
 
-def _message(body: Json) -> Any:
+def message(body: Json) -> Any:
     error = body.get("error", body)
     return error.get("message", error) if isinstance(error, dict) else error

@@ -1,9 +1,11 @@
 """The template project: running it as it is, and writing it out."""
 
+import errno
 import json
 import os
 import runpy
 import shutil
+import socket
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,9 +40,19 @@ def export(flags: dict[str, Any]) -> Settings:
 
 def serve(host: str | None, port: int | None, flags: dict[str, Any]) -> None:
     export(flags)
+    _check_port(host or "127.0.0.1", port or int(os.environ.get("BENTOML_PORT") or 3000))
     address = [f"--{name}={value}" for name, value in {"host": host, "port": port}.items() if value]
     command = ["-P", "-m", "bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}", *address]
     os.execv(sys.executable, [sys.executable, *command])
+
+
+def _check_port(host: str, port: int) -> None:
+    """BentoML would say it in a traceback."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {port} is in use: stop what listens there, or give another --port") from None
 
 
 def template_runners() -> list["Runner"]:

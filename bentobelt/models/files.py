@@ -1,6 +1,7 @@
 """Finding a model's files, and telling what kind of model it is. Imports neither torch nor transformers."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -29,6 +30,8 @@ class Model:
 
 def find(model: str, task: Task | None = None, name: str | None = None) -> Model:
     folder = next((each for each in (Path(model).expanduser(), Path(CARRIED, model)) if each.is_dir()), None)
+    if not folder and re.search(r"\.py$|\w:[A-Z]\w*$", model):
+        raise StartupError(f"{model!r} is not a model: serve your own code with `bentoml serve MODULE:Service`")
     location = str(folder.resolve()) if folder else model
     config = read_json(location, "config.json")
     if not isinstance(config, dict):

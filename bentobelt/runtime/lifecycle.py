@@ -81,11 +81,13 @@ class Lifecycle:
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
+        names = ", ".join(runner.name for runner in self.crew.runners)
         try:
+            logger.info("Loading: %s", names)
             self.crew.start()
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
-            logger.info("Ready: %s", ", ".join(runner.name for runner in self.crew.runners))
+            logger.info("Ready: %s", names)
         except BaseException as error:
             self._refusal = NOT_LOADED
             if isinstance(error, StartupError):

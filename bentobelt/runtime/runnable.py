@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MARK = "__bentobelt_method__"
+SCALARS = ("str", "bytes", "int", "float", "bool")
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,15 @@ class Method:
         name = self.function.__qualname__
         if not isinstance(self.concurrency, int) or self.concurrency < 1:
             raise ValueError(f"{name}: concurrency must be 1 or more, not {self.concurrency!r}")
-        if self.batch and (self.streams or len(inspect.signature(self.function).parameters) < 2):
+        rows = list(inspect.signature(self.function).parameters.values())[1:2]
+        if self.batch and (self.streams or not rows):
             raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
+        if (
+            self.batch
+            and not self.legacy_axes
+            and (kind := inspect.formatannotation(rows[0].annotation).strip("'")) in SCALARS
+        ):
+            raise TypeError(f"{name}: a batched method takes many rows at once, so {rows[0].name} must be list[{kind}]")
         if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
             raise TypeError(f"{name}: a self-scheduled method is async, with no batch or concurrency")
 

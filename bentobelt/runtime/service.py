@@ -96,6 +96,8 @@ def service(
 
 
 def _routes(runners: list[Runner], pipelines: list[Callable[..., Any]]) -> dict[str, Any]:
+    if idle := [runner.runnable.__name__ for runner in runners if not methods(runner.runnable)]:
+        raise StartupError(f"{idle[0]} has nothing to serve: mark its methods with @bentobelt.method")
     served = [
         (runner, key, method) for runner in runners for key, method in methods(runner.runnable).items() if method.route
     ]

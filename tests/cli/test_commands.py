@@ -42,12 +42,29 @@ def test_the_commands_appear_under_bentoml_belt():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("serve /no/such", "not a folder"), ("serve --max-running 0", "max_running"), ("init .", "not empty")],
+    [
+        ("serve /no/such", "not a folder"),
+        ("serve --max-running 0", "max_running"),
+        ("init .", "not empty"),
+        ("serve own:Service", "bentoml serve"),
+        ("serve own.py", "bentoml serve"),
+    ],
 )
 def test_a_mistake_is_one_line(arguments, message):
     done = run(*arguments.split())
     (line,) = done.stderr.splitlines()
     assert (done.returncode, message in line) == (1, True)
+
+
+def test_a_busy_port_is_one_line(served, tiny):
+    (line,) = run("serve", tiny, "--port", httpx.URL(served.url).port).stderr.splitlines()
+    assert "is in use" in line
+
+
+def test_a_route_with_no_model_says_how_to_add_one(served):
+    body, key = {"query": "a", "documents": ["b"]}, {"Authorization": "Bearer key"}
+    reply = httpx.post(f"{served.url}/v1/rerank", json=body, headers=key)
+    assert (reply.status_code, "extra_models" in reply.text) == (404, True)
 
 
 def test_chat_answers_each_line(server):
@@ -56,7 +73,7 @@ def test_chat_answers_each_line(server):
 
 
 def test_bench_reports_a_table_and_json(served):
-    assert "401" in run("bench", "solo", "--url", served.url).stderr
+    assert "--api-key" in run("bench", "solo", "--url", served.url).stderr
     assert "context of 512" in run("bench", "prefix", "--url", f"{served.url}/v1", "--api-key", "key").stderr
     done = run("bench", "solo", "--url", served.url, "--api-key", "key", "--json", "-")
     (row,) = json.loads(done.stdout)
@@ -93,6 +110,15 @@ def test_a_batch_of_jsonl_may_mix_routes_and_bad_lines(served, tmp_path):
         400,
         200,
     ]
+
+
+def test_a_batch_stops_at_a_wrong_model_and_fails_if_every_request_does(served, tmp_path):
+    (tmp_path / "in").write_text("one\ntwo")
+    options = "batch", tmp_path / "in", "-o", tmp_path / "out", "--url", served.url, "--api-key", "key"
+    done = run(*options, "--model", "wrong")
+    assert (done.returncode, "only tiny" in done.stderr, (tmp_path / "out").read_bytes()) == (1, True, b"")
+    done = run(*options, "--max-tokens", 9999)
+    assert (done.returncode, done.stderr.count("the context is 512")) == (1, 1)
 
 
 def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):

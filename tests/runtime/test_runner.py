@@ -392,5 +392,12 @@ def test_impossible_declarations_are_refused():
         method(concurrency=0)(lambda self: None)
     with pytest.raises(TypeError, match="cannot stream"):
         method(batch=Batching())(lambda self, rows: (yield))
+
+    def single(self, text: str): ...
+
+    with pytest.raises(TypeError, match=r"text must be list\[str\]"):
+        method(batch=Batching())(single)
+    with pytest.raises(SystemExit, match="Unmarked has nothing to serve"):
+        bentobelt.service(type("Unmarked", (bentobelt.Runnable,), {"run": lambda self: None}))
     with pytest.raises(SystemExit, match="did you mean count"):
         bentobelt.service(Model, settings=Settings(concurrency={"cuont": 2}))
