@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# The test install leaves each module to be compiled when first imported, so the result must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint gpu-check
 
@@ -29,5 +31,5 @@ gpu-check:
 
 .venv/.installed-test: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[test]'
 	touch .venv/.installed $@
