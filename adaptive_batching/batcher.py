@@ -1,14 +1,16 @@
 """A batcher with a thread of its own, for use without BentoML."""
 
 import asyncio
+import inspect
 import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
-from adaptive_batching.calls import Batch, BatchQueue
+from adaptive_batching.calls import Batch, BatchQueue, as_failure
 from adaptive_batching.policy import Batching
+from adaptive_batching.rows import annotations
 
 
 class Batcher:
@@ -21,7 +23,11 @@ class Batcher:
         self, function: Callable[..., Any], batching: Batching | None = None, *, max_waiting: int = 2048
     ) -> None:
         name = getattr(function, "__qualname__", repr(function))
-        self._function, self._queue = function, BatchQueue(name, batching or Batching(), max_waiting)
+        annotated = annotations(function)
+        self._function = function
+        parameters = list(inspect.signature(function).parameters) if annotated else []  # a builtin has no signature
+        self._rows_annotation = annotated.get(parameters[0]) if parameters else None
+        self._queue = BatchQueue(name, batching or Batching(), max_waiting, returns=annotated.get("return"))
         self._changed, self._closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._serve, name=f"batcher-{name}", daemon=True)
         self._thread.start()
@@ -52,14 +58,14 @@ class Batcher:
             if self._closed:
                 raise RuntimeError("the batcher is closed")
             self._changed.notify()
-            return self._queue.submit(rows, options)
+            return self._queue.submit(rows, options, self._rows_annotation)
 
     def _serve(self) -> None:
         while batch := self._next():
             try:
                 self._queue.finish(batch, self._function(batch.inputs(), **batch.options))
             except BaseException as error:
-                self._queue.fail(batch, error)
+                self._queue.fail(batch, as_failure(error))
 
     def _next(self) -> Batch | None:
         with self._changed:

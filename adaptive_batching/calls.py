@@ -1,16 +1,27 @@
 """The calls waiting on one batched function: rows in, each caller's own results out. Safe from any thread."""
 
+import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from adaptive_batching import rows as containers
+from adaptive_batching import containers
+from adaptive_batching.batch import Batch as Batch
+from adaptive_batching.batch import Call, Reordered
 from adaptive_batching.policy import Batching, Policy, Row
+from adaptive_batching.rows import Ambiguous, Table, read
+
+logger = logging.getLogger(__name__)
+
+MAX_LENGTH = 2**31  # of a row, so that sums of them stay within 64 bits
+TWO_WAYS = "a tuple that can be read in two ways"
+ANNOTATE = "annotate it as list[...] if it has an item for each row, or as tuple[A, B] if it holds columns"
 
 
 class QueueFull(Exception):
@@ -26,125 +37,202 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in message or "can't allocate memory" in message
 
 
-@dataclass(eq=False)
-class _Call:
-    rows: Any
-    count: int
-    options: Mapping[str, Any]
-    future: Future[Any] = field(default_factory=Future)
-    results: dict[int, tuple[Any, int]] = field(default_factory=dict)
+def as_failure(error: BaseException) -> Exception:
+    """As it can be raised in a caller. SystemExit would end the caller's process, and no future takes StopIteration."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    failure = RuntimeError(f"the call ended with {type(error).__name__}({error})")
+    failure.__cause__ = error
+    return failure
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Rows to run. Whoever takes one must `finish` or `fail` it."""
-
+class _Retry:
     rows: list[Row]
-    size: int  # with the rows that fill it up to a fixed size
-    started: float
-
-    @property
-    def options(self) -> Mapping[str, Any]:
-        options: Mapping[str, Any] = self.rows[0].call.options
-        return options
-
-    def inputs(self) -> Any:
-        rows = self.rows + self.rows[-1:] * (self.size - len(self.rows))
-        return containers.gather((row.call.rows, row.place) for row in rows)
+    size: int | None = None  # if it is to be filled up further than usual
 
 
 class BatchQueue:
+    """`returns` is the function's return annotation, which tells how to read a tuple."""
+
     def __init__(
-        self, name: str, batching: Batching, max_waiting: int, clock: Callable[[], float] = time.monotonic
+        self,
+        name: str,
+        batching: Batching,
+        max_waiting: int,
+        clock: Callable[[], float] = time.monotonic,
+        returns: Any = None,
     ) -> None:
-        self._name, self._batching, self._max_waiting, self._clock = name, batching, max_waiting, clock
+        self._name = name
+        self._batching = batching
+        self._max_waiting = max_waiting
+        self._clock = clock
+        self._returns = returns
         self._policy = Policy(batching)
         self._lock = threading.RLock()
-        self._calls: set[_Call] = set()
-        self._waiting: set[_Call] = set()
-        self._retries: deque[list[Row]] = deque()
+        self._calls: set[Call] = set()
+        self._waiting: set[Call] = set()
+        self._retries: deque[_Retry] = deque()
+        self._warned: set[str] = set()
 
     @property
     def waiting(self) -> int:
         """Calls of which no row has started."""
         return len(self._waiting)
 
-    def submit(self, rows: Any, options: Mapping[str, Any]) -> Future[Any]:
+    def read(self, rows: Any, annotation: Any = None) -> Table | None:
+        """None if the rows can be read in two ways. Raises a TypeError if in none."""
+        try:
+            return read(rows, annotation)
+        except Ambiguous:
+            self._warn_once(f"was given {TWO_WAYS}, so such calls run whole and alone: {ANNOTATE}")
+            return None
+
+    def submit(self, rows: Any, options: Mapping[str, Any], annotation: Any = None) -> Future[Any]:
         """Cancelling the future withdraws the rows that have not started."""
-        call = _Call(rows, containers.count(rows), options)
-        if not call.count:
-            call.future.set_result(rows[:0] if hasattr(rows, "shape") else [])
+        return self.enqueue(Call(rows, self.read(rows, annotation), options))
+
+    def enqueue(self, call: Call) -> Future[Any]:
+        if call.table is not None and not call.count:
+            call.future.set_result(call.rows[:0] if hasattr(call.rows, "shape") else [])
             return call.future
-        length = self._batching.length
-        lengths = [length(row) for row in rows] if length else [1] * call.count
+        lengths = self._lengths(call)
+        layout = object() if call.table is None else call.table.layout
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
                 raise QueueFull(f"the queue of {self._name} is full: {self._max_waiting} calls are waiting")
-            self._policy.add(call, (containers.layout(rows), dict(options)), lengths, self._clock())
+            self._policy.add(call, (layout, dict(sorted(call.options.items()))), lengths, self._clock())
             self._calls.add(call)
             self._waiting.add(call)
         call.future.add_done_callback(lambda _: self._forget(call))
         return call.future
 
-    def take(self) -> Batch | float:
-        """The next batch, or the seconds until there may be one, which is infinite if nothing waits."""
+    def take(self, max_seconds: float = math.inf) -> Batch | float:
+        """The next batch, cut to run within `max_seconds`. Or the seconds until there may be one, if ever."""
         with self._lock:
             now = self._clock()
-            rows: list[Row] | float = []
-            while self._retries and not rows:
-                rows = [row for row in self._retries.popleft() if not row.call.future.done()]
-            rows = rows or self._policy.plan(now)
-            if not isinstance(rows, list):
-                return rows
-            self._waiting -= {row.call for row in rows}
-            return Batch(rows, self._batching.filled(len(rows)), now)
+            while isinstance(batch := self._next(now, max_seconds), Batch) and batch.mixes_labels:
+                self._part_callers(batch)
+            if isinstance(batch, Batch):
+                self._waiting.difference_update(batch.calls)
+                self._warn_of_paired_options(batch)
+            return batch
 
     def finish(self, batch: Batch, results: Any) -> None:
+        """Whatever goes wrong from here on reaches the batch's callers."""
+        first = batch.calls[0]
         try:
-            if (count := containers.count(results)) != batch.size:
-                raise TypeError(f"it gave {count} for {batch.size}")
-        except TypeError as error:
-            self.fail(batch, WrongResult(f"{self._name} must return one result for each row, but {error}"))
+            if first.table is None:
+                _resolve(first, batch.uncut(results, self._returns))
+                return
+            shares = batch.cut(results, self._returns)
+        except Ambiguous:
+            self._run_at_another_size(batch, results)
             return
-        places: dict[_Call, list[int]] = {}
-        for index, row in enumerate(batch.rows):
-            places.setdefault(row.call, []).append(index)
-        complete = []
+        except Reordered:
+            self._halve(batch)
+            return
+        except Exception as error:
+            wrong = WrongResult(f"{self._name} must return one result for each row, but {error}")
+            self.fail(batch, error if is_out_of_memory(error) else wrong)
+            return
         with self._lock:
             now = self._clock()
             self._policy.finished(batch.rows, now - batch.started, len(self._calls), now)
-            for call, indices in places.items():
-                own = containers.gather((results, index) for index in indices)  # a copy: models reuse buffers
-                call.results |= {batch.rows[index].place: (own, place) for place, index in enumerate(indices)}
-                complete += [call] * (len(call.results) == call.count)
+            for call, share in shares.items():
+                call.results |= share
+            complete = [call for call in shares if len(call.results) == call.count]
         for call in complete:
-            with suppress(InvalidStateError):
-                try:
-                    call.future.set_result(containers.gather(call.results[place] for place in range(call.count)))
-                except (ValueError, TypeError, RuntimeError) as error:
-                    call.future.set_exception(WrongResult(f"{self._name} gave results that cannot be joined: {error}"))
+            try:
+                _resolve(call, call.joined_results())
+            except Exception as error:
+                _reject(call, WrongResult(f"{self._name} gave results that cannot be joined: {error}"))
 
     def fail(self, batch: Batch, error: BaseException) -> None:
         """Run the batch again in halves, until the call at fault is alone."""
-        rows, calls = batch.rows, list(dict.fromkeys(row.call for row in batch.rows))
-        with self._lock:
-            if is_out_of_memory(error) and len(rows) > 1:
-                self._policy.out_of_memory(rows)
-                self._retries += rows[: len(rows) // 2], rows[len(rows) // 2 :]
-                return
-            if len(calls) > 1:
-                first = set(calls[: len(calls) // 2])
-                self._retries += (
-                    [row for row in rows if row.call in first],
-                    [row for row in rows if row.call not in first],
-                )
-                return
-        with suppress(InvalidStateError):
-            calls[0].future.set_exception(error)
+        calls = batch.calls
+        if is_out_of_memory(error) and len(batch.rows) > 1:
+            with self._lock:
+                self._policy.out_of_memory(batch.rows)
+            self._halve(batch)
+        elif len(calls) > 1:
+            self._part_callers(batch)
+        else:
+            _reject(calls[0], error)
 
-    def _forget(self, call: _Call) -> None:
+    def _lengths(self, call: Call) -> list[int]:
+        length = self._batching.length
+        if length is None or call.table is None:
+            return [1] * call.count
+        measured = [length(call.table.row(place)) for place in range(call.count)]
+        try:
+            return [min(math.ceil(each), MAX_LENGTH) for each in measured]
+        except (TypeError, ValueError, OverflowError) as error:
+            raise WrongResult(f"the length function of {self._name} must return a number: {error}") from None
+
+    def _next(self, now: float, max_seconds: float) -> Batch | float:
+        while self._retries:
+            retry = self._retries.popleft()
+            if rows := [row for row in retry.rows if not row.call.future.done()]:
+                return Batch(rows, retry.size or self._batching.filled(len(rows)), now)
+        planned = self._policy.plan(now, max_seconds)
+        return Batch(planned, self._batching.filled(len(planned)), now) if isinstance(planned, list) else planned
+
+    def _part_callers(self, batch: Batch) -> None:
+        calls = batch.calls
+        first = set(calls[: len(calls) // 2])
+        with self._lock:
+            self._retries.append(_Retry([row for row in batch.rows if row.call in first]))
+            self._retries.append(_Retry([row for row in batch.rows if row.call not in first]))
+
+    def _halve(self, batch: Batch) -> None:
+        middle = len(batch.rows) // 2
+        with self._lock:
+            self._retries += _Retry(batch.rows[:middle]), _Retry(batch.rows[middle:])
+
+    def _run_at_another_size(self, batch: Batch, results: Any) -> None:
+        """A tuple of columns can be mistaken for a tuple of rows only in a batch that is as long as the tuple."""
+        self._warn_once(f"returned {TWO_WAYS}, so such batches run again in parts: {ANNOTATE}")
+        sizes = self._batching.sizes or range(1, self._batching.max_size + 1)
+        larger = min((size for size in sizes if size > batch.size), default=None)
+        is_filled_further = batch.size > self._batching.filled(len(batch.rows))
+        call = batch.calls[0]
+        if len(set(sizes)) == 1 and batch.is_one_whole_call:
+            _resolve(call, results)
+        elif len(batch.rows) > 1:
+            self._halve(batch)
+        elif larger and not is_filled_further:
+            with self._lock:
+                self._retries.append(_Retry(batch.rows, larger))
+        else:
+            _reject(call, WrongResult(f"{self._name} returned {TWO_WAYS}: {ANNOTATE}"))
+
+    def _warn_of_paired_options(self, batch: Batch) -> None:
+        for call in batch.calls:
+            for name, value in call.options.items():
+                has_rows = isinstance(value, tuple) or containers.is_container(value)
+                if has_rows and len(value) == call.count > sum(row.call is call for row in batch.rows):
+                    advice = "If it pairs with them, name it as rows too, as in @method(rows=...)"
+                    self._warn_once(f"split a call's rows, but not {name!r}, which is just as long. {advice}")
+
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            logger.warning("%s %s", self._name, problem)
+
+    def _forget(self, call: Call) -> None:
         with self._lock:
             self._calls.discard(call)
             self._waiting.discard(call)
             if len(call.results) < call.count:
                 self._policy.remove(call)
+
+
+def _resolve(call: Call, result: Any) -> None:
+    with suppress(InvalidStateError):  # it was cancelled
+        call.future.set_result(result)
+
+
+def _reject(call: Call, error: BaseException) -> None:
+    with suppress(InvalidStateError):
+        call.future.set_exception(error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adaptive_batching.cost import CostModel
-from adaptive_batching.rows import same
+from adaptive_batching.equality import same
 
 LOOKAHEAD = 256  # the oldest rows, among which similar lengths are sought
 FULL_BATCHES_TO_REGROW = 200
@@ -73,6 +73,8 @@ class Policy:
         self._groups: list[_Group] = []
         self._cost = CostModel(1)
         self._memory_cap, self._fitted = math.inf, 0
+        self._largest = 0  # the size of the largest batch that has run
+        self._last_rows = 0
         self._gap = 0.0  # from the last arrival or result to the next arrival
         self._crowd = 0  # the calls in hand when the last batch ended: those to expect for the next
         self._last_arrival = self._last_result = -math.inf
@@ -91,9 +93,10 @@ class Policy:
             group.rows = [row for row in group.rows if row.call is not call]
         self._groups = [group for group in self._groups if group.rows]
 
-    def plan(self, now: float) -> list[Row] | float:
+    def plan(self, now: float, max_seconds: float = math.inf) -> list[Row] | float:
         """Take the rows to run now, or say how many seconds to wait. The oldest ready row is always among them."""
-        soonest, limit = math.inf, self._size_limit()
+        soonest = math.inf
+        limit = min(self._size_limit(), self._size_within(max_seconds))
         for group in sorted(self._groups, key=lambda group: group.rows[0].arrived):
             due = self._due(group.rows, limit)
             if due <= now:
@@ -108,6 +111,8 @@ class Policy:
     def finished(self, rows: list[Row], seconds: float, calls_in_hand: int, now: float) -> None:
         size = self._size(rows)
         self._cost.observe(seconds, size)
+        self._largest = max(self._largest, size)
+        self._last_rows = len(rows)
         self._crowd, self._last_result = calls_in_hand, now
         self._fitted += size > self._memory_cap / 2
         if self._fitted >= FULL_BATCHES_TO_REGROW:  # the memory may have been short only for a while
@@ -126,6 +131,17 @@ class Policy:
                 if (size := (seconds - self._cost.fixed) / rate) >= 1:
                     return min(limit, size if self._cost.shapes > 1 else 2 * size)  # try another size, to learn
         return limit  # a target that no batch can meet is no reason to be slower still
+
+    def _size_within(self, seconds: float) -> float:
+        """The size of a batch that takes no longer than this. While little is known of the cost, sizes only double."""
+        if seconds == math.inf:
+            return math.inf
+        known_range = 2 * self._largest
+        rate = self._cost.rates[0]
+        if not rate or (self._cost.shapes == 1 and self._last_rows == 1):  # one row's cost could all be fixed
+            return known_range
+        # Where the fixed cost takes most of the time, still smaller batches would gain little and cost much.
+        return min(known_range, max(seconds - self._cost.fixed, seconds / 2) / rate)
 
     def _due(self, rows: list[Row], limit: float) -> float:
         batching = self._batching

@@ -1,75 +1,216 @@
-"""Cutting and joining rows: lists, NumPy arrays, tensors, data frames, or several of them side by side."""
+"""Reading rows and results as tables: containers side by side, in tuples, named tuples, dicts and dataclasses."""
 
+import copy
 import dataclasses
-import sys
-from collections.abc import Hashable, Iterable
-from typing import Any
+import functools
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Annotated, Any
 
-import numpy as np
-
-
-class Columns(dict[Any, Any]):
-    """Named containers with the same number of rows, batched together."""
-
-
-def count(rows: Any) -> int:
-    if isinstance(rows, Columns):
-        counts = {count(column) for column in rows.values()}
-        if len(counts) != 1:
-            raise TypeError(f"the columns have different numbers of rows: {sorted(counts)}")
-        return counts.pop()
-    if isinstance(rows, list | tuple) or len(getattr(rows, "shape", ())):
-        return len(rows)
-    raise TypeError(f"rows must be a list, an array or a tensor, not {type(rows).__name__}")
+from adaptive_batching import containers
+from adaptive_batching.containers import Stretch
 
 
-def layout(rows: Any) -> Hashable:
-    """Containers can be joined, and no row changed by it, if this is equal."""
-    if isinstance(rows, Columns):
-        return tuple((name, layout(column)) for name, column in rows.items())
-    if isinstance(rows, list | tuple):
-        return list
-    return type(rows), tuple(rows.shape[1:]), *(str(getattr(rows, name, "")) for name in ("dtype", "dtypes", "device"))
+class UnknownShape(TypeError):
+    """The value holds no rows, or its parts hold different numbers of them."""
 
 
-def gather(places: Iterable[tuple[Any, int]]) -> Any:
-    """A new container with the rows at these (container, index) places, in order."""
-    stretches: list[list[Any]] = []
-    for container, index in places:
-        if stretches and stretches[-1][0] is container and stretches[-1][2] == index:
-            stretches[-1][2] += 1
-        else:
-            stretches.append([container, index, index + 1])
-    return _join(stretches)
+class Ambiguous(Exception):
+    """A tuple could hold one item for each row, or several columns."""
 
 
-def _join(stretches: list[list[Any]]) -> Any:
-    first = stretches[0][0]
-    if isinstance(first, Columns):
-        return Columns({name: _join([[rows[name], *span] for rows, *span in stretches]) for name in first})
-    pieces = [getattr(rows, "iloc", rows)[start:stop] for rows, start, stop in stretches]
-    if isinstance(first, list | tuple):
-        return [row for piece in pieces for row in piece]
-    if isinstance(first, np.ndarray):
-        return np.concatenate(pieces)
-    return sys.modules["pandas"].concat(pieces) if hasattr(first, "iloc") else sys.modules["torch"].cat(pieces)
+class Columns:
+    """As an annotation: whatever its length, this tuple holds columns."""
 
 
-def same(one: Any, other: Any) -> bool:
-    """Equal in type and value all the way down, so 1, 1.0 and True all differ. In doubt, no."""
-    if one is other:
-        return True
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(same, one, other))
-    if dataclasses.is_dataclass(one) and hasattr(one, "__dict__"):
-        return same(vars(one), vars(other))
+class _Leaf(Enum):
+    COLUMN = 1
+    NOTHING = 2  # a member that is None
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A tuple, named tuple, dict or dataclass, without its columns."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    key_types: tuple[type, ...]  # since 1 == True
+    members: tuple["_Branch | _Leaf", ...]
+    original: Any = field(compare=False)  # for a subclass of dict, whose constructor could take anything
+
+
+@dataclass(frozen=True)
+class Table:
+    """Containers of `count` rows each, and the structure that they came in."""
+
+    structure: _Branch | _Leaf
+    columns: list[Any]
+    count: int
+
+    @property
+    def value(self) -> Any:
+        return _build(self.structure, iter(self.columns))
+
+    @property
+    def layout(self) -> "Layout":
+        return Layout(self.structure, [containers.layout(column) for column in self.columns])
+
+    def row(self, place: int) -> Any:
+        """The same structure, with one row in place of each column."""
+        return _build(self.structure, (containers.row(column, place) for column in self.columns))
+
+    def can_join(self, other: "Table") -> bool:
+        if self.structure != other.structure:
+            return False
+        return list(map(containers.outline, self.columns)) == list(map(containers.outline, other.columns))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tables may share a batch if this is equal."""
+
+    structure: _Branch | _Leaf
+    columns: list[tuple[Any, ...]]
+
+
+def read(value: Any, annotation: Any = None, count: int | None = None) -> Table:
+    """`count` is how many rows there must be, if that is known. A bare tuple of rows is read as a list."""
+    columns: list[Any] = []
+    structure = _read(value, annotation, count, columns)
+    if structure is _Leaf.COLUMN and isinstance(value, tuple):
+        columns = [list(value)]
+    counts = sorted({len(column) for column in columns})
+    if not counts:
+        raise UnknownShape(f"there are no rows in a {type(value).__name__}")
+    if count is not None and counts != [count]:
+        raise UnknownShape(f"it gave {' and '.join(map(str, counts))} for {count}")
+    if len(counts) > 1:
+        raise UnknownShape(f"the columns have different numbers of rows: {counts}")
+    return Table(structure, columns, counts[0])
+
+
+def possible_counts(value: Any) -> set[int]:
+    """How many rows it has, by each way in which it can be read."""
+    if containers.is_container(value):
+        return {len(value)}
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
+        return {len(value)} | _counts_as_columns(value)
     try:
-        if hasattr(one, "shape"):
-            return bool(one.shape == other.shape and one.dtype == other.dtype and (one == other).all())
-        return bool(one == other)
-    except Exception:
+        return _counts_as_columns([member for _, member in _members(value)])
+    except UnknownShape:
+        return set()
+
+
+def gather(places: Iterable[tuple[Table, int]]) -> Table:
+    """A new table, with the rows at these places of these tables, in order."""
+    stretches: list[Stretch] = []
+    for table, place in places:
+        if stretches and stretches[-1].source is table and stretches[-1].stop == place:
+            stretches[-1].stop += 1
+        else:
+            stretches.append(Stretch(table, place, place + 1))
+    first: Table = stretches[0].source
+    columns = [
+        containers.join([Stretch(each.source.columns[index], each.start, each.stop) for each in stretches])
+        for index in range(len(first.columns))
+    ]
+    return replace(first, columns=columns, count=sum(each.stop - each.start for each in stretches))
+
+
+def annotations(owner: Callable[..., Any] | type) -> dict[str, Any]:
+    """Those of a function or class. If they cannot be resolved, as for a name that is imported later, none."""
+    try:
+        return typing.get_type_hints(owner)
+    except (NameError, TypeError, AttributeError, SyntaxError):
+        return {}
+
+
+_class_annotations = functools.lru_cache(256)(annotations)
+
+
+def _read(value: Any, annotation: Any, count: int | None, columns: list[Any]) -> _Branch | _Leaf:
+    """Appends the value's containers to `columns`."""
+    if typing.get_origin(annotation) is Annotated:
+        annotation = typing.get_args(annotation)[0]
+    is_plain_tuple = isinstance(value, tuple) and not hasattr(value, "_fields")
+    if containers.is_container(value) or (is_plain_tuple and _holds_rows(value, annotation, count)):
+        columns.append(value)
+        return _Leaf.COLUMN
+    if value is None:
+        return _Leaf.NOTHING
+    members = _members(value)
+    nodes = [_read(member, _member_annotation(value, annotation, key), count, columns) for key, member in members]
+    keys = tuple(key for key, _ in members)
+    original = value if isinstance(value, dict) and type(value) is not dict else None
+    kind = tuple if is_plain_tuple else type(value)
+    return _Branch(kind, keys, tuple(map(type, keys)), tuple(nodes), original)
+
+
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, tuple):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, dict):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [each.name for each in dataclasses.fields(value)]
+        names += [name for name in getattr(value, "__dict__", ()) if name not in names]
+        return [(name, getattr(value, name)) for name in names]
+    raise UnknownShape(
+        "rows must be a list, an array, a tensor, a data frame or a series, or a tuple, dict or dataclass of those, "
+        f"not {type(value).__name__}"
+    )
+
+
+def _member_annotation(value: Any, annotation: Any, key: Any) -> Any:
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
+    if isinstance(value, dict):
+        if origin is not None:
+            return arguments[1] if len(arguments) == 2 else None
+        return _class_annotations(annotation).get(key) if isinstance(annotation, type) else None
+    if isinstance(key, str):
+        return _class_annotations(type(value)).get(key)
+    return arguments[key] if origin is tuple and ... not in arguments and key < len(arguments) else None
+
+
+def _holds_rows(value: tuple[Any, ...], annotation: Any, count: int | None) -> bool:
+    """Whether a plain tuple has one item for each row, and not columns. Raises Ambiguous if that cannot be told."""
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
+    if origin in (list, Sequence):
+        return True
+    if origin is Columns or (origin is tuple and arguments and ... not in arguments):
         return False
+    if count is None:
+        if _counts_as_columns(value):
+            raise Ambiguous
+        return True
+    # One member with an item for every row is enough: given to one caller, it would hold the others' results.
+    has_column = any(count in possible_counts(member) for member in value)
+    if has_column and len(value) == count:
+        raise Ambiguous
+    return not has_column
+
+
+def _counts_as_columns(members: Sequence[Any]) -> set[int]:
+    counts = [possible_counts(member) for member in members if member is not None]
+    return set.intersection(*counts) if counts else set()
+
+
+def _build(node: _Branch | _Leaf, columns: Iterator[Any]) -> Any:
+    if isinstance(node, _Leaf):
+        return next(columns) if node is _Leaf.COLUMN else None
+    values = [_build(member, columns) for member in node.members]
+    if issubclass(node.kind, tuple):
+        return tuple.__new__(node.kind, values)
+    if issubclass(node.kind, dict):
+        built = {} if node.original is None else copy.copy(node.original)
+        for key, value in zip(node.keys, values, strict=True):
+            built[key] = value
+        return built
+    instance: Any = object.__new__(node.kind)  # its __post_init__ has already done its work on these values
+    for key, value in zip(node.keys, values, strict=True):
+        object.__setattr__(instance, key, value)
+    return instance

@@ -43,6 +43,7 @@ class Call:
         self.method, self.args, self.kwargs = method, args, kwargs
         self.context, self.created = contextvars.copy_context(), time.monotonic()
         self.cancelled = False
+        self.load = method.load(*args, **kwargs) if method.load else 1  # what it weighs for `least_loaded`
         self._lock = threading.Lock()
         self._items: deque[Any] = deque()
         self._ended = False
@@ -61,10 +62,7 @@ class Call:
     def end(self, error: BaseException | None = None) -> Waiter | None:
         """Only the first end counts."""
         with self._lock:
-            if not self._ended:
-                self._ended, self._error, self._on_cancel = True, error, None
-            reader, self._reader = self._reader, None
-        return reader
+            return self._end(error)
 
     async def room(self) -> None:
         with self._lock:
@@ -85,8 +83,11 @@ class Call:
         with self._lock:
             if self._ended:
                 return
-            self.cancelled, action, writer = True, self._on_cancel, self._writer
-        wake([self.end(error), writer])
+            # It ends under the same lock. Otherwise the work could see `cancelled`, and end it first, as if cleanly.
+            action = self._on_cancel
+            waiters = [self._end(error), self._writer]
+            self.cancelled = True
+        wake(waiters)
         if action:
             action()
 
@@ -104,6 +105,14 @@ class Call:
             await waiter
         return self._take()
 
+    def _end(self, error: BaseException | None) -> Waiter | None:
+        if not self._ended:
+            self._ended = True
+            self._error = error
+            self._on_cancel = None
+        reader, self._reader = self._reader, None
+        return reader
+
     def _wait(self, create: Callable[[], Any]) -> Any:
         with self._lock:
             self._reader = None if self._items or self._ended else create()
@@ -112,7 +121,7 @@ class Call:
     def _take(self) -> Any:
         with self._lock:
             if not self._items:
-                if self._error:
+                if self._error is not None:
                     raise self._error
                 return END
             item, writer, self._writer = self._items.popleft(), self._writer, None

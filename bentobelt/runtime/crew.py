@@ -1,11 +1,12 @@
 """Starting, watching and stopping the runners of one process."""
 
 import difflib
+import gc
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from bentobelt import machine
 from bentobelt.errors import StartupError
@@ -15,6 +16,12 @@ from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
     from bentobelt.runtime.device import DeviceThread
+
+
+@runtime_checkable
+class OwnSettings(Protocol):
+    @property
+    def own_settings(self) -> Mapping[str, Any]: ...
 
 
 class Crew:
@@ -45,15 +52,18 @@ class Crew:
             count = settings.replicas or runner._count or self._count or usable or 1
             devices[runner] = [f"cuda:{index % usable}" if usable else "cpu" for index in range(count)]
         share = max(1, (settings.threads or machine.cores()) // max(map(len, devices.values()), default=1))
+        target_gap = settings.target_gap_ms / 1000
         try:
             for runner, places in devices.items():
                 runner._balance, runner._replicas = settings.balance or runner._balance or self._balance, []
+                own_settings = self._settings_of(runner)
                 for index, device in enumerate(places):
                     if (device, index) not in self._threads:
-                        self._threads[device, index] = DeviceThread(torch.device(device), share)
-                    thread, methods, own = self._threads[device, index], self._methods[runner], runner._settings
-                    replica = Replica(runner.name, runner.runnable, runner._init, methods, thread, own or settings)
+                        self._threads[device, index] = DeviceThread(torch.device(device), share, target_gap)
+                    thread, methods = self._threads[device, index], self._methods[runner]
+                    replica = Replica(runner.name, runner.runnable, runner._init, methods, thread, own_settings)
                     runner._replicas.append(replica)
+                runner.runnable._reconcile_replicas([each.instance for each in runner._replicas if each.instance])
         except BaseException:
             self.close()
             raise
@@ -67,6 +77,7 @@ class Crew:
                 replica.close()
         while self._threads:
             self._threads.popitem()[1].stop()
+        _collect_garbage()
 
     @property
     def ready(self) -> bool:
@@ -100,6 +111,14 @@ class Crew:
         while not self._closed.wait(min(1.0, self._settings.stuck_s / 4)):
             self.examine(time.monotonic())
 
+    def _settings_of(self, runner: Runner) -> Settings:
+        """An argument such as a Model can bring settings of its own."""
+        settings = runner._settings or self._settings
+        for argument in runner._init.values():
+            if isinstance(argument, OwnSettings):
+                settings = settings.model_copy(update=argument.own_settings)
+        return settings
+
     def _configured_methods(self, runner: Runner) -> dict[str, Method]:
         configured, chosen = dict(runner._methods), (runner._settings or self._settings).concurrency
         for key, method in runner._methods.items():
@@ -110,6 +129,15 @@ class Crew:
                     )
                 configured[key] = replace(method, concurrency=count)
         return configured
+
+
+def _collect_garbage() -> None:
+    """A model is full of cycles, and one that was alive when a service froze the heap would never be freed."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
 
 
 def _names(runner: Runner, method: str) -> tuple[str, ...]:

@@ -3,15 +3,18 @@
 import asyncio
 import contextvars
 import logging
+import math
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
+from bentobelt.errors import StartupError, brief
 from bentobelt.runtime.call import Waiter, wake
+from bentobelt.runtime.pacing import Pacing
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -19,19 +22,23 @@ STOP_SECONDS = 5
 
 
 class DeviceThread:
-    def __init__(self, device: torch.device, threads: int) -> None:
+    """Raises StartupError if the device cannot be used."""
+
+    def __init__(self, device: torch.device, threads: int, target_gap: float = math.inf) -> None:
         self.device, self.threads = device, threads
         self.loop = asyncio.new_event_loop()
+        self.pacing = Pacing(target_gap)
         self._tasks: set[asyncio.Task[None]] = set()
         self._deferred: list[Waiter] = []
         self._pinged: float | None = None
         self._building = False
         self._thread = threading.Thread(target=self._main, name=f"bentobelt-{device}", daemon=True)
-        ready = threading.Event()
-        self.post(ready.set)
         self._thread.start()
-        while not ready.wait(0.1) and self._thread.is_alive():
-            pass
+        try:
+            self.build(self._claim_device)
+        except Exception as error:
+            self.stop()
+            raise StartupError(f"cannot use the device {device}: {brief(error)}") from error
 
     @property
     def alive(self) -> bool:
@@ -61,6 +68,9 @@ class DeviceThread:
         self._building = True
         try:
             self.post(run)
+            while not wait([result], 1).done:
+                if not self.alive and not result.done():
+                    raise StartupError(f"the thread of {self.device} has died")
             return result.result()
         finally:
             self._building, self._pinged = False, None
@@ -92,7 +102,7 @@ class DeviceThread:
             self._thread.join(STOP_SECONDS)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
-        """Lanes catch every Exception. What gets past them, such as a panic in Rust, must not pass for health."""
+        """Lanes catch all that a method raises. A lane that fails all the same must not pass for health."""
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("The thread of %s is stopping", self.device, exc_info=error)
@@ -102,14 +112,23 @@ class DeviceThread:
         waiters, self._deferred = self._deferred, []
         wake(waiters)
 
-    def _main(self) -> None:
+    def _claim_device(self) -> None:
         torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
         torch.set_num_threads(self.threads)
         torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _run_until_stopped(self) -> None:
+        while True:
+            # asyncio lets these out of the loop when a method's own task raises them. Whoever awaits it gets them too.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+                return
+
+    def _main(self) -> None:
         try:
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-            self.loop.run_forever()
+            self._run_until_stopped()
             for task in self._tasks:
                 task.cancel()
             if self._tasks:

@@ -5,11 +5,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Any, Protocol
 
 import anyio
 
+from adaptive_batching.calls import as_failure
 from bentobelt.errors import Overloaded, Unavailable
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
@@ -56,11 +57,12 @@ async def _perform(instance: Any, call: Call, thread: DeviceThread, put: Callabl
 
 async def _outcome(instance: Any, call: Call, thread: DeviceThread, put: Callable[[Any], None]) -> BaseException | None:
     try:
-        await _perform(instance, call, thread, put)
+        with thread.pacing.stream() if call.method.streams else nullcontext():
+            await _perform(instance, call, thread, put)
     except asyncio.CancelledError:
         return None if call.cancelled else Unavailable("the call was cancelled inside the replica")
-    except Exception as error:
-        return error
+    except BaseException as error:
+        return as_failure(error)
     return None
 
 
@@ -157,5 +159,5 @@ class SteppedLane:
                 self._stirred.clear()
                 if seconds := self._instance.step():
                     await rest(self._stirred, seconds)
-        except Exception as error:
-            self._on_failure(error)
+        except (Exception, SystemExit) as error:
+            self._on_failure(as_failure(error))

@@ -32,7 +32,8 @@ class Replica:
             type(instance).__init__(instance, **init)
             return instance
 
-        instance = thread.build(construct)
+        self.instance: Runnable | None = thread.build(construct)
+        instance = self.instance
         self.calls: set[Call] = set()  # whose callers are still there
         self.trouble: str | None = None
         self.lanes: dict[str, Lane] = {}
@@ -54,6 +55,18 @@ class Replica:
             else:
                 self.lanes[key] = LimitedLane(f"{name}.{key}", instance, seats, meter, settings.max_waiting)
 
+    @property
+    def load(self) -> int:
+        """Its calls, with each row or sequence counted as one."""
+        return sum(call.load for call in list(self.calls))
+
+    def submit(self, method: str, call: Call) -> None:
+        lanes = self.lanes
+        self.calls.add(call)
+        if self.trouble:  # it came just now, and may have missed this call
+            raise Unavailable(f"a replica of {self._name} is unavailable: {self.trouble}")
+        lanes[method].submit(call)
+
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane. The one that self-scheduled methods share goes by the name `step`."""
         lanes = {"step" if lane is self._stepped else key: lane for key, lane in self.lanes.items()}
@@ -74,6 +87,10 @@ class Replica:
         self._give_up(self.trouble)
         for thread in self._own_threads:
             thread.stop()
+        # A stream that its caller never closed still refers to this replica, and must not keep the model.
+        self.lanes = {}
+        self._stepped = None
+        self.instance = None
 
     def _break(self, error: Exception) -> None:
         logger.error("The step of %s has failed", self._name, exc_info=error)

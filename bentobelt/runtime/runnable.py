@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 import bentoml.legacy
 
@@ -27,23 +27,36 @@ class Method:
     batch: Batching | None = None
     self_scheduled: bool = False
     route: bool = True
+    rows: Sequence[str] = ()  # the arguments that are batched; by default the first
     legacy_axes: tuple[int, int] | None = None  # of a `batchable=True` method's arguments and results
+    load: Callable[..., int] | None = None  # from a call's arguments, to how many calls it counts as
 
     def __post_init__(self) -> None:
         name = self.function.__qualname__
         if not isinstance(self.concurrency, int) or self.concurrency < 1:
             raise ValueError(f"{name}: concurrency must be 1 or more, not {self.concurrency!r}")
-        rows = list(inspect.signature(self.function).parameters.values())[1:2]
-        if self.batch and (self.streams or not rows):
-            raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
-        if (
-            self.batch
-            and not self.legacy_axes
-            and (kind := inspect.formatannotation(rows[0].annotation).strip("'")) in SCALARS
-        ):
-            raise TypeError(f"{name}: a batched method takes many rows at once, so {rows[0].name} must be list[{kind}]")
+        if isinstance(self.rows, str):
+            object.__setattr__(self, "rows", (self.rows,))
+        if self.batch:
+            self._check_rows()
+        elif self.rows:
+            raise TypeError(f"{name}: rows names what is batched, so it needs batch=Batching(...)")
         if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
             raise TypeError(f"{name}: a self-scheduled method is async, with no batch or concurrency")
+
+    def _check_rows(self) -> None:
+        name = self.function.__qualname__
+        parameters = dict(list(inspect.signature(self.function).parameters.items())[1:])
+        if self.streams or not parameters:
+            raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
+        if len(set(self.rows)) < len(self.rows):
+            raise TypeError(f"{name}: rows names an argument twice")
+        for row_name in self.rows or list(parameters)[:1]:
+            if row_name not in parameters:
+                raise TypeError(f"{name}: rows names {row_name!r}, which is not one of its arguments")
+            kind = inspect.formatannotation(parameters[row_name].annotation).strip("'")
+            if kind in SCALARS and not self.legacy_axes:
+                raise TypeError(f"{name}: a batched method takes many rows at once, so {row_name} must be list[{kind}]")
 
     @property
     def streams(self) -> bool:
@@ -58,13 +71,19 @@ class Method:
 def method(function: Function, /) -> Function: ...
 @overload
 def method(
-    *, concurrency: int = 1, batch: Batching | None = None, self_scheduled: bool = False, route: bool = True
+    *,
+    concurrency: int = 1,
+    batch: Batching | None = None,
+    rows: Sequence[str] = (),
+    self_scheduled: bool = False,
+    route: bool = True,
 ) -> Callable[[Function], Function]: ...
 def method(function: Any = None, /, **options: Any) -> Any:
     """Serve this method, which may be plain, a generator, async or an async generator.
 
     concurrency: how many of its calls, or batches, a replica has in progress at once. The rest wait.
     batch: group concurrent calls. The method takes rows first, and returns one result for each.
+    rows: the names of the arguments that hold rows, side by side, if not just the first. Any other stays whole.
     self_scheduled: start every call at once, and leave it to the Runnable's `step` to queue and advance them.
     route: whether the service gives it an HTTP route.
     """
@@ -74,6 +93,16 @@ def method(function: Any = None, /, **options: Any) -> Any:
         return function
 
     return mark(function) if function else mark
+
+
+def weighed_by(load: Callable[..., int]) -> Callable[[Function], Function]:
+    """Above `method`: for `least_loaded`, a call counts as `load(*arguments)` calls."""
+
+    def mark(function: Function) -> Function:
+        setattr(function, MARK, replace(getattr(function, MARK), load=load))
+        return function
+
+    return mark
 
 
 class Runnable(bentoml.legacy.Runnable):
@@ -112,6 +141,10 @@ class Runnable(bentoml.legacy.Runnable):
     def status(self) -> Mapping[str, Any]:
         """Figures on the self-scheduled calls, as of the last step. Called from any thread."""
         return {}
+
+    @classmethod
+    def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:
+        """Called once all of a runner's replicas are built, so that they can agree on what each measured alone."""
 
 
 def _is_legacy(member: Any) -> bool:

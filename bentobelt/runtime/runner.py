@@ -70,10 +70,12 @@ class Runner:
         if not healthy:
             trouble = self._replicas[0].trouble if self._replicas else "it is not running"
             raise Unavailable(f"{self.name} is unavailable: {trouble}")
+        if len(healthy) == 1:
+            return healthy[0]
         turn = next(self._turns) % len(healthy)
         if self._balance == "round_robin":
             return healthy[turn]
-        return min(healthy[turn:] + healthy[:turn], key=lambda replica: len(replica.calls))
+        return min(healthy[turn:] + healthy[:turn], key=lambda replica: replica.load)
 
 
 class RunnerMethod:
@@ -114,10 +116,7 @@ class RunnerMethod:
         try:
             with stage(f"{runner.name}.{name}"):
                 replica = runner._pick()
-                replica.calls.add(call)
-                if replica.trouble:  # it came just now, and may have missed this call
-                    raise Unavailable(f"a replica of {runner.name} is unavailable: {replica.trouble}")
-                replica.lanes[name].submit(call)
+                replica.submit(name, call)
                 yield call
         except Exception as error:
             Meter(runner.name, name).error(error)

@@ -237,12 +237,14 @@ def test_a_stuck_replica_fails_its_callers_and_the_other_takes_the_traffic(pool)
         eventually(lambda: crew.examine(302) or crew.whole)
 
 
-@pytest.mark.parametrize("error", [SystemExit(), BaseException("as a panic in Rust is")])
-def test_a_dead_thread_fails_its_callers(runner, error):
-    with pytest.raises(Unavailable, match="died"):
-        runner.die.run(error)
-    assert not runner._crew.ready
+def test_a_dead_thread_fails_its_callers(runner):
+    stream = runner.count.stream("a")
+    next(stream)
+    runner._replicas[0]._thread.stop()
     with pytest.raises(Unavailable):
+        list(stream)
+    eventually(lambda: not runner._crew.ready)
+    with pytest.raises(Unavailable, match="died"):
         runner.note.run(0)
 
 

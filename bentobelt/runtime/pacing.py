@@ -1,0 +1,34 @@
+"""Sharing a device's time between its streams and its batches."""
+
+import math
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from adaptive_batching.step import SHARED_GAP
+
+
+class Pacing:
+    """While a stream is open on a thread, all the batches between two of its items get a part of the target gap."""
+
+    def __init__(self, target_gap: float) -> None:
+        self._target_gap = target_gap
+        self._streams = 0
+        self._busy_seats: set[Hashable] = set()
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        self._streams += 1
+        try:
+            yield
+        finally:
+            self._streams -= 1
+
+    def batch_seconds(self, seat: Hashable) -> float:
+        """How long this seat's next batch may take. It counts as busy until it says that it will `rest`."""
+        self._busy_seats.add(seat)
+        if not self._streams:
+            return math.inf
+        return SHARED_GAP * self._target_gap / len(self._busy_seats)
+
+    def rest(self, seat: Hashable) -> None:
+        self._busy_seats.discard(seat)
