@@ -66,7 +66,7 @@ def join(stretches: list[Stretch]) -> Any:
         rows = [value for piece in pieces for value in piece]
         return tuple(rows) if isinstance(first, tuple) else rows
     if isinstance(first, np.ma.MaskedArray):
-        return np.ma.concatenate(pieces)
+        return np.ma.concatenate(pieces)  # type: ignore[no-untyped-call]
     if isinstance(first, np.ndarray):
         return np.concatenate(pieces)
     return sys.modules["torch"].cat(pieces)

@@ -127,7 +127,7 @@ def annotations(owner: Callable[..., Any] | type) -> dict[str, Any]:
         return {}
 
 
-_class_annotations = functools.lru_cache(256)(annotations)
+_class_annotations: Callable[[type], dict[str, Any]] = functools.lru_cache(256)(annotations)
 
 
 def _read(value: Any, annotation: Any, count: int | None, columns: list[Any]) -> _Branch | _Leaf:

@@ -8,7 +8,7 @@ from adaptive_batching.blocks import BlockPool
 from adaptive_batching.cost import CostModel
 from adaptive_batching.forecast import Forecast, Lengths
 from adaptive_batching.sequence import Caller, Sequence
-from adaptive_batching.step import MIN_CHUNK, Chunk, Limits, Step, amounts
+from adaptive_batching.step import MIN_CHUNK, SHARED_GAP, Chunk, Limits, Step, amounts
 from adaptive_batching.waiting import Hold, Waiting
 
 MAX_OVERTAKEN = 16  # smaller sequences that may pass one which waits for cache, before the cache is saved up for it
@@ -61,12 +61,20 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.pool.release(sequence, keep=not failed)
 
-    def schedule(self, now: float) -> list[Chunk]:
+    def pause(self, sequence: Sequence) -> None:
+        """Stop a running sequence until `waiting.resume`. What it computed stays cached while there is room."""
+        del self.running[sequence]
+        self.pool.release(sequence)
+        self.waiting.pause(sequence)
+
+    def schedule(self, now: float, shared_seconds: float = 0) -> list[Chunk]:
+        """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it."""
         self.preempted, self._forecast, self._saving_for = [], None, None
         self.waiting.release(now)
         self._grow()
         self._suspects = [each for each in self._suspects if each in self.running]
-        step = Step(self.step_tokens, self._target_gap(), self.cost)
+        gap = self._target_gap()
+        step = Step(self.step_tokens, gap - min(shared_seconds, SHARED_GAP * gap), self.cost)
         if self._suspects:
             self._read(step, self._suspects.pop(0))
             return step.chunks

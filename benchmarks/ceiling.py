@@ -10,7 +10,7 @@ import torch
 from llvmlite import binding
 
 from bentobelt.kernels.cpu import tile
-from bentobelt.kernels.cpu.backend import fastest
+from bentobelt.kernels.cpu.backend import fastest, weight_kind
 from bentobelt.kernels.cpu.isa import ISA, TALL, WIDTH
 from bentobelt.machine import cores
 
@@ -53,11 +53,11 @@ def bytes_per_second() -> float:
 
 def flops() -> float:
     """Every core runs multiply-adds on operands in its L1 cache, in the kind that it does fastest."""
-    kind = tile.SCALED if fastest(torch.bfloat16) == torch.int16 else tile.PAIRS if ISA.pairs else tile.FLOAT32
+    kind = weight_kind(fastest(torch.bfloat16))
     memory = np.zeros((cores(), 2, 2**14), np.float32)
     aligned = [[each.ctypes.data + -each.ctypes.data % 64 for each in own] for own in memory]
     seconds = _least_seconds(lambda core: _multiply(kind, *aligned[core]))
-    return cores() * REPEATS * 2 * TALL * WIDTH * DEPTH * (1 if kind == tile.FLOAT32 else 2) / seconds
+    return cores() * REPEATS * 2 * TALL * WIDTH * DEPTH * (2 if kind in (tile.PAIRS, tile.SCALED) else 1) / seconds
 
 
 if __name__ == "__main__":

@@ -10,7 +10,16 @@ from typing import Annotated, Any, Literal
 
 import yaml
 from dotenv.parser import parse_stream
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from bentobelt.errors import StartupError
@@ -18,9 +27,15 @@ from bentobelt.textfiles import is_text, open_text
 
 PREFIX = "BENTOBELT_"
 DEFAULT_FILE = "bentobelt.yaml"
+BLANKS = ("", "null", "~")  # in YAML that is read as text
 NOT_SETTINGS = ("config", "cpu_variant")  # variables that are read elsewhere
 
 Task = Literal["generation", "embedding", "reranking", "classification", "seq2seq"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32", "int16"]
+Revision = Annotated[str, Field(pattern=r"^\w[\w./+-]*$")]
+Slots = Annotated[int, Field(ge=1, le=4096)]
+CacheTokens = Annotated[int, Field(ge=32)]
+Context = Annotated[int, Field(ge=8)]
 
 
 def _as_list(value: Any) -> Any:
@@ -42,11 +57,28 @@ def _as_mapping(value: Any) -> Any:
 
 
 class ExtraModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    """What it leaves out is as for the first model, but for `task`, `name` and `revision`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
 
     model: str
     task: Task | None = None
     name: str | None = None
+    revision: Revision | None = None
+    trust_remote_code: bool | None = None
+    dtype: Dtype | None = None
+    max_running: Slots | None = None
+    kv_cache_tokens: CacheTokens | None = None
+    max_context: Context | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, entry: Any) -> Any:
+        if isinstance(entry, str):
+            return {"model": entry}
+        return (
+            {name: value for name, value in entry.items() if value not in BLANKS} if isinstance(entry, dict) else entry
+        )
 
 
 class Settings(BaseSettings):
@@ -59,16 +91,12 @@ class Settings(BaseSettings):
     model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub id or a folder")
     task: Task | None = Field(None, description="What the model is for; by default told from its files")
     name: str | None = Field(None, description="What requests call the model; by default its hub id or folder name")
-    extra_models: Annotated[
-        list[
-            Annotated[ExtraModel, BeforeValidator(lambda value: {"model": value} if isinstance(value, str) else value)]
-        ],
-        BeforeValidator(_as_list),
-    ] = Field([], description="More models to serve beside it")
-    trust_remote_code: bool = Field(False, description="Run the code that a model brings")
-    dtype: Literal["auto", "bfloat16", "float16", "float32", "int16"] = Field(
-        "auto", description="Of a language model's weights and KV cache"
+    revision: Revision | None = Field(None, description="A branch, tag or commit on the hub; by default main")
+    extra_models: Annotated[list[ExtraModel], BeforeValidator(_as_list)] = Field(
+        [], description="More models to serve beside it"
     )
+    trust_remote_code: bool = Field(False, description="Run the code that a model brings")
+    dtype: Dtype = Field("auto", description="Of a language model's weights and KV cache")
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
     replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")
@@ -83,9 +111,9 @@ class Settings(BaseSettings):
     )
     max_waiting: PositiveInt = Field(2048, description="Calls that may wait for one method of one replica")
 
-    max_running: int = Field(64, ge=1, le=4096, description="Sequences generated at once")
-    kv_cache_tokens: int | None = Field(None, ge=32, description="By default sized from free memory")
-    max_context: int | None = Field(None, ge=8, description="Tokens of prompt and output; by default the model's limit")
+    max_running: Slots = Field(64, description="Sequences generated at once")
+    kv_cache_tokens: CacheTokens | None = Field(None, description="By default sized from free memory")
+    max_context: Context | None = Field(None, description="Tokens of prompt and output; by default the model's limit")
     step_tokens: int | None = Field(
         None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 8192 on a GPU"
     )
@@ -121,7 +149,10 @@ class Settings(BaseSettings):
             )
 
     def _models(self) -> list[ExtraModel]:
-        return [ExtraModel(model=self.model, task=self.task, name=self.name), *self.extra_models]
+        return [
+            ExtraModel(model=self.model, task=self.task, name=self.name, revision=self.revision),
+            *self.extra_models,
+        ]
 
     @classmethod
     def settings_customise_sources(
@@ -194,4 +225,4 @@ def _yaml(path: Path) -> dict[str, Any]:
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise StartupError(f"{path} sets {repeated} twice")
     _refuse_unknown(values, f" in {path}")
-    return {name: value for name, value in values.items() if value not in ("", "null", "~")}
+    return {name: value for name, value in values.items() if value not in BLANKS}

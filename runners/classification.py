@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, by_length, load
+from runners.pretrained import FEW, Text, by_length, load, padded
+from runners.sentence_files import SentenceFiles
 
 
 class Classified(TypedDict):
@@ -24,10 +25,15 @@ class Classifier(bentobelt.Runnable):
 
     def logits(self, rows: list[Any]) -> tuple[Any, list[int]]:
         """The logits, and each row's count of tokens. A row is cut to the model's longest input."""
-        inputs = self.tokenizer(rows, padding=True, truncation=True, max_length=self.longest, return_tensors="pt").to(
-            self.device
-        )
-        return self.network(**inputs).logits, inputs.attention_mask.sum(1).tolist()
+        import torch
+
+        pad_token = getattr(self.network.config.get_text_config(), "pad_token_id", None)
+        if pad_token is None and len(rows) > 1:  # a decoder finds a row's end by that token, so none can be padded
+            alone = [self.logits([row]) for row in rows]
+            return torch.cat([logits for logits, _ in alone]), [count for _, (count,) in alone]
+        encoded = self.tokenizer(rows, truncation=True, max_length=self.longest, return_attention_mask=True)
+        logits = self.network(**padded(encoded, pad_token, self.device)).logits
+        return logits, [len(tokens) for tokens in encoded["input_ids"]]
 
 
 class Classification(Classifier):
@@ -41,6 +47,12 @@ class Classification(Classifier):
 
 
 class Reranking(Classifier):
+    def __init__(self, model: bentobelt.Model) -> None:
+        files = SentenceFiles(model)
+        if files.message_format or files.default_prompt or files.modules[1:]:
+            raise files.refusal("a chat template, a prompt or further modules")
+        super().__init__(model)
+
     @bentobelt.method(batch=by_length(lambda pair: sum(map(len, pair))))
     def score(self, pairs: Annotated[list[tuple[Text, Text]], FEW]) -> list[Scored]:
         """How well each document answers its query, from 0 to 1."""

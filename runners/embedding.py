@@ -1,22 +1,13 @@
-"""Sentence embeddings, with the pooling that the model's sentence-transformers files describe."""
+"""Sentence embeddings, as sentence-transformers computes them."""
 
-import json
-from collections.abc import Callable
+import os
 from typing import Annotated, Any
 
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, by_length, load
-
-# From hidden states [texts, tokens, width] and a mask [texts, tokens, 1] that is padded on the right.
-POOLINGS: dict[str, Callable[[Any, Any], Any]] = {
-    "cls": lambda states, mask: states[:, 0],
-    "max": lambda states, mask: states.masked_fill(mask == 0, -1e9).amax(1),
-    "mean_sqrt_len": lambda states, mask: (states * mask).sum(1) / mask.sum(1).sqrt(),
-    "mean": lambda states, mask: (states * mask).sum(1) / mask.sum(1),
-    "lasttoken": lambda states, mask: states[range(len(states)), mask.sum(1)[:, 0] - 1],
-}
+from runners.pretrained import FEW, Text, by_length, load, padded
+from runners.sentence_files import SentenceFiles
 
 
 class Embedded(TypedDict):
@@ -26,47 +17,53 @@ class Embedded(TypedDict):
 
 class Embedding(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model) -> None:
-        def read(name: str) -> Any:
-            file = model.file(name)
-            return json.loads(file.read_bytes()) if file else {}
-
+        self.files = SentenceFiles(model)
+        self.pool, self.pools_prompt = self.files.pooling()
+        self.layers = self.files.later_layers(self.device)
         self.tokenizer, self.network, longest = load(self, model, "AutoModel")
-        self.tokenizer.padding_side = "right"
-        encoder, pooling = read("sentence_bert_config.json"), {"pooling_mode": "mean"}
-        self.longest, self.lowercase = encoder.get("max_seq_length") or longest, encoder.get("do_lower_case", False)
-        modules = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json")}
-        if "Pooling" in modules:
-            pooling = read(f"{modules['Pooling']}/config.json")
-        flagged = (
-            name.removeprefix("pooling_mode_")
-            for name, on in pooling.items()
-            if name.startswith("pooling_mode_") and on
-        )
-        modes = [pooling["pooling_mode"]] if "pooling_mode" in pooling else list(flagged)
-        modes = [str(mode).removesuffix("_tokens").removesuffix("_token") for mode in modes]
-        unknown = modules.keys() - {"Transformer", "Pooling", "Normalize"}
-        if (
-            unknown
-            or len(modes) != 1
-            or modes[0] not in POOLINGS
-            or read("config_sentence_transformers.json").get("default_prompt_name")
-        ):
-            raise bentobelt.StartupError(
-                f"{model.name!r} needs modules, pooling or a prompt that this runner lacks: {[*unknown, *modes]}"
-            )
-        self.pool, self.normalize = POOLINGS[modes[0]], "Normalize" in modules
+        self.longest = self.files.longest or longest
+        self.message_format = self.files.message_format
+        if not self.files.modules and self.tokenizer.chat_template:
+            self.message_format = "flat"
 
     @bentobelt.method(batch=by_length())
-    def embed(self, texts: Annotated[list[Text], FEW]) -> list[Embedded]:
-        """An embedding for each text. A text is cut to the model's longest input, as sentence-transformers does."""
-        texts = [text.lower() for text in texts] if self.lowercase else texts
-        inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=self.longest, return_tensors="pt").to(
-            self.device
-        )
-        vectors = self.pool(self.network(**inputs).last_hidden_state, inputs.attention_mask[..., None])
-        if self.normalize:
-            vectors = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
-        counts = inputs.attention_mask.sum(1).tolist()
-        return [
-            Embedded(embedding=vector, tokens=count) for vector, count in zip(vectors.tolist(), counts, strict=True)
-        ]
+    def embed(self, texts: Annotated[list[Text], FEW], prompt_name: str | None = None) -> list[Embedded]:
+        """An embedding for each text, after the model's prompt of this name. A long text is cut to fit the model."""
+        if prompt_name is not None and prompt_name not in self.files.prompts:
+            known = ", ".join(self.files.prompts) or "none"
+            raise bentobelt.InvalidRequest(f"prompt_name: this model's prompts are {known}", "prompt_name")
+        prompt = self.files.default_prompt if prompt_name is None else self.files.prompts[prompt_name]
+        encoded = self.tokenize_as_chats(prompt, texts) if self.message_format else self.tokenize(prompt, texts)
+        inputs = padded(encoded, self.tokenizer.pad_token_id, self.device)
+        mask = inputs["attention_mask"].clone()
+        if prompt and not self.pools_prompt and not self.message_format:
+            (tokens,) = self.tokenize(prompt, [""])["input_ids"]
+            mask[:, : len(tokens) - (1 if tokens[-1] in self.tokenizer.all_special_ids else 0)] = 0
+        vectors = self.pool(self.network(**inputs).last_hidden_state, mask[..., None])
+        for layer in self.layers:
+            vectors = layer(vectors)
+        rows = zip(vectors[:, : self.files.dimensions].tolist(), encoded["input_ids"], strict=True)
+        return [Embedded(embedding=vector, tokens=len(tokens)) for vector, tokens in rows]
+
+    def tokenize(self, prompt: str, texts: list[str]) -> Any:
+        texts = [(prompt + text).lower() if self.files.lowercase else prompt + text for text in texts]
+        return self.tokenizer(texts, truncation=True, max_length=self.longest, return_attention_mask=True)
+
+    def tokenize_as_chats(self, prompt: str, texts: list[str]) -> Any:
+        """A text that is cut still ends as the template does, since that is where such models are pooled."""
+        rows = [self.chat_tokens(prompt, text) for text in texts]
+        if max(map(len, rows)) > self.longest:
+            samples = [self.chat_tokens(prompt, text)[::-1] for text in ("0", "1 2 3 4")]
+            ending = list(os.path.commonprefix(samples))[::-1]
+            rows = [row[: self.longest - len(ending)] + ending if len(row) > self.longest else row for row in rows]
+        return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+
+    def chat_tokens(self, prompt: str, text: str) -> list[Any]:
+        def message(role: str, content: str) -> dict[str, Any]:
+            parts = [{"type": "text", "text": content}]
+            return {"role": role, "content": content if self.message_format == "flat" else parts}
+
+        messages = [message("system", prompt), message("user", text)] if prompt else [message("user", text)]
+        rendered = self.tokenizer.apply_chat_template(messages, tokenize=False, **self.files.template_options)
+        rendered = rendered.lower() if self.files.lowercase else rendered
+        return list(self.tokenizer.encode(rendered, add_special_tokens=False, verbose=False))

@@ -54,7 +54,11 @@ def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
         (".env", "BENTOBELT_API_KEYS=,", "api_keys"),
         (".env", "BENTOBELT_CONFIG=gone.yaml", "cannot read gone.yaml"),
         ("bentobelt.yaml", "max_runing: 3", "'max_runing' in bentobelt.yaml: did you mean max_running"),
-        ("bentobelt.yaml", "max_running: 0", "setting max_running: .* '0'"),
+        (
+            "bentobelt.yaml",
+            "max_running: 0",
+            r"setting max_running: Input should be greater than or equal to 1 \(it is '0'\)",
+        ),
         ("bentobelt.yml", "api_keys: secret", "name it bentobelt.yaml"),
         ("bentobelt.yaml", "api_keys: [secret key]", "setting api_keys"),
         ("bentobelt.yaml", "fill: 1\nfill: 2", "sets fill twice"),

@@ -7,7 +7,8 @@ from pydantic import Field, StrictInt, model_validator
 from bentobelt.generation.options import MAX_SEQUENCES, ChatOptions, Fields, Message, Name, TextOptions, Tool
 
 MAX_TEXTS = 2048  # to embed or rerank in one request
-Text = Annotated[str, Field(min_length=1, max_length=2**17)]
+MAX_CHARACTERS = 2**17  # in each
+Text = Annotated[str, Field(min_length=1, max_length=MAX_CHARACTERS)]
 Texts = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Tokens], Field(fail_fast=True)]
@@ -79,7 +80,8 @@ class DetokenizeBody(Body):
 class EmbeddingBody(Body):
     input: Text | Texts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: StrictInt | None = None
+    dimensions: StrictInt | None = Field(None, ge=1)
+    prompt_name: Name | None = None
     user: Name = ""
 
     @model_validator(mode="before")
@@ -93,6 +95,8 @@ class EmbeddingBody(Body):
 
 class RerankBody(Body):
     query: Text
-    documents: Texts
+    documents: list[Annotated[str, Field(max_length=MAX_CHARACTERS)]] = Field(
+        min_length=1, max_length=MAX_TEXTS, fail_fast=True
+    )
     top_n: StrictInt | None = Field(None, ge=1)
     return_documents: bool = True

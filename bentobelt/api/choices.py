@@ -3,18 +3,21 @@
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bentobelt.api.bodies import ChatBody, CompletionBody
-from bentobelt.engine.messages import Output
+from bentobelt.api.logprobs import Scored, ShownTokens, Spelling
+from bentobelt.engine.messages import Output, Request
+from bentobelt.errors import InvalidRequest
 from bentobelt.generation.completion import Collector
 
 if TYPE_CHECKING:
-    from bentobelt.decoding.sampling import Score
     from bentobelt.generation.prompter import Prompter
 
 Json = dict[str, Any]
 DEFAULT_COMPLETION_TOKENS = 16  # as OpenAI has it
+MAX_REPLY_ENTRIES = 2**20  # a token that is echoed or scored is one, and so is each of its alternatives
 
 
 def envelope(prefix: str, kind: str, model: str) -> Json:
@@ -34,62 +37,78 @@ def usage(collectors: Sequence[Collector], n: int) -> Json:
     }
 
 
-def _token_text(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+def within_reply_limit(requests: list[Request], echo: bool, stream: bool) -> list[Request]:
+    """Refuses a reply that could hold too much, or shortens outputs that have no stated length to fit.
+
+    A stream's output is not counted, since it is never held whole.
+    """
+    alternatives = requests[0].logprobs
+    room = MAX_REPLY_ENTRIES // (1 + (alternatives or 0))
+    if echo:
+        room -= sum(len(request.prompt) for request in requests)
+    if alternatives is not None and not stream:
+        if requests[0].open_ended:
+            most = max(1, requests[0].min_tokens, room // len(requests))
+            requests = [replace(request, max_tokens=min(request.max_tokens, most)) for request in requests]
+        room -= sum(request.max_tokens for request in requests)
+    if room < 0:
+        raise InvalidRequest(
+            f"the reply could be over the limit of {MAX_REPLY_ENTRIES} echoed tokens and log probabilities: "
+            "ask for fewer choices, tokens or alternatives",
+            "logprobs" if alternatives is not None else "echo",
+        )
+    return requests
 
 
 class TextChoices:
     """Making one tokenizes and compiles, which can be slow."""
 
     def __init__(self, body: CompletionBody, prompter: "Prompter", model: str, key: str) -> None:
-        self._body, self._prompter, prompts = body, prompter, body.prompts
+        self._body = body
+        self._spelling = Spelling(prompter.token_bytes)
         self.envelope = envelope("cmpl", "text_completion", model)
-        self.requests = [
+        prompts = body.prompts
+        requests = [
             each for prompt in prompts for each in prompter.text_requests(prompt, body, key, DEFAULT_COMPLETION_TOKENS)
         ]
-        self.collectors = [Collector(request) for request in self.requests]
+        self.requests = within_reply_limit(requests, body.echo, body.stream)
+        self.collectors = [Collector(request, keep_scores=False) for request in self.requests]
         self._prompts = [prompt if isinstance(prompt, str) else prompter.decode(prompt) for prompt in prompts]
-        self._offsets = [0 if body.echo else len(self._prompts[index // body.n]) for index in range(len(self.requests))]
+        self._prompt_offsets = [prompter.offsets(prompt) for prompt in prompts if requests[0].score_prompt]
+        self._shown = [
+            ShownTokens(request, len(self._prompts[index // body.n]), keep_end_token=body.echo)
+            for index, request in enumerate(self.requests)
+        ]
+        self._collected: list[list[Scored]] = [[] for _ in self.requests]
 
     def chunks(self, index: int, output: Output) -> list[Json]:
         first = not self.collectors[index].outputs
-        text, _ = self.collectors[index].add(output)
-        choice = self._choice(index, first, text, [*output.prompt_scores, *output.scores])
-        return [choice] if choice["text"] or output.scores or output.finish else []
+        text, scored = self._add(index, output)
+        choice = self._choice(index, first, text, scored)
+        return [choice] if choice["text"] or scored or output.finish else []
+
+    def collect(self, index: int, output: Output) -> None:
+        self._collected[index] += self._add(index, output)[1]
 
     def whole(self, index: int) -> Json:
-        result = self.collectors[index].completion
-        return self._choice(index, True, result.text, [*result.prompt_logprobs, *result.logprobs])
+        """It can be asked for once."""
+        scored, self._collected[index] = self._collected[index], []
+        return self._choice(index, True, self.collectors[index].completion.text, scored)
 
-    def _choice(self, index: int, first: bool, text: str, scores: list["Score"]) -> Json:
-        echo = first and self._body.echo
+    def _add(self, index: int, output: Output) -> tuple[str, list[Scored]]:
+        scored = []
+        if output.request.score_prompt and not self.collectors[index].outputs:
+            offsets = self._prompt_offsets[index // self._body.n]
+            scored = list(map(Scored, output.request.prompt, [None, *output.prompt_scores], offsets))
+        text, _ = self.collectors[index].add(output)
+        return text, scored + self._shown[index].add(output)
+
+    def _choice(self, index: int, first: bool, text: str, scored: list[Scored]) -> Json:
         return {
             "index": index,
-            "text": self._prompts[index // self._body.n] + text if echo else text,
-            "logprobs": None if self._body.logprobs is None else self._logprobs(index, scores, echo),
+            "text": self._prompts[index // self._body.n] + text if first and self._body.echo else text,
+            "logprobs": None if self._body.logprobs is None else self._spelling.for_completion(scored),
             "finish_reason": self.collectors[index].completion.finish_reason,
-        }
-
-    def _logprobs(self, index: int, scores: list["Score"], echo: bool) -> Json:
-        """Nothing comes before a prompt's first token, so it has no score."""
-        raw, blank = self._prompter.token_bytes, [None] * echo
-        tokens = [raw(token) for token in (*self.requests[index].prompt[:echo], *(score.token for score in scores))]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token)  # the characters that start in it
-        tops = [
-            {_token_text(raw(token)): value for token, value in reversed([*score.top, (score.token, score.logprob)])}
-            for score in scores
-        ]
-        return {
-            "tokens": list(map(_token_text, tokens)),
-            "token_logprobs": [*blank, *(score.logprob for score in scores)],
-            "top_logprobs": [*blank, *(dict(sorted(top.items(), key=lambda item: -item[1])) for top in tops)],
-            "text_offset": offsets,
         }
 
 
@@ -97,40 +116,43 @@ class ChatChoices:
     """Making one renders, tokenizes and compiles, which can be slow."""
 
     def __init__(self, body: ChatBody, prompter: "Prompter", model: str, key: str) -> None:
-        self._body, self._prompter = body, prompter
+        self._body = body
+        self._spelling = Spelling(prompter.token_bytes)
         self.envelope = envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
-        self.requests = prompter.chat_requests(body, key)
-        self.collectors = [Collector.for_chat(request, body, prompter.template.syntax) for request in self.requests]
+        self.requests = within_reply_limit(prompter.chat_requests(body, key), echo=False, stream=body.stream)
+        syntax = prompter.template.syntax
+        self.collectors = [Collector.for_chat(request, body, syntax, keep_scores=False) for request in self.requests]
+        self._shown = [ShownTokens(request) for request in self.requests]
+        self._collected: list[list[Scored]] = [[] for _ in self.requests]
 
     def chunks(self, index: int, output: Output) -> list[Json]:
         collector = self.collectors[index]
         text, calls = collector.add(output)
+        scored = self._shown[index].add(output)
         blank = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
         chunks = [blank | {"delta": {"role": "assistant", "content": ""}}] if collector.outputs == 1 else []
-        if text or output.scores:
-            chunks.append(blank | {"delta": {"content": text}, "logprobs": self._logprobs(output.scores)})
+        if text or scored:
+            chunks.append(blank | {"delta": {"content": text}, "logprobs": self._logprobs(scored)})
         chunks += [blank | {"delta": {"tool_calls": [call]}} for call in calls]
         return [*chunks, blank | {"finish_reason": collector.completion.finish_reason}] if output.finish else chunks
 
+    def collect(self, index: int, output: Output) -> None:
+        self.collectors[index].add(output)
+        self._collected[index] += self._shown[index].add(output)
+
     def whole(self, index: int) -> Json:
+        """It can be asked for once."""
         result = self.collectors[index].completion
+        scored, self._collected[index] = self._collected[index], []
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
         if result.tool_calls:
             message |= {"content": result.text or None, "tool_calls": result.tool_calls}
         return {
             "index": index,
             "message": message,
-            "logprobs": self._logprobs(result.logprobs),
+            "logprobs": self._logprobs(scored),
             "finish_reason": result.finish_reason,
         }
 
-    def _logprobs(self, scores: list["Score"]) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            raw = self._prompter.token_bytes(token)
-            return {"token": _token_text(raw), "logprob": logprob, "bytes": list(raw)}
-
-        content = [
-            entry(score.token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
-            for score in scores
-        ]
-        return {"content": content, "refusal": None} if self._body.logprobs else None
+    def _logprobs(self, scored: list[Scored]) -> Json | None:
+        return self._spelling.for_chat(scored) if self._body.logprobs else None

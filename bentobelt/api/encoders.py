@@ -1,17 +1,21 @@
 """The routes of embedding and reranking models."""
 
 import base64
+import inspect
 import secrets
 from typing import Any
 
 import numpy as np
 from anyio.to_thread import run_sync
+from numpy.typing import NDArray
 from starlette.responses import Response
 
 from bentobelt.api.bodies import EmbeddingBody, RerankBody
-from bentobelt.errors import InvalidRequest
-from bentobelt.runtime.replies import json_response
+from bentobelt.errors import BentobeltError, InvalidRequest
+from bentobelt.runtime.replies import json_response, listing
+from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
+from bentobelt.runtime.values import sendable
 
 
 def _split(rows: list[Any], name: str) -> tuple[list[Any], dict[str, int]]:
@@ -22,22 +26,39 @@ def _split(rows: list[Any], name: str) -> tuple[list[Any], dict[str, int]]:
 
 
 async def embed(runner: Runner, body: EmbeddingBody) -> Response:
-    vectors, usage = _split(
-        await runner.embed.async_run([body.input] if isinstance(body.input, str) else body.input), "embedding"
-    )
-    if body.dimensions not in (None, len(vectors[0])):
-        raise InvalidRequest(f"dimensions: this model's embeddings have {len(vectors[0])}", "dimensions")
+    options = {} if body.prompt_name is None else {"prompt_name": body.prompt_name}
+    if options and "prompt_name" not in inspect.signature(methods(runner.runnable)["embed"].function).parameters:
+        raise InvalidRequest("prompt_name: this model's runner has no prompts", "prompt_name")
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    vectors, usage = _split(sendable(await runner.embed.async_run(texts, **options)), "embedding")
+    if body.dimensions and body.dimensions > len(vectors[0]):
+        raise InvalidRequest(f"dimensions: this model's embeddings have only {len(vectors[0])}", "dimensions")
+
+    def item(index: int) -> dict[str, Any]:
+        vector = _shortened(_finite(vectors[index]), body.dimensions)
+        encoded = base64.b64encode(vector.tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": encoded}
 
     def reply() -> Response:
-        arrays = (np.asarray(vector, "<f4") for vector in vectors)
-        encoded = (
-            base64.b64encode(each.tobytes()).decode() if body.encoding_format == "base64" else each.tolist()
-            for each in arrays
-        )
-        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(encoded)]
-        return json_response({"object": "list", "model": runner.name, "data": data, "usage": usage})
+        return listing({"object": "list", "model": runner.name, "usage": usage}, "data", map(item, range(len(vectors))))
 
     return reply() if len(vectors) <= 8 else await run_sync(reply)
+
+
+def _finite(values: Any) -> NDArray[np.float32]:
+    array = np.asarray(values, "<f4")
+    if not np.isfinite(array).all():
+        raise BentobeltError("the model gave no usable embedding: it holds NaN or infinity")
+    return array
+
+
+def _shortened(vector: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
+    """As OpenAI does it: the first entries, scaled back to length 1 if the whole had that length."""
+    if dimensions in (None, len(vector)):
+        return vector
+    start = vector[:dimensions]
+    is_normalized = abs(np.linalg.norm(vector) - 1) < 0.01
+    return start / np.float32(max(float(np.linalg.norm(start)), 1e-12)) if is_normalized else start
 
 
 async def rerank(runner: Runner, body: RerankBody) -> Response:

@@ -1,24 +1,23 @@
 """The routes of a language model."""
 
-import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from anyio.to_thread import run_sync
+from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bentobelt.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from bentobelt.api.choices import ChatChoices, Json, TextChoices, usage
+from bentobelt.engine.messages import Output
 from bentobelt.generation.options import ChatOptions, parse
 from bentobelt.runtime import replies
 from bentobelt.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
-
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class EventStream(Response):
@@ -86,13 +85,11 @@ class LanguageRoutes:
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
             async for news in outputs:
                 for index, output in news:
-                    choices.collectors[index].add(output.checked())
+                    choices.collect(index, output.checked())
 
         def whole() -> Response:
-            listed = [choices.whole(index) for index in range(len(choices.requests))]
-            return replies.json_response(
-                choices.envelope | {"choices": listed, "usage": usage(choices.collectors, body.n)}
-            )
+            listed = map(choices.whole, range(len(choices.requests)))
+            return replies.listing(choices.envelope | {"usage": usage(choices.collectors, body.n)}, "choices", listed)
 
         return whole() if choices.requests[0].logprobs is None else await run_sync(whole)
 
@@ -101,11 +98,15 @@ class LanguageRoutes:
     ) -> AsyncGenerator[bytes, None]:
         with_usage = body.stream_options and body.stream_options.include_usage
         envelope: Json = choices.envelope | ({"usage": None} if with_usage else {})
+
+        def encode(news: list[tuple[int, Output]]) -> bytes:
+            chunks = (chunk for index, output in news for chunk in choices.chunks(index, output.checked()))
+            return b"".join(replies.event(to_json(envelope | {"choices": [chunk]})) for chunk in chunks)
+
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
             async for news in outputs:
-                if chunks := [chunk for index, output in news for chunk in choices.chunks(index, output.checked())]:
-                    yield b"".join(replies.event(_encode(envelope | {"choices": [chunk]}).encode()) for chunk in chunks)
+                is_long = any(output.prompt_scores for _, output in news)
+                if events := await run_sync(encode, news) if is_long else encode(news):
+                    yield events
         if with_usage:
-            yield replies.event(
-                _encode(envelope | {"choices": [], "usage": usage(choices.collectors, body.n)}).encode()
-            )
+            yield replies.event(to_json(envelope | {"choices": [], "usage": usage(choices.collectors, body.n)}))

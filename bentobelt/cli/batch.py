@@ -42,8 +42,9 @@ def run(
     route = "/v1/completions" if raw else "/v1/chat/completions"
     job = bulk.Job(source, jsonl, route, defaults if jsonl else {"max_tokens": TEXT_TOKENS} | defaults, model)
     total = sum(1 for _ in bulk.texts(source))
-    with out.open("a+b") as file:
-        lines, done, failed = bulk.resume(job, file)
+    can_resume = out.is_file() or not out.exists()  # and is no device or pipe
+    with out.open("a+b" if can_resume else "ab") as file:
+        lines, done, failed = bulk.resume(job, file) if can_resume else (job.lines(), 0, 0)
 
         async def work() -> None:
             async with _remote(url, api_key, model) if url else _local(flags | {"model": model}) as send:

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.errors import BentobeltError
 
-DEFAULT_URL = "http://127.0.0.1:3000"
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, or $OPENAI_API_KEY")
 
 
@@ -44,7 +45,7 @@ def main() -> None:
 @main.command(cls=CommandWithSettings)
 @click.argument("model", required=False)
 @click.option("--host", help="By default loopback")
-@click.option("--port", type=click.IntRange(1, 65535), help="By default 3000")
+@click.option("--port", type=click.IntRange(1, 65535), help=f"By default {DEFAULT_PORT}")
 def serve(host: str | None, port: int | None, **flags: Any) -> None:
     """Serve MODEL, a hub id or a folder, with the runner for its kind."""
     from bentobelt.cli import project
@@ -55,12 +56,13 @@ def serve(host: str | None, port: int | None, **flags: Any) -> None:
 @main.command(cls=Command)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--model", help="A hub id or a folder; by default that of the settings")
+@click.option("--revision", help="Pin the model to this branch, tag or commit on the hub")
 @click.option("--carry", is_flag=True, help="Copy the model into the project, so that its Bento starts offline")
-def init(folder: Path, model: str | None, carry: bool) -> None:
+def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
     """Write a project into FOLDER, which serves, builds and containerizes on its own."""
     from bentobelt.cli import project
 
-    project.init(folder, model, carry)
+    project.init(folder, model, revision, carry)
     click.echo(f"Wrote {folder}. There, run `bentoml serve` or `bentoml build`.")
 
 
@@ -79,7 +81,9 @@ def chat(**options: Any) -> None:
 
 @main.command(cls=CommandWithSettings)
 @click.argument("source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="JSONL")
+@click.option(
+    "-o", "--out", required=True, type=click.Path(dir_okay=False, readable=False, path_type=Path), help="JSONL"
+)
 @click.option("--url", help="Run as bulk work on this server, and not locally")
 @click.option("--model", help="For every request, whatever its line names")
 @click.option("--format", "kind", type=click.Choice(["jsonl", "text"]), help="By default told from the file")

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 import adaptive_batching
+from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.errors import StartupError
+from bentobelt.generation.catalog import find_models
 from bentobelt.models import files
 from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
 
@@ -30,20 +32,32 @@ def export(flags: dict[str, Any]) -> Settings:
     if "config" in given:
         os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
     settings = Settings(**given)
-    found = [files.find(each.model, each.task, each.name) for each in settings._models()]
-    first, *extra = ({"model": each.location, "task": each.task, "name": each.name} for each in found)
+    first, *extra = map(_entry, find_models(settings))
     values = settings.model_dump(exclude_none=True) | first | {"extra_models": extra, "config": os.devnull}
     for name, value in values.items():
         os.environ[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
     return Settings()
 
 
+def _entry(model: files.Model) -> dict[str, Any]:
+    checkpoint = files.checkpoint_of(model)
+    pin = {"revision": checkpoint.revision} if checkpoint.revision else {}
+    return {"model": checkpoint.location, "task": model.task, "name": model.name, **pin, **model.own_settings}
+
+
 def serve(host: str | None, port: int | None, flags: dict[str, Any]) -> None:
     export(flags)
-    _check_port(host or "127.0.0.1", port or int(os.environ.get("BENTOML_PORT") or 3000))
+    _check_port(host or os.environ.get("BENTOML_HOST") or DEFAULT_HOST, port or _port_from_environment())
     address = [f"--{name}={value}" for name, value in {"host": host, "port": port}.items() if value]
     command = ["-P", "-m", "bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}", *address]
     os.execv(sys.executable, [sys.executable, *command])
+
+
+def _port_from_environment() -> int:
+    given = os.environ.get("BENTOML_PORT") or str(DEFAULT_PORT)
+    if not given.strip().isdecimal() or int(given) > 65535:
+        raise StartupError(f"BENTOML_PORT must be a number up to 65535, not {given!r}")
+    return int(given)
 
 
 def _check_port(host: str, port: int) -> None:
@@ -62,14 +76,18 @@ def template_runners() -> list["Runner"]:
     return runners
 
 
-def init(folder: Path, model: str | None, carry: bool) -> None:
+def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
     """bentobelt is on no index, so its source goes into the project, and from there into the Bento."""
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty")
-    found = files.find(model or Settings().model)
-    is_folder = Path(found.location).is_dir()
+    if not model:
+        settings = Settings()
+        model, revision = settings.model, revision or settings.revision
+    found = files.find(model, revision=revision)
+    checkpoint = files.checkpoint_of(found)
+    is_folder = checkpoint.is_folder
     if carry and not is_folder:  # loading it fetches just the files that it needs
-        export({"model": found.location, "extra_models": []})
+        export({"model": checkpoint.location, "revision": checkpoint.commit, "extra_models": []})
         with template_runners()[0]:
             pass
     left_out = shutil.ignore_patterns("__pycache__", "template", ".*")
@@ -77,7 +95,10 @@ def init(folder: Path, model: str | None, carry: bool) -> None:
         shutil.copytree(package, folder / package.name, ignore=left_out)
     for name in ("service.py", "bentofile.yaml"):
         shutil.copy(TEMPLATE / name, folder)
-    if (carry or is_folder) and (config := found.file("config.json")):  # a folder elsewhere would not be in the Bento
-        shutil.copytree(config.parent, folder / files.CARRIED / found.name, ignore=left_out)
-    (folder / DEFAULT_FILE).write_text(yaml.safe_dump({"model": found.name}))
+    written = {"model": found.name}
+    if carry or is_folder:  # a folder elsewhere would not be in the Bento
+        shutil.copytree(checkpoint.folder, folder / files.CARRIED / found.name, ignore=left_out)
+    elif checkpoint.revision:
+        written["revision"] = checkpoint.revision
+    (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))
     (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{files.CARRIED}/\n")

@@ -1,9 +1,10 @@
 """Constrained decoding with llguidance: compiling grammars, and following one token by token."""
 
+import bisect
 import functools
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from bentobelt.machine import cores
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 CACHED_GRAMMARS = 64
+MAX_EXAMPLES, MAX_EXAMPLE_LENGTH = 32, 127  # of strings with a pattern, for closing JSON
 # One space after a comma or colon and none elsewhere: whitespace cannot run away, and keys become forced tokens.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -60,11 +62,31 @@ class Grammars:
             raise InvalidRequest(f"this model's tokenizer does not support grammars: {error}") from None
         self._closer = Closer(self.tokens)
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._closers = functools.lru_cache(CACHED_GRAMMARS)(self._closer_for)
 
-    def guide(self, source: str, close_json: bool = False) -> "Guide":
+    def guide(self, source: str, schema_to_close: dict[str, Any] | None = None) -> "Guide":
+        """With the schema that `source` came from, the JSON is closed before its tokens run out."""
         if len(source.encode()) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest(f"the schema or grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
-        return Guide(self._compiled(source).deep_copy(), self.tokens.vocab_size, self._closer if close_json else None)
+        matcher = self._compiled(source).deep_copy()
+        closer = None if schema_to_close is None else self._closers(json.dumps(schema_to_close))
+        return Guide(matcher, self.tokens.vocab_size, closer)
+
+    def _closer_for(self, schema: str) -> Closer:
+        patterned = list(dict.fromkeys(map(json.dumps, _patterned_strings(json.loads(schema)))))[:MAX_EXAMPLES]
+        examples = (self._shortest_string(json.loads(each)) for each in patterned)
+        return self._closer.with_examples(filter(None, examples))
+
+    def _shortest_string(self, schema: dict[str, Any]) -> bytes | None:
+        """Under the least maxLength that can be met, the grammar allows only bytes that lead to the end."""
+
+        def limited(length: int) -> LLMatcher:
+            return LLMatcher(self.tokens, from_schema(schema | {"maxLength": length}), log_level=0)
+
+        length = bisect.bisect_left(range(MAX_EXAMPLE_LENGTH), True, key=lambda each: not limited(each).is_error())
+        matcher = limited(length)
+        tokens = None if matcher.is_error() else self._closer.ending(matcher)
+        return self.tokens.decode_bytes(tokens) if tokens else None
 
     def _compile(self, source: str) -> LLMatcher:
         matcher = LLMatcher(self.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -75,10 +97,22 @@ class Grammars:
         return matcher
 
 
+def _patterned_strings(node: Any) -> Iterator[dict[str, Any]]:
+    """What a schema asks of each string that has a pattern or a format."""
+    if isinstance(node, dict):
+        if isinstance(node.get("pattern"), str) or isinstance(node.get("format"), str):
+            yield {"type": "string"} | {key: node[key] for key in ("pattern", "format", "minLength") if key in node}
+        node = list(node.values())
+    for member in node if isinstance(node, list) else ():
+        yield from _patterned_strings(member)
+
+
 def _tidy(problem: str) -> str:
     """Without the quotation of the source, which the caller may never have seen."""
     lines = [line.strip() for line in problem.splitlines() if not re.match(r"\s*\d*\s*\|", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:500]
+    message = re.sub(r"^at \d+\(\d+\): | \^$", "", " ".join(lines))
+    # llguidance advises an option of its own, which callers cannot set.
+    return re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf, or branches that no value fits two of", message)[:500]
 
 
 class Guide:

@@ -1,6 +1,6 @@
 """Turning tokens into text as they come."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -57,6 +57,31 @@ class StopFilter:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class TokenStopFilter(StopFilter):
+    """Also stops at strings that spell out a special token, though such a token adds nothing to the text.
+
+    It goes through the filter as a lone surrogate, which no decoded text holds, and is taken out again.
+    """
+
+    def __init__(self, stops: Sequence[str], specials: Mapping[int, str]) -> None:
+        longest_first = sorted(specials, key=lambda token: -len(specials[token]))
+        self._marks = dict(zip(longest_first, map(chr, range(0xD800, 0xE000)), strict=False))
+        self._unmark = dict.fromkeys(map(ord, self._marks.values()))
+        marked = list(stops)
+        for token, mark in self._marks.items():
+            marked = [stop.replace(specials[token], mark) for stop in marked]
+        super().__init__(list(dict.fromkeys([*stops, *marked])))
+
+    def add_token(self, token: int, text: str) -> str:
+        return self.add(text + self._marks.get(token, ""))
+
+    def add(self, text: str) -> str:
+        return super().add(text).translate(self._unmark)
+
+    def flush(self) -> str:
+        return super().flush().translate(self._unmark)
 
 
 def _partial(text: str, stop: str) -> int:

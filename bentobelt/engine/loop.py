@@ -53,6 +53,7 @@ class Engine:
         self._by_sequence: dict[Sequence, Transcript] = {}
         self._by_request: dict[Request, Transcript] = {}
         self._report = Report()
+        self._last_step_ended = clock()
 
     def warm_up(self) -> None:
         """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
@@ -85,16 +86,27 @@ class Engine:
         if transcript := self._by_request.get(request):
             self._remove(transcript)
 
+    def pause(self, request: Request) -> None:
+        """Its reader is behind. It gives up its slot and blocks until `resume`, and its output stays the same."""
+        if (transcript := self._by_request.get(request)) and transcript.sequence in self.scheduler.running:
+            self.scheduler.pause(transcript.sequence)
+            self._model.decoder.forget(transcript.sequence.number)
+
+    def resume(self, request: Request) -> None:
+        """Harmless if it is not paused."""
+        if transcript := self._by_request.get(request):
+            self.scheduler.waiting.resume(transcript.sequence)
+
     def rest(self) -> float:
         """Seconds until a step has something to do, unless a request is added first."""
         if self.scheduler.running or self._report.outputs or any(self.scheduler.waiting.preempted):
             return 0
-        return self.scheduler.waiting.release(self._clock()) if self._by_request else math.inf
+        return self.scheduler.waiting.release(self._clock()) if any(self.scheduler.waiting.queues) else math.inf
 
     @torch.inference_mode()
     def step(self) -> Report:
         started = self._clock()
-        chunks = self.scheduler.schedule(started)
+        chunks = self.scheduler.schedule(started, shared_seconds=started - self._last_step_ended)
         for sequence in self.scheduler.preempted:
             self._model.decoder.forget(sequence.number)
         try:
@@ -106,6 +118,7 @@ class Engine:
         else:
             if drawn is not None:
                 self._record(chunks, drawn, started)
+        self._last_step_ended = self._clock()
         report, self._report = self._report, Report()
         return report
 

@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -20,6 +20,8 @@ class Request:
     min_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()
     stop: Sequence[str] = ()
+    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the special tokens that `stop` spells out
+    banned_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to score beside each token
     score_prompt: bool = False
     guide: "Guide | None" = None
@@ -37,6 +39,7 @@ class Output:
     request: Request
     text: str = ""
     tokens: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # where each token starts in the text, had no stop string cut it
     scores: list["Score"] = field(default_factory=list)
     prompt_scores: list["Score"] = field(default_factory=list)  # in the first output, from the second token on
     cached_tokens: int = 0

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 
 from adaptive_batching.sequence import Sequence
 from bentobelt.decoding.sampling import Sampler
-from bentobelt.decoding.text import Detokenizer, StopFilter
+from bentobelt.decoding.text import Detokenizer, TokenStopFilter
 from bentobelt.engine.messages import Output, Request
 
 
@@ -22,11 +22,14 @@ class Transcript:
             scoring=request.score_prompt,
         )
         self.sampler = Sampler(request.sampling, request.prompt)
-        self.sampler.banned = request.end_tokens if request.min_tokens else ()
+        self.sampler.banned = (
+            request.banned_tokens | request.end_tokens if request.min_tokens else request.banned_tokens
+        )
         self.output = Output(request)  # not yet handed out
         self.last_output: float | None = None
         self._text = Detokenizer(tokenizer, request.prompt if request.continues_prompt else (), request.keep_special)
-        self._stops = StopFilter(request.stop)
+        self._stops = TokenStopFilter(request.stop, {} if request.keep_special else request.stop_specials)
+        self._characters = 0
 
     def extend(self, drawn: list[int]) -> None:
         """Append the drawn token, if there is one, and all that the grammar then forces."""
@@ -52,14 +55,16 @@ class Transcript:
         """Returns whether the output stops here."""
         self.sequence.tokens.append(token)
         self.output.tokens.append(token)
+        self.output.offsets.append(self._characters)
         self.sampler.record(token)
-        if token in self.request.end_tokens:
-            return True
-        if self.sequence.generated >= self.request.min_tokens:
-            self.sampler.banned = ()
-        text = self._text.add(token)
-        self.output.text += self._stops.add(text) if self.sequence.generated > self.request.min_tokens else text
-        return self._stops.stopped
+        request = self.request
+        if self.sequence.generated >= request.min_tokens:
+            self.sampler.banned = request.banned_tokens
+        is_end = token in request.end_tokens
+        text = "" if is_end else self._text.add(token)
+        self._characters += len(text)
+        self.output.text += self._stops.add_token(token, text) if self.sequence.generated > request.min_tokens else text
+        return is_end or self._stops.stopped
 
     def _finish(self, stopped: bool) -> None:
         if not self._stops.stopped:

@@ -11,7 +11,7 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,6 +34,7 @@ class Line:
     url: str = ""
     body: Json | None = None
     problem: str | None = None
+    corrections: Json = field(default_factory=dict)  # to the body that is sent. The id is of the body without them
 
     @property
     def id(self) -> str:
@@ -89,12 +90,17 @@ class Job:
             return Line(number, name, problem=f"request {number}: a request in a batch cannot stream")
         if unknown := request.keys() - {"custom_id", "method", "url", "body"}:
             return Line(number, name, problem=f"request {number}: {min(unknown)!r} belongs in the body, if anywhere")
-        return Line(
-            number,
-            name,
-            request["url"],
-            {**(self.defaults if "completions" in request["url"] else {}), **request["body"]},
-        )
+        defaults = self.defaults if "completions" in request["url"] else {}
+        body = request["body"]
+        return Line(number, name, request["url"], {**defaults, **body}, corrections=_corrections(defaults, body))
+
+
+def _corrections(defaults: Mapping[str, Any], body: Json) -> Json:
+    """A null is the same as a field left out, and max_completion_tokens is the same as max_tokens."""
+    corrections = {name: value for name, value in defaults.items() if name in body and body[name] is None}
+    if "max_tokens" in defaults and body.get("max_completion_tokens") is not None:
+        corrections["max_tokens"] = body.get("max_tokens")
+    return corrections
 
 
 def texts(path: Path) -> Iterator[str]:
@@ -144,7 +150,7 @@ async def run(
         if line.body is None:
             return record | {"error": {"code": "invalid_line", "message": line.problem}}
         async with gate:
-            status, request_id, body = await send(line.url, line.body)
+            status, request_id, body = await send(line.url, line.body | line.corrections)
         response = {"status_code": status, "request_id": request_id, "body": body}
         return record | {"response": response, "error": None if status == 200 else body.get("error") or body}
 

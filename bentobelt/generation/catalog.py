@@ -2,13 +2,29 @@
 
 from bentobelt.errors import StartupError
 from bentobelt.models.files import Model, find
-from bentobelt.settings import Settings
+from bentobelt.settings import ExtraModel, Settings
+
+LANGUAGE_SETTINGS = ("dtype", "max_running", "kv_cache_tokens", "max_context")
 
 
 def configured_models(settings: Settings | None = None) -> list[Model]:
     """`model`, then `extra_models`. For a service's module: a bad setting or name ends the process with one line."""
     try:
-        settings = settings or Settings()
-        return [find(each.model, each.task, each.name) for each in settings._models()]
+        return find_models(settings or Settings())
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
+
+
+def find_models(settings: Settings) -> list[Model]:
+    return [_find(entry) for entry in settings._models()]
+
+
+def _find(entry: ExtraModel) -> Model:
+    model = find(**entry.model_dump(exclude_none=True))
+    for name, value in model.own_settings.items():
+        is_met = name == "dtype" and value in ("auto", "float32")
+        if name in LANGUAGE_SETTINGS and model.task != "generation" and not is_met:
+            raise StartupError(
+                f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"
+            )
+    return model

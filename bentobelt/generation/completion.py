@@ -29,16 +29,18 @@ class Completion:
 
 
 class Collector:
-    def __init__(self, request: Request, reader: CallReader | None = None) -> None:
+    def __init__(self, request: Request, reader: CallReader | None = None, keep_scores: bool = True) -> None:
         self.completion = Completion(prompt_tokens=len(request.prompt))
         self.outputs = 0
         self._reader = reader
+        self._keep_scores = keep_scores
 
     @classmethod
-    def for_chat(cls, request: Request, options: ChatOptions, syntax: CallSyntax) -> "Collector":
-        return cls(
-            request, CallReader(syntax, after_prose=options.json_schema is None) if options.callable_tools else None
-        )
+    def for_chat(
+        cls, request: Request, options: ChatOptions, syntax: CallSyntax, keep_scores: bool = True
+    ) -> "Collector":
+        reader = CallReader(syntax, after_prose=options.json_schema is None) if options.callable_tools else None
+        return cls(request, reader, keep_scores)
 
     def add(self, output: Output) -> tuple[str, list[dict[str, Any]]]:
         """Returns what is new: text, and parts of tool calls in the shape in which OpenAI streams them."""
@@ -50,8 +52,9 @@ class Collector:
         self.outputs += 1
         whole.text += text
         whole.tokens += output.tokens
-        whole.logprobs += output.scores
-        whole.prompt_logprobs += output.prompt_scores
+        if self._keep_scores:
+            whole.logprobs += output.scores
+            whole.prompt_logprobs += output.prompt_scores
         whole.cached_tokens = output.cached_tokens
         called = whole.tool_calls and self._reader and not self._reader.in_arguments  # a stop string can cut them
         whole.finish_reason = "tool_calls" if output.finish == "stop" and called else output.finish

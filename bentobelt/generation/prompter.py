@@ -1,5 +1,6 @@
 """Turning what a caller asked for into requests for the engine. It is slow, so it runs off the model's thread."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,25 +10,32 @@ from transformers import AutoTokenizer
 
 from bentobelt.decoding import grammar, tools
 from bentobelt.decoding.sampling import Sampling
+from bentobelt.decoding.text import Detokenizer
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, StartupError, brief
+from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.options import ChatOptions, Options, TextOptions
 from bentobelt.generation.templates import ChatTemplate
-from bentobelt.models import files
+from bentobelt.models.checkpoint import Checkpoint
 from bentobelt.models.loading import LoadedModel
 from bentobelt.textfiles import is_text
 
-NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    location = checkpoint.location
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(**checkpoint.pretrained(), trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise StartupError(f"cannot load the tokenizer of {location!r}: {brief(error)}") from error
+    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise StartupError(f"cannot serve {location!r}: it has no tokenizer that the tokenizers library can run")
+    return tokenizer
 
 
 class Prompter:
-    def __init__(self, location: str, model: LoadedModel, trust_remote_code: bool) -> None:
-        try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError, ImportError, TypeError) as error:
-            raise StartupError(f"cannot load the tokenizer of {location!r}: {brief(error)}") from error
-        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-            raise StartupError(f"cannot serve {location!r}: it has no tokenizer that the tokenizers library can run")
+    def __init__(self, tokenizer: Any, defaults: Defaults, model: LoadedModel) -> None:
         self.tokenizer = tokenizer.backend_tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -35,11 +43,12 @@ class Prompter:
         self.context, self._vocabulary = model.capacity.context, model.vocabulary
         self._start_token = tokenizer.bos_token_id
         self._longest_text = self.context * max(map(len, self.tokenizer.get_vocab()))
-        self._stored = files.read_json(location, "generation_config.json") or {}
-        if self._stored.get("do_sample") is False:
-            self._stored["temperature"] = 0
+        self._defaults = defaults
+        self._banned_tokens = frozenset(token for token in defaults.suppress_tokens if 0 <= token < model.vocabulary)
+        added = self.tokenizer.get_added_tokens_decoder()
+        self._special_tokens = {number: token.content for number, token in added.items() if token.special}
         ends = (
-            self._stored.get("eos_token_id"),
+            defaults.eos_token_id,
             getattr(model.config.get_text_config(), "eos_token_id", None),
             tokenizer.eos_token_id,
         )
@@ -65,6 +74,21 @@ class Prompter:
     def decode(self, tokens: Sequence[int], param: str = "prompt") -> str:
         self._check_tokens(tokens, param)
         return str(self.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])  # without the GIL
+
+    def offsets(self, prompt: str | Sequence[int]) -> list[int]:
+        """Where each token of a prompt starts in its text. One that the tokenizer adds, such as a BOS, has no text."""
+        if not isinstance(prompt, str):
+            return self._offsets(prompt)
+        tokens = self.encode(prompt)
+        spelled = self.encode(prompt, add_special=False)
+        added = range(len(tokens) - len(spelled) + 1)
+        before = next((count for count in added if tokens[count : count + len(spelled)] == spelled), 0)
+        offsets = [0] * before + [min(offset, len(prompt)) for offset in self._offsets(spelled)]
+        return (offsets + [len(prompt)] * len(tokens))[: len(tokens)]
+
+    def _offsets(self, tokens: Sequence[int]) -> list[int]:
+        detokenizer = Detokenizer(self.tokenizer, (), keep_special=True)
+        return list(itertools.accumulate((len(detokenizer.add(token)) for token in tokens[:-1]), initial=0))
 
     def token_bytes(self, token: int) -> bytes:
         if isinstance(self._grammars, InvalidRequest) or self._grammars.tokens.is_special_token(token):
@@ -119,7 +143,7 @@ class Prompter:
             )
         self._check_tokens(tokens, param)
         self._check_tokens(list(options.logit_bias), "logit_bias")
-        most = min(room, self._stored.get("max_new_tokens") or room) if length is None else length
+        most = min(room, self._defaults.max_new_tokens or room) if length is None else length
         if options.min_tokens > most:
             raise InvalidRequest(f"min_tokens is over the {most} tokens that can be generated", "min_tokens")
         if source and (options.min_tokens or options.ignore_eos):
@@ -130,16 +154,13 @@ class Prompter:
             raise InvalidRequest(
                 "close_json cannot go with logprobs, since the model does not choose the ending", "close_json"
             )
-        candidates = {
-            name: (getattr(options, name), self._stored.get(name), neutral) for name, neutral in NEUTRAL.items()
-        }
-        chosen: dict[str, Any] = {
-            name: next(value for value in values if value is not None) for name, values in candidates.items()
-        }
+        chosen = self._defaults.model_dump(include=set(MODEL_DEFAULTS))
+        chosen |= options.model_dump(include=set(MODEL_DEFAULTS), exclude_none=True)
         chosen |= {
             "top_k": max(0, chosen["top_k"]),
             **options.model_dump(include={"presence_penalty", "frequency_penalty", "logit_bias"}),
         }
+        stops = [options.stop] if isinstance(options.stop, str) else options.stop
         request = Request(
             tokens,
             most,
@@ -147,18 +168,24 @@ class Prompter:
             open_ended=length is None,
             min_tokens=options.min_tokens,
             end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
-            stop=[options.stop] if isinstance(options.stop, str) else options.stop,
+            stop=stops,
+            stop_specials=self._specials_in(stops),
+            banned_tokens=self._banned_tokens,
             caller=(key, options.user),
             bulk=options.service_tier == "flex",
             salt=json.dumps([key, options.cache_salt]).encode(),
             **extra,
         )
         seeds = [None if options.seed is None else f"{options.seed}/{choice}" for choice in range(options.n)]
-        guides = [self._compiler().guide(source, options.close_json) if source else None for _ in seeds]
+        to_close = options.json_schema if options.close_json else None
+        guides = [self._compiler().guide(source, to_close) if source else None for _ in seeds]
         return [
             replace(request, sampling=replace(request.sampling, seed=seed), guide=guide)
             for seed, guide in zip(seeds, guides, strict=True)
         ]
+
+    def _specials_in(self, stops: Sequence[str]) -> dict[int, str]:
+        return {token: text for stop in stops for token, text in self._special_tokens.items() if text in stop}
 
     def _check_tokens(self, tokens: Sequence[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:

@@ -1,23 +1,27 @@
 """The Runnable that drives the engine."""
 
-import asyncio
+import logging
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
 from adaptive_batching.step import MIN_CHUNK, Limits
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import InvalidRequest
+from bentobelt.generation.defaults import read_defaults
+from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import ChatOptions, TextOptions, parse
 from bentobelt.models import files
 from bentobelt.runtime.replies import key_name
-from bentobelt.runtime.runnable import Runnable, method
+from bentobelt.runtime.runnable import Runnable, method, weighed_by
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
+
+logger = logging.getLogger(__name__)
 
 
 class LanguageModel(Runnable):
@@ -28,27 +32,44 @@ class LanguageModel(Runnable):
 
     def __init__(self, model: files.Model | str | None = None) -> None:
         from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
-        from bentobelt.generation.prompter import Prompter
-        from bentobelt.models.loading import LoadOptions, load
+        from bentobelt.generation.prompter import Prompter, load_tokenizer
+        from bentobelt.models.loading import LoadOptions, load, read_config
 
         settings = self.settings
-        location = (
-            model if isinstance(model, files.Model) else files.find(model or settings.model, "generation")
-        ).location
-        step_tokens = max(
-            settings.step_tokens or (512 if self.device.type == "cpu" else 8192), settings.max_running + MIN_CHUNK
+        if not isinstance(model, files.Model):
+            name = model or settings.model
+            model = files.find(name, "generation", revision=settings.revision if name == settings.model else None)
+        checkpoint = files.checkpoint_of(model)
+        default_step_tokens = 512 if self.device.type == "cpu" else 8192
+        step_tokens = max(settings.step_tokens or default_step_tokens, settings.max_running + MIN_CHUNK)
+        options = LoadOptions(
+            device=self.device,
+            dtype=settings.dtype,
+            threads=self.threads,
+            trust_remote_code=settings.trust_remote_code,
+            cache_tokens=settings.kv_cache_tokens,
+            context=settings.max_context,
+            step_tokens=step_tokens,
+            sequences=settings.max_running,
         )
-        sizes = settings.kv_cache_tokens, settings.max_context, step_tokens, settings.max_running
-        loaded = load(
-            location, LoadOptions(self.device, settings.dtype, self.threads, settings.trust_remote_code, *sizes)
+        limits = Limits(
+            max_running=settings.max_running,
+            max_waiting=settings.max_waiting,
+            step_tokens=step_tokens,
+            target_gap=settings.target_gap_ms / 1000,
+            min_tokens_per_s=settings.min_tokens_per_s,
+            fill=settings.fill,
+            flush_after=settings.flush_after_s,
         )
-        pacing = settings.target_gap_ms / 1000, settings.min_tokens_per_s, settings.fill, settings.flush_after_s
-        self._prompter = Prompter(location, loaded, settings.trust_remote_code)
-        self._engine = Engine(
-            loaded, self._prompter.tokenizer, Limits(settings.max_running, settings.max_waiting, step_tokens, *pacing)
-        )
+        # All that can refuse the model without its weights comes before they are fetched.
+        read_config(checkpoint, settings.trust_remote_code)
+        defaults = read_defaults(checkpoint)
+        tokenizer = load_tokenizer(checkpoint, settings.trust_remote_code)
+        loaded = load(checkpoint, options)
+        self._prompter = Prompter(tokenizer, defaults, loaded)
+        self._engine = Engine(loaded, self._prompter.tokenizer, limits)
         self._engine.warm_up()
-        self._inboxes: dict[Request, tuple[int, asyncio.Queue[tuple[int, Output]]]] = {}
+        self._inboxes: dict[Request, Inbox] = {}
         self._monitor = Monitor(self.name, self._engine.scheduler)
 
     async def stream_text(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[str, None]:
@@ -68,37 +89,51 @@ class LanguageModel(Runnable):
 
     def step(self) -> float:
         report = self._engine.step()
-        for output in report.outputs:
-            if output.request in self._inboxes:
-                index, inbox = self._inboxes[output.request]
-                inbox.put_nowait((index, output))
+        delivered = [(output, inbox) for output in report.outputs if (inbox := self._inboxes.get(output.request))]
+        for output, inbox in delivered:
+            if inbox.is_behind:
+                inbox.paused.append(output.request)
+                self._engine.pause(output.request)
+        for output, inbox in delivered:
+            inbox.put(output)
         self._monitor.record(report)
         return self._engine.rest()
 
     def status(self) -> Mapping[str, Any]:
         return self._monitor.status
 
+    @classmethod
+    def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:
+        """Each sized its cache from the memory that it found free, but a request must fit whichever it is sent to."""
+        prompters = [each._prompter for each in instances]
+        context = min(prompter.context for prompter in prompters)
+        if any(prompter.context > context for prompter in prompters):
+            logger.info("The replicas of %s all keep to the least of their contexts, %d", instances[0].name, context)
+        for prompter in prompters:
+            prompter.context = context
+
     @method(route=False)
     def prompter(self) -> "Prompter":
         return self._prompter
 
+    @weighed_by(lambda requests: len(requests))
     @method(self_scheduled=True, route=False)
     async def outputs(self, requests: Sequence[Request]) -> AsyncGenerator[list[tuple[int, Output]], None]:
-        """The outputs since the last were read, each with its request's index. `max_tokens` bounds how many wait."""
-        limits, unfinished = self._engine.scheduler.limits, len(requests)
-        if unfinished > limits.max_running + limits.max_waiting:
-            raise InvalidRequest(f"{unfinished} sequences are more than max_running and max_waiting together allow")
-        inbox: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        """The next outputs, each with its request's index. While they are not read, their requests are paused."""
+        limits = self._engine.scheduler.limits
+        if len(requests) > limits.max_running + limits.max_waiting:
+            raise InvalidRequest(f"{len(requests)} sequences are more than max_running and max_waiting together allow")
+        inbox = Inbox(requests)
         try:
-            for index, request in enumerate(requests):
-                self._inboxes[request] = index, inbox
+            for request in requests:
+                self._inboxes[request] = inbox
                 self._engine.add(request)
             self.stir()
-            while unfinished:
-                news = [await inbox.get()]
-                news += [inbox.get_nowait() for _ in range(inbox.qsize())]
-                unfinished -= sum(bool(output.finish or output.error) for _, output in news)
-                yield news
+            while inbox.unfinished:
+                yield await inbox.take()
+                for request in inbox.caught_up():
+                    self._engine.resume(request)
+                    self.stir()
         finally:
             for request in requests:
                 self._inboxes.pop(request, None)

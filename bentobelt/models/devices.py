@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,15 @@ def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
     from bentobelt.kernels.cpu.backend import CpuDrawer
 
     return CpuDrawer(vocabulary, threads)
+
+
+def describe(device: torch.device) -> str:
+    """All about the hardware that could change what the kernels compute."""
+    if device.type != "cpu":
+        return f"{device.type} {torch.cuda.get_device_name(device)}"
+    from bentobelt.kernels.cpu.isa import FEATURES, ISA
+
+    return f"cpu {ISA.name} numba {version('numba')} {' '.join(sorted(FEATURES))}"
 
 
 def fastest_on_cpu(stored: torch.dtype) -> torch.dtype:

@@ -1,45 +1,38 @@
 """A service's start and end: loading in the background, stopping for good if that fails, and draining."""
 
 import asyncio
-import atexit
 import gc
 import logging
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
+
+import anyio
 
 from bentobelt.errors import StartupError, Unavailable
+from bentobelt.runtime import supervisor
+from bentobelt.runtime.connections import Connections
 from bentobelt.runtime.crew import Crew
-from bentobelt.runtime.exchange import Exchange
+from bentobelt.runtime.exchange import FAREWELL_SECONDS, Exchange
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-SUPERVISOR = "_BENTOBELT_SUPERVISOR"
 NOT_LOADED = "the model could not be loaded"
 
 
-def supervise() -> None:
-    """In `bentoml serve` itself, which would otherwise restart a worker that cannot load, for ever."""
-
-    def give_up(*_: object) -> None:
-        atexit.register(os._exit, 1)
-        signal.raise_signal(signal.SIGTERM)
-
-    with suppress(ValueError):  # not the main thread
-        signal.signal(signal.SIGUSR2, give_up)
-        os.environ[SUPERVISOR] = str(os.getpid())
-
-
 class Lifecycle:
-    def __init__(self, crew: Crew, settings: Settings) -> None:
+    def __init__(self, crew: Crew, settings: Settings, is_only_worker: bool) -> None:
         self.crew, self.settings = crew, settings
+        self.is_only_worker = is_only_worker
         self.exchanges: set[Exchange] = set()
         self._loaded: asyncio.Event | None = None
         self._refusal: str | None = None
+        self._connections: Connections | None = None
+        self._draining: asyncio.Task[None] | None = None
 
     @property
     def loading(self) -> bool:
@@ -61,15 +54,11 @@ class Lifecycle:
         # A step takes the GIL a few times, and waits this long for a busy thread each time.
         sys.setswitchinterval(0.001)
         threading.Thread(target=self._load, args=(loop, self._loaded), name="bentobelt-loading", daemon=True).start()
-        before = signal.getsignal(signal.SIGTERM)
-
-        def on_terminate(number: int, frame: FrameType | None) -> None:
-            loop.call_soon_threadsafe(self._drain, loop)
-            if callable(before):
-                before(number, frame)
-
-        if callable(before) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)
+        if threading.current_thread() is threading.main_thread():
+            self._connections = Connections.of_this_process(self.settings.timeout_s)
+            self._drain_on_sigterm(loop)
+        if self._connections:
+            supervisor.follow()
 
     async def admit(self) -> None:
         """A request that comes early waits for the model."""
@@ -94,17 +83,33 @@ class Lifecycle:
                 print(f"bentobelt: {error}", file=sys.stderr, flush=True)
             else:
                 logger.exception("The model could not be loaded")
-            if os.environ.get(SUPERVISOR) == str(os.getppid()):
-                os.kill(os.getppid(), signal.SIGUSR2)
+            supervisor.give_up()
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(loaded.set)
 
-    def _drain(self, loop: asyncio.AbstractEventLoop) -> None:
-        def time_up() -> None:
-            for exchange in list(self.exchanges):
-                exchange.abort(
-                    Unavailable(f"the server is stopping, and its {self.settings.drain_s:g} s of grace are over")
-                )
+    def _drain_on_sigterm(self, loop: asyncio.AbstractEventLoop) -> None:
+        stop_server = signal.getsignal(signal.SIGTERM)
+        if not callable(stop_server):
+            return
 
+        def start_draining() -> None:
+            self._draining = self._draining or loop.create_task(self._drain(lambda: stop_server(signal.SIGTERM, None)))
+
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(start_draining))
+
+    async def _drain(self, stop_server: Callable[[], object]) -> None:
+        """The server stops as soon as its last connection has closed, and this task with it."""
         self._refusal = self._refusal or "the server is stopping"
-        loop.call_later(self.settings.drain_s, time_up)
+        grace = self.settings.drain_s
+        deadline = anyio.current_time() + grace
+        try:
+            if self._connections:
+                await self._connections.wind_down(self.is_only_worker and supervisor.VARIABLE in os.environ)
+        finally:
+            stop_server()
+        await anyio.sleep_until(deadline)
+        for exchange in list(self.exchanges):
+            exchange.abort(Unavailable(f"the server is stopping, and its {grace:g} s of grace are over"))
+        await anyio.sleep(2 * FAREWELL_SECONDS)
+        if self._connections:
+            self._connections.abort()

@@ -2,10 +2,12 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from bentoml.exceptions import BentoMLException
+from pydantic_core import to_json
 from starlette.responses import Response
 
 from adaptive_batching.calls import is_out_of_memory
@@ -20,6 +22,7 @@ RETRY_SECONDS = 1
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     **{status: {"Retry-After": str(RETRY_SECONDS)} for status in (429, 503)},
+    504: {"Connection": "close"},  # or a body that stopped half-way could hold its connection for as long again
 }
 
 
@@ -44,6 +47,14 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(
         json.dumps(body, separators=(",", ":"), allow_nan=False), status, HEADERS.get(status), "application/json"
     )
+
+
+def listing(envelope: dict[str, Any], name: str, items: Iterable[Any]) -> Response:
+    """The envelope, with a list under `name`. Encoding holds the GIL, and so every stream, for one item at a time."""
+    parts = [to_json(envelope | {name: []}).removesuffix(b"]}")]
+    for number, item in enumerate(items):
+        parts += b"," if number else b"", to_json(item)
+    return Response(b"".join([*parts, b"]}"]), media_type="application/json")
 
 
 def error_response(error: BaseException) -> Response:

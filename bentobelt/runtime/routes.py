@@ -6,12 +6,15 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
+import anyio
 import bentoml
-from pydantic import ConfigDict
+from bentoml.exceptions import BadInput, BentoMLException
+from pydantic import ConfigDict, ValidationError
 from starlette.responses import Response
 
+from adaptive_batching.calls import as_failure
 from bentobelt.runtime import exchange as exchanges
-from bentobelt.runtime import pipelines
+from bentobelt.runtime import pipelines, values
 
 
 def native_route(
@@ -32,11 +35,12 @@ def native_route(
     async def whole(_: Any, /, *args: Any, **kwargs: Any) -> Any:
         exchange = begin()
         try:
-            return await target(*args, **kwargs)
-        except Exception as error:
+            result = await target(*args, **kwargs)
+            return values.sendable(result) if exchange else result
+        except (Exception, SystemExit) as error:
             if not exchange:
                 raise
-            exchange.error = error
+            exchange.error = await _cause(error, [*args, *kwargs.values()])
             return Response()
 
     async def streamed(_: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
@@ -48,20 +52,47 @@ def native_route(
                 return
             exchange.stream = stream
             try:
-                async for exchange.item in stream:
+                async for item in stream:
+                    exchange.item = values.sendable(item)
                     yield exchange.item
                 exchange.exhausted = True
-            except Exception as error:
-                exchange.error = error
+            except (Exception, SystemExit) as error:
+                exchange.error = await _cause(error, [*args, *kwargs.values()])
 
     endpoint: Any = streamed if streams else whole
     endpoint.__name__ = endpoint.__qualname__ = name
     endpoint.__doc__, endpoint.__signature__ = declared.__doc__, signature
-    inputs = bentoml.api(endpoint).input_spec
-    if not getattr(inputs, "__root_input__", False):  # BentoML would ignore unknown fields, and log invalid ones
-        config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-        inputs = type("Input", (inputs,), {"model_config": config, "__module__": declared.__module__})
+    inputs = _strict(bentoml.api(endpoint).input_spec, declared.__module__)
     return bentoml.api(route=path, input_spec=inputs)(endpoint)
+
+
+def _strict(inputs: Any, module: str) -> Any:
+    """BentoML would ignore unknown fields, log invalid ones, and answer one that it cannot decode with a 500."""
+    is_root = getattr(inputs, "__root_input__", False)
+    if is_root and list(inputs.model_fields) != ["root"]:  # a pydantic class of the user's, with its own config
+        return inputs
+
+    async def from_http_request(cls: Any, request: Any, serde: Any) -> Any:
+        try:
+            return await serde.parse_request(request, cls)
+        except (ValidationError, BentoMLException, MemoryError):
+            raise
+        except Exception as error:
+            refusal = values.unreadable_input(error)
+        if exchange := exchanges.current.get():
+            exchange.error = refusal
+        raise BadInput(str(refusal))
+
+    config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    members = {"model_config": config, "__module__": module, "from_http_request": classmethod(from_http_request)}
+    return type("Input", (inputs,), members)
+
+
+async def _cause(error: BaseException, arguments: list[Any]) -> Exception:
+    """What the caller is to be told."""
+    if isinstance(error, OSError | SyntaxError):  # as Pillow raises them
+        return await anyio.to_thread.run_sync(values.damaged_upload, arguments) or error
+    return as_failure(error)
 
 
 def _signature(function: Callable[..., Any], add_self: bool) -> inspect.Signature:

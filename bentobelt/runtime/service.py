@@ -17,15 +17,17 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from bentobelt.address import DEFAULT_HOST
 from bentobelt.errors import StartupError
 from bentobelt.runtime import metrics
 from bentobelt.runtime.crew import Crew
 from bentobelt.runtime.gate import Gate
-from bentobelt.runtime.lifecycle import Lifecycle, supervise
+from bentobelt.runtime.lifecycle import Lifecycle
 from bentobelt.runtime.replies import json_response
 from bentobelt.runtime.routes import native_route
 from bentobelt.runtime.runnable import Runnable, methods
 from bentobelt.runtime.runner import Balance, Runner
+from bentobelt.runtime.supervisor import supervise
 from bentobelt.settings import Settings
 
 RESERVED = {"live", "livez", "readyz", "healthz", "metrics", "status"}
@@ -62,12 +64,12 @@ def service(
         routes = _routes(runners, pipelines)
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
-    lifecycle = Lifecycle(crew, settings)
+    lifecycle = Lifecycle(crew, settings, is_only_worker=config.get("workers", 1) == 1)
     defaults: dict[str, Any] = {
         "workers": 1,  # connections stick to workers, and each would load every replica
         "traffic": {"timeout": settings.timeout_s + 5},  # ours comes first
         # In a Bento's image, loopback would be out of everyone's reach.
-        "http": {"host": "0.0.0.0" if os.environ.get("BENTOML_CONTAINERIZED") == "true" else "127.0.0.1"},
+        "http": {"host": "0.0.0.0" if os.environ.get("BENTOML_CONTAINERIZED") == "true" else DEFAULT_HOST},
         "metrics": {"enabled": False},  # BentoML would make a label of every path that anyone asks for
         "logging": {"access": {"enabled": False}},
     }

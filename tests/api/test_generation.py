@@ -211,6 +211,8 @@ def test_the_runners_own_route_streams_from_the_same_engine(server, client):
         ({"structured_outputs": {"regex": "(a"}}, "regex"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
         ({"close_json": True}, "close_json"),
+        ({"prompt": "cat " * 2000, "n": 128, "echo": True, "logprobs": 20}, "limit of 1048576 echoed tokens"),
+        ({"prompt": ["cat " * 2000] * 8, "n": 128, "echo": True}, "limit of 1048576 echoed tokens"),
         ({"prompt": [[]] * 2**17}, "arrays and objects"),
         ({"prompt": [1] * 2**20}, "values"),
         ({"structured_outputs": {"json": "[" * 5000}}, "recursion"),

@@ -73,7 +73,7 @@ def test_chat_answers_each_line(server):
 
 
 def test_bench_reports_a_table_and_json(served):
-    assert "--api-key" in run("bench", "solo", "--url", served.url).stderr
+    assert "401: give it a valid key, with --api-key" in run("bench", "solo", "--url", served.url).stderr
     assert "context of 512" in run("bench", "prefix", "--url", f"{served.url}/v1", "--api-key", "key").stderr
     done = run("bench", "solo", "--url", served.url, "--api-key", "key", "--json", "-")
     (row,) = json.loads(done.stdout)
@@ -148,3 +148,15 @@ def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):
             )
             == 384
         )
+
+
+@pytest.mark.parametrize("out", ["/dev/null", "/dev/stdout"])
+def test_a_batch_may_write_to_a_device_or_a_pipe(served, tmp_path, out):
+    (tmp_path / "in").write_text("one\ntwo")
+    done = run("batch", tmp_path / "in", "-o", out, "--url", served.url, "--api-key", "key", "--max-tokens", 2)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 2 if "stdout" in out else 0)
+
+
+def test_a_port_that_is_no_number_is_one_line(tiny):
+    (line,) = run("serve", tiny, env=os.environ | {"BENTOML_PORT": "three thousand"}).stderr.splitlines()
+    assert "BENTOML_PORT must be a number" in line

@@ -126,7 +126,7 @@ def test_a_pydantic_class_is_parsed(llm):
         ({"if": {"type": "string"}, "then": {"minLength": 3}}, "if"),
         ({"type": "object", "propertyNames": {"pattern": "^a"}}, "propertyNames"),
         ({"type": "string", "format": "shoe-size"}, "shoe-size"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, r"oneOf constraints are not supported\. Use anyOf"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "x-guidance"),
         ({"enum": ["x" * 300_000]}, "limit"),
@@ -170,3 +170,23 @@ def test_a_grammar_that_fails_ends_only_its_own_request(tiny, llm):
     assert "grammar failed" in str(outputs[broken].error)
     assert outputs[guided].tokens
     assert outputs[free].tokens
+
+
+@pytest.mark.parametrize(
+    "string",
+    [
+        {"pattern": "abc"},
+        {"pattern": "^[a-z]+xyz$"},
+        {"pattern": r"\d{3}-\d{4}", "minLength": 12},
+        {"pattern": "^(a.*xx|b.*yy)$"},
+        {"pattern": "狐狸"},
+        {"format": "email"},
+        {"format": "uri"},
+    ],
+    ids=str,
+)
+def test_close_json_finds_its_way_out_of_a_pattern(llm, string):
+    schema = {"type": "array", "items": {"type": "string", **string}, "minItems": 2}
+    for result in generate(llm, structured_outputs={"json": schema}, close_json=True, n=8, seed=0, max_tokens=60):
+        assert result.finish_reason == "stop"
+        jsonschema.validate(json.loads(result.text), schema)

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 import random
 
@@ -90,3 +91,23 @@ def test_two_jobs_cannot_write_one_file(tmp_path):
         bulk.resume(bulk.Job(tmp_path / "in", False, "", {}), file)
         with pytest.raises(InvalidRequest, match="another job"):
             run(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_null_gives_way_to_the_flag_and_ids_stay_as_they_were(tmp_path):
+    bodies = [{"max_tokens": None, "seed": None}, {"max_completion_tokens": 3}, {"max_tokens": 5}]
+    lines = [json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}) for body in bodies]
+    (tmp_path / "in").write_text("\n".join(lines))
+    sent, records = [], []
+
+    async def send(route, body):
+        sent.append({name: value for name, value in body.items() if value is not None})
+        return 200, "", {}
+
+    job = bulk.Job(tmp_path / "in", True, "", {"max_tokens": 7, "seed": 1})
+    asyncio.run(bulk.run(job.lines(), send, io.BytesIO(), 1, records.append))
+    assert sent == [{"max_tokens": 7, "seed": 1}, {"max_completion_tokens": 3, "seed": 1}, {"max_tokens": 5, "seed": 1}]
+    assert [record["id"] for record in records] == [
+        "batch_req_2d92b5e9ee9d9baa65ad73f5",
+        "batch_req_3d27a9b18b38af14f4a517df",
+        "batch_req_3ae3d8fdafacee62e51c25ce",
+    ]

@@ -12,8 +12,11 @@ from adaptive_batching.scheduler import Scheduler
 from adaptive_batching.sequence import Sequence
 from adaptive_batching.step import Limits
 from bentobelt.engine.loop import Report
+from bentobelt.generation.inbox import MAX_TAKEN
 from bentobelt.generation.monitor import Monitor
+from bentobelt.generation.options import TextOptions, parse
 from tests import tiny as models
+from tests.waiting import eventually
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "progress": False}
 
@@ -119,3 +122,50 @@ def test_a_status_line_is_logged_while_there_is_work(caplog):
         "model: prompt 4 tokens/s, output 0 tokens/s, running 1, waiting 2 (2 for slots), "
         "cache use 20%, cache hits 0%, preemptions 0"
     ]
+
+
+@pytest.mark.parametrize(
+    ("stop", "count", "reason"),
+    [
+        ("[TOOL_CALLS]", 1, "stop"),
+        ("[TOOL_CALLS][TOOL_CALLS]", 2, "stop"),
+        ("TOOL", 12, "length"),
+        ("x[TOOL_CALLS]", 12, "length"),
+    ],
+)
+def test_a_stop_string_may_spell_out_special_tokens_which_never_show(llm, stop, count, reason):
+    (result,) = llm.generate("a", logit_bias={2: 100}, stop=stop, **GREEDY)
+    assert (result.text, len(result.tokens), result.finish_reason) == ("", count, reason)
+
+
+def test_a_stream_that_nobody_reads_gives_up_its_slots_and_later_goes_on_unchanged(tiny):
+    options = parse(TextOptions, {"n": 4, "seed": 0, "max_tokens": 400, "ignore_eos": True, "logprobs": 1})
+
+    def scores(batches):
+        outputs = [each for news in batches for each in news]
+        return [
+            [score for index, output in outputs if index == choice for score in output.scores] for choice in range(4)
+        ]
+
+    with bentobelt.LLM(tiny, max_running=2) as llm:
+        expected = scores(llm._runner.outputs.stream(llm._prompter.text_requests("a", options)))
+        unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
+        first = next(unread)
+        status = llm._runner._replicas[0].lanes["outputs"].status
+        eventually(lambda: status()["waiting"]["slow_reader"] == 4)
+        assert (status()["running"], status()["cache_use"]) == (0, 0)
+        assert status()["output_tokens"] - 1600 < 400
+        assert llm.generate("b", **GREEDY)[0].tokens
+        rest = list(unread)
+    assert max(map(len, rest)) <= MAX_TAKEN
+    assert scores([first, *rest]) == expected
+
+
+def test_a_full_queue_turns_away_a_stream_that_nobody_reads_before_anyone_else(tiny):
+    options = parse(TextOptions, {"n": 2, "max_tokens": 400, "ignore_eos": True})
+    with bentobelt.LLM(tiny, max_running=1, max_waiting=1) as llm:
+        unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
+        next(unread)
+        eventually(lambda: llm._runner._replicas[0].lanes["outputs"].status()["waiting"]["slow_reader"] == 2)
+        assert llm.generate("b", **GREEDY)[0].tokens
+        assert [type(output.error) for news in unread for _, output in news if output.error] == [bentobelt.Overloaded]

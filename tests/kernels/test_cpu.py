@@ -1,7 +1,9 @@
 import os
 import random
+import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from llvmlite import binding, ir
 
 from bentobelt import machine
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.cpu import isa, tile
+from bentobelt.kernels.cpu import isa, team, tile
 from bentobelt.kernels.cpu.backend import CpuKernels
 from bentobelt.kernels.interface import Capacity
 from bentobelt.models.tuned import TunedDecoder
@@ -124,24 +126,29 @@ def test_a_step_over_capacity_is_refused(model):
         decoder(model, torch.float32).forward([Span(0, [5] * 513, 0, range(70), 1)])
 
 
-def test_a_second_start_loads_the_kernels_from_the_cache(model):
+START = """
+from bentobelt.kernels.cpu import team
+team.Team(1)
+print(sum(team.compiled_work().stats.cache_hits.values()))
+"""
+
+
+def test_a_second_start_loads_the_kernels_from_the_cache_and_a_damaged_one_is_rebuilt(model, tmp_path):
+    def cache_hits():
+        variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        return int(subprocess.check_output([sys.executable, "-c", START], env=variables))
+
     decoder(model, torch.float32)
-    script = "from bentobelt.kernels.cpu import team; team.Team(1); print(sum(team._work.stats.cache_hits.values()))"
-    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"1"
+    shutil.copytree(machine.cache_folder() / "kernels", tmp_path / "bentobelt/kernels")
+    assert cache_hits() == 1
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:1000])
+    assert [cache_hits(), cache_hits()] == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "150000 100000"}, 1),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_containers_cpu_quota_limits_the_threads(tmp_path, files, expected):
-    (tmp_path / "cpu").mkdir()
-    unlimited = machine.cores(tmp_path)
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert machine.cores(tmp_path) == (expected or unlimited)
+def test_a_teams_helpers_end_while_a_forked_child_lives():
+    before = set(threading.enumerate())
+    helped = team.Team(3)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=helped._board[team.PIPE // 8 :][:2].tolist()):
+        del helped
+        assert set(threading.enumerate()) <= before

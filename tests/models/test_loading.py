@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import bentobelt
 from benchmarks.servers import ROOT
 from bentobelt.errors import StartupError
-from bentobelt.models import files, probe, tuned
+from bentobelt.kernels.cpu import isa
+from bentobelt.models import devices, files, probe, tuned
 from bentobelt.models.loading import LoadOptions, load
 from tests import names
 from tests import tiny as models
@@ -55,10 +56,11 @@ def test_sharded_files_of_any_dtype_load(tmp_path, dtype):
     assert_matches(loaded(tmp_path).decoder, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
 
 
-def test_weights_in_pytorch_format_load(tmp_path):
+def test_weights_in_pytorch_format_load_unrounded_whatever_dtype_their_config_names(tmp_path):
     model = models.build("llama")
     (models.save(model, tmp_path) / "model.safetensors").unlink()
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    type(model.config)(**model.config.to_dict() | {"dtype": "bfloat16"}).save_pretrained(tmp_path)
     assert_matches(loaded(tmp_path).decoder, model)
 
 
@@ -187,3 +189,28 @@ def test_the_default_dtype_errs_less_than_transformers_bfloat16():
     for dtype, share in (("auto", 1), ("int16", 0.1)):
         (ours,) = models.chunked_logits(loaded(names.SMOLLM, dtype=dtype).decoder, [text], CHUNK, [40])
         assert (ours - exact).abs().max() <= share * (rounded - exact).abs().max()
+
+
+def test_a_probe_that_failed_by_chance_is_tried_again_and_other_hardware_has_its_own_verdict(tmp_path, monkeypatch):
+    def no_threads(*_):
+        raise RuntimeError("can't start new thread")
+
+    folder = models.save(models.build("llama"), tmp_path / "model")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with monkeypatch.context() as failing:
+        failing.setattr(devices, "tuned_kernels", no_threads)
+        assert loaded(folder).path == "paged"
+    assert loaded(folder).path == "tuned"
+    monkeypatch.setattr(isa, "FEATURES", isa.FEATURES | {"one more"})
+    assert loaded(folder).path == "tuned"
+    assert len(list(tmp_path.rglob("verdicts/*"))) == 2
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(64, 256), (256, 256), (300, 300)])
+def test_yarn_gives_its_factor_times_the_original_context(tmp_path, stated, expected):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    model = models.build("qwen2", rope_parameters=rope, max_position_embeddings=stated)
+    ours, (text,) = loaded(models.save(model, tmp_path)), models.texts(256)
+    assert ours.capacity.context == expected
+    (logits,) = models.chunked_logits(ours.decoder, [text], 64)
+    torch.testing.assert_close(logits, models.reference(model, text), atol=1e-4, rtol=0)

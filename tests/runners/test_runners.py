@@ -42,7 +42,7 @@ def test_embeddings_match_whatever_they_were_batched_with(client):
     ):
         assert np.abs(found - expected).max() < 1e-5
     assert client.embeddings.create(model=names.EMBEDDER, input=["river", "river stone"]).usage.total_tokens == 7
-    for options in ({"texts": [[1, 2]]}, {"texts": ""}, {"texts": "a", "dimensions": 8}):
+    for options in ({"texts": [[1, 2]]}, {"texts": ""}, {"texts": "a", "dimensions": 385}):
         with pytest.raises(openai.BadRequestError):
             embed(**options)
 
@@ -119,3 +119,20 @@ def test_generate_streams_take_turns_and_say_what_they_would_alone(server):
     ) as reply:
         next(reply.iter_raw())
     eventually(lambda: not any(row["running"] for row in server.get("/status")))
+
+
+def test_dimensions_shortens_an_embedding_and_keeps_its_length(client):
+    reference = sentence_transformers.SentenceTransformer(names.EMBEDDER, device="cpu")
+    (found,) = client.embeddings.create(model=names.EMBEDDER, input="river", dimensions=64).data
+    assert found.embedding == pytest.approx(
+        reference.encode("river", truncate_dim=64, normalize_embeddings=True).tolist(), abs=1e-5
+    )
+
+
+def test_an_empty_document_is_ranked_with_the_rest(server):
+    query, documents = "Where do bees live?", ["", "Bees live in hives."]
+    results = httpx.post(f"{server.url}/v1/rerank", json={"query": query, "documents": documents}).json()["results"]
+    reference = sentence_transformers.CrossEncoder(names.RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
+    assert [each["relevance_score"] for each in results] == pytest.approx(
+        reference.predict([(query, each) for each in documents])[::-1].tolist(), abs=1e-5
+    )

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pydantic
+import torch
 
 import bentobelt
 
@@ -84,8 +86,33 @@ class Probe(bentobelt.Runnable):
         return {"open": 0, "waiting": 0, **self.counts, "turns": self.turns, "pid": os.getpid()}
 
     @bentobelt.method
-    def die(self) -> None:
+    def exit(self) -> None:
         sys.exit()
+
+    @bentobelt.method
+    async def die(self) -> None:
+        asyncio.get_running_loop().stop()
+
+    @bentobelt.method
+    def halves(self, dtype: str) -> dict[str, list[torch.Tensor]]:
+        return {"halves": [torch.tensor([1.0, 3.0], requires_grad=True).div(2).to(getattr(torch, dtype))]}
+
+    @bentobelt.method
+    def total(self, numbers: torch.Tensor) -> float:
+        return float(numbers.sum())
+
+    @bentobelt.method
+    def measure(self, image: PIL.Image.Image) -> list[int]:
+        return list(image.convert("L").size)
+
+    @bentobelt.method
+    def measure_bare(self, image: PIL.Image.Image, /) -> list[int]:
+        return self.measure(image)
+
+    @bentobelt.method
+    def flood(self) -> Iterator[str]:
+        while True:
+            yield "x" * 2**16
 
 
 probe = bentobelt.Runner(Probe)

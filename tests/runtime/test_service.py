@@ -1,6 +1,7 @@
 """The service layer, through `bentoml serve`."""
 
 import contextlib
+import io
 import json
 import random
 import signal
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import bentoml
 import httpx
 import numpy as np
+import PIL.Image
 import pytest
 
 from benchmarks import servers
@@ -176,7 +178,9 @@ def test_keys_limits_deadlines_and_probes_through_a_servers_life(tmp_path):
         assert replies[0].headers["retry-after"] == "1"
         assert 'bentobelt_errors_total{code="queue_full",method="wait",runner="Probe"} 1.0' in http.get("/metrics").text
 
-        assert http.post("/die", json={}).status_code in (503, 504)
+        assert "RuntimeError" in http.post("/exit", json={}).json()["error"]["message"]
+        assert http.post("/work", json={}).status_code == 200
+        assert http.post("/die", json={}).status_code in (200, 503)
         eventually(lambda: [http.get(route).status_code for route in ("/livez", "/readyz")] == [503, 503])
         assert http.post("/work", json={}).status_code == 503
 
@@ -211,3 +215,31 @@ def test_a_bad_start_ends_with_one_line_and_no_restart(variables, message):
         assert server.process.wait(120) == 1
         (line,) = [line for line in server.log.splitlines() if "[INFO]" not in line]
         assert message in line
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
+def test_a_tensor_is_sent_whatever_its_dtype(http, dtype):
+    assert http.post("/halves", json={"dtype": dtype}).json() == {"halves": [[0.5, 1.5]]}
+
+
+def test_an_input_that_cannot_be_decoded_gets_a_400(http):
+    file = io.BytesIO()
+    PIL.Image.effect_noise((64, 48), 50).save(file, "PNG")
+    png = file.getvalue()
+
+    def upload(content, kind="image/png"):
+        return http.post("/measure", files={"image": ("a.png", content, kind)})
+
+    def bare(content):
+        return http.post("/measure_bare", content=content, headers={"Content-Type": "image/png"})
+
+    assert upload(png).json() == bare(png).json() == [64, 48]
+    for reply, cause in (
+        (upload(b"only words"), "not an image"),
+        (bare(b"only words"), "not an image"),
+        (upload(png, "image/jpeg"), "not an image of the type"),
+        (upload(png, "image/unheard-of"), "UNHEARD-OF"),
+        (upload(png[:1000]), "damaged"),
+        (http.post("/total", json={"numbers": {"a": 1}}), "cannot be read"),
+    ):
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text

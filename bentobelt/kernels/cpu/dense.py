@@ -49,7 +49,7 @@ def scale(x: Any, count: int, address: int) -> None:
     squares, top = f32(0), np.int32(0)
     for i in range(count):
         squares += x[i] * x[i]
-        top = max(top, rank(abs(x[i])))
+        top = max(top, rank(abs(x[i])))  # `peak` would take another pass, and a copy without signs
     step = max(np.sqrt(squares) / f32(LONGEST), unrank(top) / f32(LARGEST), f32(LEAST_STEP)) + f32(0) * squares
     out, steps = shorts(address), f32(1) / step
     for i in range(count):

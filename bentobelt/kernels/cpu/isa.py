@@ -1,4 +1,4 @@
-"""The shape of the register tile for this CPU, and the cache of what is compiled for it."""
+"""The shape of the register tile for this CPU, and how kernels are compiled for it."""
 
 import hashlib
 import os
@@ -11,6 +11,7 @@ import numba
 from llvmlite import binding
 
 from bentobelt.errors import StartupError
+from bentobelt.kernels.cpu.cache import checked_folder
 from bentobelt.machine import cache_folder
 
 
@@ -65,7 +66,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
-def entry(function: Callable[..., Any]) -> Any:
+def entry(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that Python calls, and cache it with everything that it calls.
 
     Numba notices edits only in the function's own file, so the folder is named after all the sources.
@@ -73,10 +74,12 @@ def entry(function: Callable[..., Any]) -> Any:
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     folder = cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(sources).hexdigest()[:16]}"
     config: Any = numba.config
-    before, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+    before = config.CACHE_DIR
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(**_OPTIONS)(function)
+        with checked_folder(folder):
+            config.CACHE_DIR = str(folder)
+            return numba.njit(signature, cache=True, **_OPTIONS)(function)
+    except OSError:  # the folder cannot be written to, or the disk is full
+        return numba.njit(signature, **_OPTIONS)(function)
     finally:
         config.CACHE_DIR = before

@@ -5,6 +5,7 @@ finishes the last one opens the next. No thread is ever waited for unless it hol
 the event loop has taken costs its share and no more. Between programs, helpers sleep on a pipe.
 """
 
+import functools
 import os
 import threading
 import weakref
@@ -22,7 +23,8 @@ from bentobelt.kernels.cpu.program import op_at, step_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, pause, view
 
 # Byte offsets into the shared board. What is written often has a cache line of its own.
-CLAIMED, FINISHED, OPEN, FIRST, OPERATION, RUNNING, THREADS, PIPE, BYTES = 0, 128, 256, 264, 272, 280, 288, 296, 384
+CLAIMED, FINISHED, OPEN, FIRST, OPERATION, RUNNING, THREADS, PIPE = 0, 128, 256, 264, 272, 280, 288, 296
+DISMISSED, BYTES = 312, 384
 OP_BYTES = program.OP.itemsize
 SPINS = 2000  # about 50 µs, after which a thread that has nothing to do offers its core
 
@@ -74,9 +76,8 @@ def _open(board: int, address: int) -> None:
     atomic_add(board + RUNNING, -1)
 
 
-@entry
 def _work(board: int, thread: int, ops: int) -> None:
-    """Thread 0 starts the program at `ops`, and returns when it ends. The others return when their pipe closes."""
+    """Thread 0 starts the program at `ops`, and returns when it ends. The others return when dismissed."""
     threads, pipe, idle = _words(board + THREADS)[0], _words(board + PIPE + 8 * (thread == 0))[0], 0
     if thread == 0 and ops:
         atomic_add(board + RUNNING, 1)
@@ -93,8 +94,9 @@ def _work(board: int, thread: int, ops: int) -> None:
                     _open(board, address + OP_BYTES)
                 idle = 0
         elif not atomic_load(board + RUNNING):
-            if thread == 0 or _read(pipe, board + BYTES, 1) == 0:
+            if thread == 0 or atomic_load(board + DISMISSED):
                 return
+            _read(pipe, board + BYTES, 1)
             idle = 0
         elif idle < SPINS:
             idle += 1
@@ -103,11 +105,20 @@ def _work(board: int, thread: int, ops: int) -> None:
             _usleep(20)
 
 
+@functools.cache
+def compiled_work() -> Any:
+    return entry(_work, types.void(types.int64, types.int64, types.int64))
+
+
 def _help(board: NDArray[np.int64], thread: int) -> None:
-    _work(board.ctypes.data, thread, 0)
+    compiled_work()(board.ctypes.data, thread, 0)
 
 
-def _dismiss(helpers: list[threading.Thread], reading: int, writing: int) -> None:
+def _dismiss(board: NDArray[np.int64], helpers: list[threading.Thread], reading: int, writing: int) -> None:
+    """Closing the pipe would wake nobody while a forked child has a copy of it."""
+    board[DISMISSED // 8] = 1
+    with suppress(BlockingIOError):  # it is full, which wakes them just as well
+        os.write(writing, bytes(len(helpers)))
     os.close(writing)
     with suppress(RuntimeError):
         for helper in helpers:
@@ -125,15 +136,15 @@ class Team:
         self._board = np.zeros(BYTES // 8 + threads, np.int64)
         self._board[[THREADS // 8, PIPE // 8, PIPE // 8 + 1]] = threads, reading, writing
         self._address = self._board.ctypes.data
-        _work(self._address, 0, 0)  # compile here, not in a helper
+        self._work = compiled_work()
         helpers = [
             threading.Thread(target=_help, args=(self._board, thread), name="bentobelt-kernels", daemon=True)
             for thread in range(1, threads)
         ]
         for helper in helpers:
             helper.start()
-        weakref.finalize(self, _dismiss, helpers, reading, writing).atexit = False
+        weakref.finalize(self, _dismiss, self._board, helpers, reading, writing).atexit = False
 
     def run(self, ops: NDArray[np.void]) -> None:
         """Run operations up to the first END."""
-        _work(self._address, 0, ops.ctypes.data)
+        self._work(self._address, 0, ops.ctypes.data)

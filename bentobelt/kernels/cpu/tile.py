@@ -74,7 +74,7 @@ class Emitter:
                     # An empty asm holds this order. LLVM would load every row first, and run out of registers.
                     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         if kind == SCALED:  # its panel is in one piece
-            steps = self._load(kind, self._at(piece(I64(0)), I8, b.mul(depth, I64(step))))
+            steps = self._load(kind, self._at(w, I8, b.mul(depth, I64(step))))
         for row in range(rows):
             totals = [b.load(total) for total in sums[row]]
             if kind == SCALED:

@@ -1,0 +1,81 @@
+"""A model's generation_config.json: what we follow, and a warning for what we do not."""
+
+import logging
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bentobelt.errors import StartupError
+from bentobelt.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+FILE = "generation_config.json"
+# These would not change an answer. `max_length` counts the prompt, and is mostly a leftover from training.
+HINTS = {
+    "_from_model_config",
+    "bos_token_id",
+    "cache_config",
+    "cache_implementation",
+    "compile_config",
+    "disable_compile",
+    "low_memory",
+    "max_length",
+    "output_attentions",
+    "output_hidden_states",
+    "output_logits",
+    "output_scores",
+    "pad_token_id",
+    "return_dict_in_generate",
+    "transformers_version",
+    "trust_remote_code",
+    "use_cache",
+}
+# Keys that do nothing at 1. All others do nothing at 0, or when empty.
+NEUTRAL_AT_ONE = {
+    "encoder_repetition_penalty",
+    "guidance_scale",
+    "length_penalty",
+    "num_beam_groups",
+    "num_beams",
+    "num_return_sequences",
+    "typical_p",
+}
+
+
+class Defaults(BaseModel):
+    do_sample: bool = True
+    temperature: float = Field(1, ge=0)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = 0
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, gt=0)
+    max_new_tokens: int = Field(0, ge=0)
+    eos_token_id: int | list[int] = []
+    suppress_tokens: list[int] = []
+
+
+def read_defaults(checkpoint: Checkpoint) -> Defaults:
+    stored = checkpoint.read_json(FILE) or {}
+    if not isinstance(stored, dict):
+        raise StartupError(f"{FILE} of {checkpoint.location!r} is not a JSON object")
+    stored = {key: value for key, value in stored.items() if value is not None}
+    try:
+        defaults = Defaults.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(f"{FILE} of {checkpoint.location!r}: {problem['loc'][0]}: {problem['msg']}") from None
+    if ignored := sorted(key for key, value in stored.items() if _is_ignored(key, value)):
+        logger.warning(
+            "%s of %s has keys that are not applied, so answers may differ from transformers': %a",
+            FILE,
+            checkpoint.location,
+            ", ".join(ignored),
+        )
+    return defaults if defaults.do_sample else defaults.model_copy(update={"temperature": 0})
+
+
+def _is_ignored(key: str, value: Any) -> bool:
+    if key in Defaults.model_fields or key in HINTS:
+        return False
+    return bool(value != 1 if key in NEUTRAL_AT_ONE else value or key.endswith("_token_id"))

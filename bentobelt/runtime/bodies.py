@@ -1,0 +1,112 @@
+"""Reading request bodies, within a limit for each and one for all together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from bentobelt.errors import InvalidRequest, Overloaded, TimedOut, TooLarge
+from bentobelt.settings import Settings
+
+MAX_NESTING = 64
+MAX_CONTAINERS, MAX_VALUES = 2**17, 2**20  # for each 16 MiB that a body may have
+BODIES_IN_BUDGET = 8  # of the largest size
+FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
+UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream")
+JSON_ROUTES = ("/v1/", "/tokenize", "/detokenize")  # read as JSON whatever the body claims to be
+
+
+class Budget:
+    """The bytes of all the bodies whose requests are in progress. It is used from one event loop."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._total = BODIES_IN_BUDGET * max_body_bytes
+        self._held: dict[object, int] = {}
+        self._used = 0
+
+    @contextmanager
+    def account(self) -> Iterator[object]:
+        """What is charged to it is free again at the end."""
+        account = object()
+        try:
+            yield account
+        finally:
+            self._used -= self._held.pop(account, 0)
+
+    def charge(self, account: object, received: int, expected: int) -> None:
+        """Only what has arrived counts, so a caller cannot hold room by announcing a body that it never sends."""
+        if expected <= FREE_BYTES:
+            return
+        others = self._used - self._held.pop(account, 0)
+        self._used = others
+        is_large = expected > self._max_body_bytes // 16
+        room = self._total - self._max_body_bytes if is_large else self._total  # large ones leave some for the rest
+        if others + expected > room:
+            raise Overloaded(
+                f"the bodies of the requests in progress are at their limit of {self._total} bytes "
+                f"({BODIES_IN_BUDGET} times max_body_bytes)"
+            )
+        self._held[account] = received
+        self._used += received
+
+
+class BodyReader:
+    def __init__(self, settings: Settings) -> None:
+        self.budget = Budget(settings.max_body_bytes)
+        self._limit = settings.max_body_bytes
+        self._timeout = settings.timeout_s
+
+    async def read(self, path: str, headers: Headers, receive: Receive, account: object) -> bytes:
+        """Raises ClientDisconnect if the caller leaves first."""
+        declared = headers.get("content-length", "")
+        with anyio.move_on_after(self._timeout) as deadline:
+            body = await self._receive(receive, int(declared) if declared.isdigit() else 0, account)
+        if deadline.cancelled_caught:
+            raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
+        if not headers.get("content-type", "").startswith(UPLOADS) or path.startswith(JSON_ROUTES):
+            scale = -(-self._limit // 2**24)
+            if len(body) > 2**16:
+                await anyio.to_thread.run_sync(check_shape, body, scale)
+            elif body.count(b"[") + body.count(b"{") > MAX_NESTING:
+                check_shape(body, scale)
+        return body
+
+    async def _receive(self, receive: Receive, declared: int, account: object) -> bytes:
+        body = bytearray()
+        more = True
+        try:
+            while True:
+                expected = max(declared, len(body))
+                if expected > self._limit:
+                    raise TooLarge(f"the request's body is over the limit of {self._limit} bytes (max_body_bytes)")
+                self.budget.charge(account, len(body), expected)
+                if not more:
+                    return bytes(body)
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+        finally:
+            body.clear()  # an error's traceback would keep it
+
+
+def check_shape(body: bytes, scale: int) -> None:
+    """Parsing holds the GIL, and so every stream, for a time that grows with the count of values, not of bytes."""
+    others = bytes(set(range(256)) - set(b'"[]{},'))
+    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    opening, closing = ((marks == left) | (marks == right) for left, right in (b"[{", b"]}"))
+    for name, count, limit in (
+        ("arrays and objects", np.count_nonzero(opening), MAX_CONTAINERS * scale),
+        ("values", np.count_nonzero(marks == ord(",")) + 1, MAX_VALUES * scale),
+    ):
+        if count > limit:
+            raise InvalidRequest(f"the request's JSON has more {name} than the limit of {limit}")
+    if np.cumsum(opening.astype(np.int8) - closing, dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise InvalidRequest(f"the request's JSON is nested deeper than the limit of {MAX_NESTING}")

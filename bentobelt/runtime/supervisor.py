@@ -1,0 +1,55 @@
+"""A worker and the `bentoml serve` that started it: neither goes on without the other."""
+
+import atexit
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+VARIABLE = "_BENTOBELT_SUPERVISOR"
+POLL_SECONDS = 0.25
+
+
+def supervise() -> None:
+    """In `bentoml serve` itself, which would otherwise restart a worker that cannot load, for ever."""
+
+    def stop(*_: object) -> None:
+        atexit.register(os._exit, 1)
+        signal.raise_signal(signal.SIGTERM)
+
+    with suppress(ValueError):  # not the main thread
+        signal.signal(signal.SIGUSR2, stop)
+        os.environ[VARIABLE] = str(os.getpid())
+
+
+def is_parent() -> bool:
+    return os.environ.get(VARIABLE) == str(os.getppid())
+
+
+def give_up() -> None:
+    """From a worker that cannot load."""
+    if is_parent():
+        os.kill(os.getppid(), signal.SIGUSR2)
+
+
+def follow() -> None:
+    """From a worker: stop as on SIGTERM once the supervisor is gone, since a killed one cannot say so."""
+
+    def watch() -> None:
+        while is_parent():
+            time.sleep(POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if is_parent() or _was_killed():
+        threading.Thread(target=watch, name="bentobelt-supervisor", daemon=True).start()
+
+
+def _was_killed() -> bool:
+    """While this worker was still importing."""
+    try:
+        return VARIABLE in os.environ and psutil.Process(int(os.environ[VARIABLE])).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
