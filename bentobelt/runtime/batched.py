@@ -78,6 +78,7 @@ class BatchedLane:
 
     async def _run(self, seat: DeviceThread, arrived: asyncio.Event) -> None:
         while True:
+            await asyncio.sleep(0)  # two turns, as a step takes, so that one batch runs between two steps
             await seat.turn()
             arrived.clear()
             batch = self._queue.take(seat.pacing.batch_seconds(arrived))
