@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bentobelt.kernels.batch import Batch, Span
 from bentobelt.kernels.cpu import program, tile
-from bentobelt.kernels.cpu.dense import BAND
+from bentobelt.kernels.cpu.dense import BAND, row_step
 from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, WIDTH
 from bentobelt.kernels.cpu.team import Team
 from bentobelt.kernels.interface import Attention, Capacity, Forward
@@ -51,6 +51,15 @@ def _pages(size: int, huge: bool = False) -> torch.Tensor:
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _scaled(weight: torch.Tensor) -> torch.Tensor:
+    """Each row as int16, and its float32 step as two more, as `dense.scale` writes activations."""
+    weight = weight.detach().to(torch.float32, copy=True)
+    length = weight.norm(dim=1, keepdim=True).numpy()
+    largest = weight.abs().amax(1, keepdim=True).numpy()
+    steps = torch.from_numpy(row_step(length, largest))
+    return torch.cat([weight.div_(steps).round_().to(torch.int16), steps.view(torch.int16)], 1)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -109,7 +118,7 @@ class CpuKernels:
             if outputs % WIDTH or inputs % pack:
                 weight = torch.nn.functional.pad(weight, (0, -inputs % pack, 0, -outputs % WIDTH))
             for rows, target in zip(weight.split(SLICE), panels[:, side].split(SLICE // WIDTH), strict=True):
-                rows = self._scaled(rows) if self._kind == tile.SCALED else rows
+                rows = _scaled(rows) if self._kind == tile.SCALED else rows
                 target.copy_(rows.view(len(target), WIDTH, -1, pack).transpose(1, 2))
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float().view(len(sides), -1), (0, -outputs % WIDTH))
@@ -170,19 +179,6 @@ class CpuKernels:
             return torch.from_numpy(table[: len(batch.wanted), : logits.width])
 
         return run
-
-    def _scaled(self, weight: torch.Tensor) -> torch.Tensor:
-        """Each row as int16, and its float32 step as two more, by the kernel that scales activations."""
-        source = weight.float().contiguous()
-        count, width = source.shape
-        scaled = torch.empty(count, width + 2, dtype=torch.int16)
-        rows = np.array([count], np.int64)
-        ops = np.zeros(2, program.OP)
-        ops[["code", "kind", "rows", "width"]][0] = program.NARROW, tile.SCALED, rows.ctypes.data, width
-        ops[["x", "x_stride"]][0] = source.data_ptr(), 4 * width
-        ops[["out", "out_stride"]][0] = scaled.data_ptr(), 2 * (width + 2)
-        self._team.run(ops)
-        return scaled
 
     def _check(self, batch: Batch) -> None:
         """The kernels check no bounds."""

@@ -39,6 +39,14 @@ def gather(op: Any, first: int, last: int) -> None:
             out[i] = x[i]
 
 
+def row_step(length: Any, largest: Any) -> Any:
+    """The step for a row with this Euclidean length and largest entry. For weights it takes arrays of them."""
+    return np.maximum(np.maximum(length / f32(LONGEST), largest / f32(LARGEST)), f32(LEAST_STEP))
+
+
+_row_step = kernel(row_step)
+
+
 @kernel
 def scale(x: Any, count: int, address: int) -> None:
     """Write x as int16 multiples of a step, and then the step, which is NaN or infinite if any of x is.
@@ -50,7 +58,7 @@ def scale(x: Any, count: int, address: int) -> None:
     for i in range(count):
         squares += x[i] * x[i]
         top = max(top, rank(abs(x[i])))  # `peak` would take another pass, and a copy without signs
-    step = max(np.sqrt(squares) / f32(LONGEST), unrank(top) / f32(LARGEST), f32(LEAST_STEP)) + f32(0) * squares
+    step = _row_step(np.sqrt(squares), unrank(top)) + f32(0) * squares
     out, steps = shorts(address), f32(1) / step
     for i in range(count):
         out[i] = np.int32(np.rint(x[i] * steps))
