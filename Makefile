@@ -3,13 +3,16 @@ BIN = .venv/bin
 # The test install leaves each module to be compiled when first imported, so the result must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint gpu-check
+.PHONY: serve test test-quick lint gpu-check
 
 serve: .venv/.installed
 	$(BIN)/bentoml serve service:Service $(ARGS)
 
 test: .venv/.installed-test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-quick: .venv/.installed-test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .

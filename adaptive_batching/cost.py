@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 import numpy as np
 
+SHARED_GAP = 0.5  # of the gap between a stream's tokens: what batches get, and steps give up, on a shared device
 SHAPES = 96  # kinds of work remembered
 REFIT_EVERY = 8
 

@@ -10,8 +10,8 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from adaptive_batching.step import Limits
-from bentobelt.decoding.sampling import Sampling
+from adaptive_batching.tokens.step import Limits
+from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request
 from bentobelt.models.loading import LoadOptions, load
@@ -36,7 +36,7 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
 
     def ours(prompts: torch.Tensor, count: int) -> None:
         for prompt in prompts.tolist():
-            engine.add(Request(prompt, count, Sampling(**SAMPLING)))
+            engine.add(Request(prompt, count, SamplingParams(**SAMPLING)))
         while engine.rest() < math.inf:
             if error := next((output.error for output in engine.step().outputs if output.error), None):
                 raise error

@@ -31,7 +31,8 @@ def ours(model: str, dtype: str, texts: list[list[int]]) -> torch.Tensor:
 def main(model: str = servers.SMOLLM) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     prose, code, page = (
-        (servers.ROOT / name).read_text() for name in ("LICENSE", "adaptive_batching/blocks.py", "docs/scheduling.md")
+        (servers.ROOT / name).read_text()
+        for name in ("LICENSE", "adaptive_batching/tokens/blocks.py", "docs/scheduling.md")
     )
     turn = tokenizer.apply_chat_template([{"role": "user", "content": page}], tokenize=False)
     texts = [tokenizer.encode(text)[:TOKENS] for text in (" ".join(prose.split()), code, turn)]

@@ -5,10 +5,10 @@ import random
 import statistics
 import time
 
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.scheduler import Scheduler
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Limits
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Limits
 from benchmarks import ceiling
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from adaptive_batching import Batching as Batching
     from bentobelt.api.app import openai_app as openai_app
+    from bentobelt.checkpoints.model import Model as Model
     from bentobelt.errors import BentobeltError as BentobeltError
     from bentobelt.errors import InvalidRequest as InvalidRequest
     from bentobelt.errors import Overloaded as Overloaded
@@ -14,14 +15,13 @@ if TYPE_CHECKING:
     from bentobelt.generation.catalog import configured_models as configured_models
     from bentobelt.generation.llm import LLM as LLM
     from bentobelt.generation.runnable import LanguageModel as LanguageModel
-    from bentobelt.models.files import Model as Model
     from bentobelt.runtime.callbacks import stream_callbacks as stream_callbacks
     from bentobelt.runtime.pipelines import fan_out as fan_out
-    from bentobelt.runtime.ray_serve import ray_app as ray_app
     from bentobelt.runtime.runnable import Runnable as Runnable
     from bentobelt.runtime.runnable import method as method
     from bentobelt.runtime.runner import Runner as Runner
-    from bentobelt.runtime.service import service as service
+    from bentobelt.serving.ray_serve import ray_app as ray_app
+    from bentobelt.serving.service import service as service
     from bentobelt.settings import Settings as Settings
 
 _HOMES = {
@@ -33,13 +33,13 @@ _HOMES = {
     "configured_models": "bentobelt.generation.catalog",
     "LLM": "bentobelt.generation.llm",
     "LanguageModel": "bentobelt.generation.runnable",
-    "Model": "bentobelt.models.files",
+    "Model": "bentobelt.checkpoints.model",
     "stream_callbacks": "bentobelt.runtime.callbacks",
     "fan_out": "bentobelt.runtime.pipelines",
-    "ray_app": "bentobelt.runtime.ray_serve",
+    "ray_app": "bentobelt.serving.ray_serve",
     **dict.fromkeys(("Runnable", "method"), "bentobelt.runtime.runnable"),
     "Runner": "bentobelt.runtime.runner",
-    "service": "bentobelt.runtime.service",
+    "service": "bentobelt.serving.service",
     "Settings": "bentobelt.settings",
 }
 __all__ = list(_HOMES)

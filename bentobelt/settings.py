@@ -23,6 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from bentobelt.errors import StartupError
+from bentobelt.task import Task
 from bentobelt.textfiles import is_text, open_text
 
 PREFIX = "BENTOBELT_"
@@ -30,7 +31,6 @@ DEFAULT_FILE = "bentobelt.yaml"
 BLANKS = ("", "null", "~")  # in YAML that is read as text
 NOT_SETTINGS = ("config", "cpu_variant")  # variables that are read elsewhere
 
-Task = Literal["generation", "embedding", "reranking", "classification", "seq2seq"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32", "int16"]
 Revision = Annotated[str, Field(pattern=r"^\w[\w./+-]*$")]
 Slots = Annotated[int, Field(ge=1, le=4096)]

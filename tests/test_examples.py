@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from benchmarks import servers
-from tests.runtime.test_service import EVENTS, events
+from tests.serving.test_service import EVENTS, events
 
 
 def blocks(page):

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from adaptive_batching.step import Limits
+from adaptive_batching.tokens.step import Limits
 from bentobelt.engine.loop import Engine
 from bentobelt.kernels.batch import Span
 from bentobelt.models.loading import LoadOptions, load
@@ -91,7 +91,7 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
                 spans.append(Span(index, tokens, start, blocks, len(tokens)))
         if not spans:
             return [torch.cat(row) for row in rows]
-        for span, logits in zip(spans, decoder.forward(spans).split([span.wanted for span in spans]), strict=True):
+        for span, logits in zip(spans, decoder.forward(spans).split([span.logit_rows for span in spans]), strict=True):
             rows[span.sequence].append(logits.to("cpu", copy=True))
 
 

@@ -17,9 +17,9 @@ from bentobelt.api.language import LanguageRoutes
 from bentobelt.errors import UnknownModel
 from bentobelt.generation.options import parse
 from bentobelt.generation.runnable import LanguageModel
-from bentobelt.runtime.replies import error_response, json_response
 from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
+from bentobelt.serving.replies import error_response, json_response
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def within_reply_limit(requests: list[Request], echo: bool, stream: bool) -> lis
 
     A stream's output is not counted, since it is never held whole.
     """
-    alternatives = requests[0].logprobs
+    alternatives = requests[0].top_logprobs
     room = MAX_REPLY_ENTRIES // (1 + (alternatives or 0))
     if echo:
         room -= sum(len(request.prompt) for request in requests)
@@ -74,7 +74,7 @@ class TextChoices:
         self.requests = within_reply_limit(requests, body.echo, body.stream)
         self.collectors = [Collector(request, keep_scores=False) for request in self.requests]
         self._prompts = [prompt if isinstance(prompt, str) else prompter.decode(prompt) for prompt in prompts]
-        self._prompt_offsets = [prompter.offsets(prompt) for prompt in prompts if requests[0].score_prompt]
+        self._prompt_offsets = [prompter.offsets(prompt) for prompt in prompts if requests[0].wants_prompt_logprobs]
         self._shown = [
             ShownTokens(request, len(self._prompts[index // body.n]), keep_end_token=body.echo)
             for index, request in enumerate(self.requests)
@@ -97,9 +97,9 @@ class TextChoices:
 
     def _add(self, index: int, output: Output) -> tuple[str, list[Scored]]:
         scored = []
-        if output.request.score_prompt and not self.collectors[index].outputs:
+        if output.request.wants_prompt_logprobs and not self.collectors[index].outputs:
             offsets = self._prompt_offsets[index // self._body.n]
-            scored = list(map(Scored, output.request.prompt, [None, *output.prompt_scores], offsets))
+            scored = list(map(Scored, output.request.prompt, [None, *output.prompt_logprobs], offsets))
         text, _ = self.collectors[index].add(output)
         return text, scored + self._shown[index].add(output)
 

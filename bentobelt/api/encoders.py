@@ -12,10 +12,10 @@ from starlette.responses import Response
 
 from bentobelt.api.bodies import EmbeddingBody, RerankBody
 from bentobelt.errors import BentobeltError, InvalidRequest
-from bentobelt.runtime.replies import json_response, listing
 from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
-from bentobelt.runtime.values import sendable
+from bentobelt.serving.replies import json_response, listing
+from bentobelt.serving.values import sendable
 
 
 def _split(rows: list[Any], name: str) -> tuple[list[Any], dict[str, int]]:

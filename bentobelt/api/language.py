@@ -13,8 +13,9 @@ from bentobelt.api.bodies import ChatBody, CompletionBody, DetokenizeBody, Token
 from bentobelt.api.choices import ChatChoices, Json, TextChoices, usage
 from bentobelt.engine.messages import Output
 from bentobelt.generation.options import ChatOptions, parse
-from bentobelt.runtime import replies
+from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runner import Runner
+from bentobelt.serving import replies
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
@@ -79,7 +80,7 @@ class LanguageRoutes:
         return self._known_prompter
 
     async def _reply(self, body: Any, kind: Callable[..., TextChoices | ChatChoices]) -> Response:
-        choices = await run_sync(kind, body, await self._prompter(), self._runner.name, replies.key_name.get())
+        choices = await run_sync(kind, body, await self._prompter(), self._runner.name, key_name.get())
         if body.stream:
             return EventStream(self._events(choices, body))
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
@@ -91,7 +92,7 @@ class LanguageRoutes:
             listed = map(choices.whole, range(len(choices.requests)))
             return replies.listing(choices.envelope | {"usage": usage(choices.collectors, body.n)}, "choices", listed)
 
-        return whole() if choices.requests[0].logprobs is None else await run_sync(whole)
+        return whole() if choices.requests[0].top_logprobs is None else await run_sync(whole)
 
     async def _events(
         self, choices: TextChoices | ChatChoices, body: CompletionBody | ChatBody
@@ -105,7 +106,7 @@ class LanguageRoutes:
 
         async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
             async for news in outputs:
-                is_long = any(output.prompt_scores for _, output in news)
+                is_long = any(output.prompt_logprobs for _, output in news)
                 if events := await run_sync(encode, news) if is_long else encode(news):
                     yield events
         if with_usage:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from bentobelt.engine.messages import Output, Request
 
 if TYPE_CHECKING:
-    from bentobelt.decoding.sampling import Score
+    from bentobelt.decoding.sampling import Logprob
 
 Json = dict[str, Any]
 
 
 class Scored(NamedTuple):
     token: int
-    score: "Score | None"  # nothing comes before a prompt's first token, so it has none
+    score: "Logprob | None"  # nothing comes before a prompt's first token, so it has none
     offset: int  # where its text starts
 
 
@@ -33,7 +33,7 @@ class ShownTokens:
 
     def add(self, output: Output) -> list[Scored]:
         self._text_end += len(output.text)
-        for score, offset in zip(output.scores, output.offsets, strict=False):
+        for score, offset in zip(output.logprobs, output.offsets, strict=False):
             self._held.append(Scored(score.token, score, self._start + offset))
         held = self._held
         may_be_cut = output.finish == "stop" or (self._request.stop and not output.finish)
@@ -66,7 +66,7 @@ class Spelling:
                 content.append(self._entry(score.token, score.logprob) | {"top_logprobs": top})
         return {"content": content, "refusal": None}
 
-    def _alternatives(self, score: "Score") -> dict[str, float]:
+    def _alternatives(self, score: "Logprob") -> dict[str, float]:
         """Likeliest first, and with the token itself. Of two that are spelled alike, the likelier stays."""
         alternatives: dict[str, float] = {}
         for token, logprob in [*score.top, (score.token, score.logprob)]:

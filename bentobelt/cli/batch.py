@@ -103,11 +103,11 @@ async def _local(flags: dict[str, Any]) -> AsyncIterator[bulk.Send]:
     from bentobelt.api.app import endpoints
     from bentobelt.cli import project
     from bentobelt.generation.llm import OFFLINE
-    from bentobelt.runtime.crew import Crew
+    from bentobelt.runtime.group import RunnerGroup
 
     settings = project.export(flags | {"target_gap_ms": flags["target_gap_ms"] or OFFLINE["target_gap_ms"]})
-    crew = Crew(project.template_runners(), settings)
-    routes = {endpoint.path: endpoint for endpoint in endpoints(crew.runners)}
+    group = RunnerGroup(project.template_runners(), settings)
+    routes = {endpoint.path: endpoint for endpoint in endpoints(group.runners)}
 
     async def send(route: str, body: Json) -> tuple[int, str, Json]:
         encoded = json.dumps(body | ({"model": settings.name} if flags["model"] else {})).encode()
@@ -117,8 +117,8 @@ async def _local(flags: dict[str, Any]) -> AsyncIterator[bulk.Send]:
             raise BentobeltError("the model has stopped. Run the same command again to resume")
         return reply.status_code, "", json.loads(bytes(reply.body))
 
-    crew.start()
+    group.start()
     try:
         yield send
     finally:
-        crew.close()
+        group.close()

@@ -14,9 +14,9 @@ import yaml
 
 import adaptive_batching
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
+from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
-from bentobelt.models import files
 from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ def export(flags: dict[str, Any]) -> Settings:
     return Settings()
 
 
-def _entry(model: files.Model) -> dict[str, Any]:
-    checkpoint = files.checkpoint_of(model)
+def _entry(model: Model) -> dict[str, Any]:
+    checkpoint = checkpoint_of(model)
     pin = {"revision": checkpoint.revision} if checkpoint.revision else {}
     return {"model": checkpoint.location, "task": model.task, "name": model.name, **pin, **model.own_settings}
 
@@ -83,8 +83,8 @@ def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> 
     if not model:
         settings = Settings()
         model, revision = settings.model, revision or settings.revision
-    found = files.find(model, revision=revision)
-    checkpoint = files.checkpoint_of(found)
+    found = find(model, revision=revision)
+    checkpoint = checkpoint_of(found)
     is_folder = checkpoint.is_folder
     if carry and not is_folder:  # loading it fetches just the files that it needs
         export({"model": checkpoint.location, "revision": checkpoint.commit, "extra_models": []})
@@ -97,8 +97,8 @@ def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> 
         shutil.copy(TEMPLATE / name, folder)
     written = {"model": found.name}
     if carry or is_folder:  # a folder elsewhere would not be in the Bento
-        shutil.copytree(checkpoint.folder, folder / files.CARRIED / found.name, ignore=left_out)
+        shutil.copytree(checkpoint.folder, folder / CARRIED / found.name, ignore=left_out)
     elif checkpoint.revision:
         written["revision"] = checkpoint.revision
     (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))
-    (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{files.CARRIED}/\n")
+    (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{CARRIED}/\n")

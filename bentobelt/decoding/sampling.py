@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from bentobelt.kernels.interface import DRAW, Drawer
+from bentobelt.kernels.interface import DRAW, Sampler
 
 GREEDY_BELOW = 1e-5
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -30,7 +30,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class Logprob:
     """A token's log probability, and the likeliest tokens with theirs, before any sampling setting is applied."""
 
     token: int
@@ -38,10 +38,10 @@ class Score:
     top: list[tuple[int, float]]
 
 
-class Sampler:
+class SamplingState:
     """One sequence's state. Its random number depends on its seed and its position, and on nothing else."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, settings: SamplingParams, prompt: Sequence[int]) -> None:
         self.settings = settings
         self.banned: Collection[int] = ()
         self.seen = np.unique(prompt if settings.repetition_penalty != 1 else [])
@@ -70,7 +70,11 @@ class Sampler:
 
 
 def sample(
-    drawer: Drawer, logits: torch.Tensor, samplers: Sequence[Sampler], masked: Sequence[int], masks: NDArray[np.int32]
+    sampler: Sampler,
+    logits: torch.Tensor,
+    samplers: Sequence[SamplingState],
+    masked: Sequence[int],
+    masks: NDArray[np.int32],
 ) -> list[int]:
     """A token for each row, or NO_TOKEN. Row `masked[i]` is held to `masks[i]`. Penalties overwrite the logits."""
     if any(counts := [len(each.seen) for each in samplers]):
@@ -84,12 +88,12 @@ def sample(
         places, shifts = _sparse(shifted, logits.device)
         logits[places] += shifts
     mask_of = {row: index for index, row in enumerate(masked)}
-    return drawer.draw(
+    return sampler.sample(
         logits, np.array([each.draw(mask_of.get(row, -1)) for row, each in enumerate(samplers)], DRAW), masks
     )
 
 
-def score(logprobs: torch.Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[Score]:
+def score(logprobs: torch.Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[Logprob]:
     """Row i's score for `tokens[i]`, with its `counts[i]` likeliest tokens."""
     own = (
         logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
@@ -102,7 +106,7 @@ def score(logprobs: torch.Tensor, tokens: Sequence[int], counts: Sequence[int]) 
         values, indices = (logprobs if len(rows) == len(tokens) else logprobs[rows]).topk(min(count, logprobs.shape[1]))
         for row, best, worth in zip(rows, indices.tolist(), values.clamp(min=LOWEST_LOGPROB).tolist(), strict=True):
             tops[row] = list(zip(best, worth, strict=True))
-    return [Score(*fields) for fields in zip(tokens, own, tops, strict=True)]
+    return [Logprob(*fields) for fields in zip(tokens, own, tops, strict=True)]
 
 
 def _sparse(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from adaptive_batching.blocks import BlockPool
 from adaptive_batching.calls import is_out_of_memory
 from adaptive_batching.cost import CostModel
-from adaptive_batching.scheduler import Scheduler, Totals
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Chunk, Limits
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.scheduler import Scheduler, Totals
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Chunk, Limits
 from bentobelt.decoding import sampling
 from bentobelt.engine.messages import Output, Request
-from bentobelt.engine.transcript import Transcript
+from bentobelt.engine.request_state import RequestState
 from bentobelt.errors import BentobeltError, Overloaded, brief
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import NO_TOKEN
@@ -50,8 +50,8 @@ class Engine:
             limits, BlockPool(model.capacity.cache_tokens // size, size, model.decoder.shares_blocks)
         )
         self._model, self._tokenizer, self._clock = model, tokenizer, clock
-        self._by_sequence: dict[Sequence, Transcript] = {}
-        self._by_request: dict[Request, Transcript] = {}
+        self._by_sequence: dict[Sequence, RequestState] = {}
+        self._by_request: dict[Request, RequestState] = {}
         self._report = Report()
         self._last_step_ended = clock()
 
@@ -59,7 +59,7 @@ class Engine:
         """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
         for number, length in enumerate((2, 2, 16, 48)):
             prompt = [0] * max(1, min(length, self._model.capacity.context - 2))
-            self.add(Request(prompt, 2, sampling.Sampling(top_k=2), salt=bytes([0, number])))
+            self.add(Request(prompt, 2, sampling.SamplingParams(top_k=2), salt=bytes([0, number])))
             self.scheduler.waiting.release(math.inf)
             while self._by_request:
                 if error := next((output.error for output in self.step().outputs if output.error), None):
@@ -70,7 +70,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Its outputs, a refusal included, come from `step`."""
-        transcript = Transcript(request, self._tokenizer, self._clock())
+        transcript = RequestState(request, self._tokenizer, self._clock())
         refused = self.scheduler.add(transcript.sequence, transcript.arrived)
         self._by_sequence[transcript.sequence] = self._by_request[request] = transcript
         if refused:
@@ -78,7 +78,7 @@ class Engine:
             self._fail(
                 self._by_sequence[refused], Overloaded(f"the queue is full: {limit} requests are waiting (max_waiting)")
             )
-        if refused is not transcript.sequence and not request.score_prompt:
+        if refused is not transcript.sequence and not request.wants_prompt_logprobs:
             self._extend(transcript, [])
 
     def cancel(self, request: Request) -> None:
@@ -132,7 +132,7 @@ class Engine:
         else:
             self._fail(self._by_sequence[chunks[0].sequence], error)
 
-    def _compute(self, chunks: list[Chunk]) -> dict[Transcript, tuple[int, sampling.Score | None]]:
+    def _compute(self, chunks: list[Chunk]) -> dict[RequestState, tuple[int, sampling.Logprob | None]]:
         """Run the model and draw tokens. Nothing that this changes is harmed by doing it again."""
         spans, drawing, rows = [], [], []
         row = 0
@@ -157,17 +157,19 @@ class Engine:
         return dict(zip(drawing, self._draw(drawing, logits), strict=True)) if drawing else {}
 
     def _score_prompts(self, chunks: list[Chunk], spans: list[Span], logits: torch.Tensor) -> None:
-        for chunk, rows in zip(chunks, logits.split_with_sizes([span.wanted for span in spans]), strict=True):
+        for chunk, rows in zip(chunks, logits.split_with_sizes([span.logit_rows for span in spans]), strict=True):
             if chunk.sequence.scoring and (following := chunk.sequence.tokens[chunk.start + 1 : chunk.stop + 1]):
                 transcript = self._by_sequence[chunk.sequence]
-                counts = [transcript.request.logprobs or 0] * len(following)
-                transcript.output.prompt_scores[chunk.start :] = sampling.score(
+                counts = [transcript.request.top_logprobs or 0] * len(following)
+                transcript.output.prompt_logprobs[chunk.start :] = sampling.score(
                     rows[: len(following)].log_softmax(1), following, counts
                 )
 
-    def _draw(self, transcripts: list[Transcript], logits: torch.Tensor) -> list[tuple[int, sampling.Score | None]]:
+    def _draw(self, transcripts: list[RequestState], logits: torch.Tensor) -> list[tuple[int, sampling.Logprob | None]]:
         counts = {
-            row: each.request.logprobs for row, each in enumerate(transcripts) if each.request.logprobs is not None
+            row: each.request.top_logprobs
+            for row, each in enumerate(transcripts)
+            if each.request.top_logprobs is not None
         }
         logprobs = logits[list(counts)].log_softmax(1) if counts else logits
         guides = {row: each.request.guide for row, each in enumerate(transcripts) if each.request.guide}
@@ -177,7 +179,7 @@ class Engine:
 
             masks = grammar.masks(list(guides.values()))
         tokens = sampling.sample(
-            self._model.drawer, logits, [each.sampler for each in transcripts], list(guides), masks
+            self._model.sampler, logits, [each.sampler for each in transcripts], list(guides), masks
         )
         scores = (
             sampling.score(logprobs, [max(0, tokens[row]) for row in counts], list(counts.values())) if counts else []
@@ -186,7 +188,7 @@ class Engine:
         return [(token, score_of.get(row)) for row, token in enumerate(tokens)]
 
     def _record(
-        self, chunks: list[Chunk], drawn: dict[Transcript, tuple[int, sampling.Score | None]], started: float
+        self, chunks: list[Chunk], drawn: dict[RequestState, tuple[int, sampling.Logprob | None]], started: float
     ) -> None:
         report, now = self._report, self._clock()
         report.sequences = len(chunks)
@@ -196,7 +198,7 @@ class Engine:
         self.scheduler.commit(chunks, now - started)
         for transcript, (token, score) in drawn.items():
             transcript.sequence.scoring = False
-            if token == NO_TOKEN or any(math.isnan(each.logprob) for each in transcript.output.prompt_scores):
+            if token == NO_TOKEN or any(math.isnan(each.logprob) for each in transcript.output.prompt_logprobs):
                 self._fail(
                     transcript,
                     BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out"),
@@ -205,11 +207,11 @@ class Engine:
             times = report.first_token_times if transcript.last_output is None else report.gaps
             times.append(now - (transcript.last_output or transcript.arrived))
             transcript.last_output = now
-            transcript.output.scores += [score] if score and transcript.request.max_tokens else []
+            transcript.output.logprobs += [score] if score and transcript.request.max_tokens else []
             if self._extend(transcript, [token]):
                 report.outputs.append(transcript.take_output())
 
-    def _extend(self, transcript: Transcript, drawn: list[int]) -> bool:
+    def _extend(self, transcript: RequestState, drawn: list[int]) -> bool:
         """Returns whether it goes on. If not, its last output is in the report."""
         try:
             transcript.extend(drawn)
@@ -222,11 +224,11 @@ class Engine:
         self._report.outputs.append(transcript.take_output())
         return False
 
-    def _fail(self, transcript: Transcript, error: Exception) -> None:
+    def _fail(self, transcript: RequestState, error: Exception) -> None:
         self._remove(transcript, failed=True)
         self._report.outputs.append(Output(transcript.request, error=error))
 
-    def _remove(self, transcript: Transcript, **how: bool) -> None:
+    def _remove(self, transcript: RequestState, **how: bool) -> None:
         del self._by_sequence[transcript.sequence], self._by_request[transcript.request]
         self.scheduler.remove(transcript.sequence, **how)
         self._model.decoder.forget(transcript.sequence.number)

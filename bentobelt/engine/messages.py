@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from bentobelt.decoding.grammar import Guide
-    from bentobelt.decoding.sampling import Sampling, Score
+    from bentobelt.decoding.sampling import Logprob, SamplingParams
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,15 +15,15 @@ class Request:
 
     prompt: Sequence[int]
     max_tokens: int
-    sampling: "Sampling"
+    sampling: "SamplingParams"
     open_ended: bool = False  # `max_tokens` is only what the context leaves
     min_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()
     stop: Sequence[str] = ()
     stop_specials: Mapping[int, str] = field(default_factory=dict)  # the special tokens that `stop` spells out
     banned_tokens: frozenset[int] = frozenset()
-    logprobs: int | None = None  # how many alternatives to score beside each token
-    score_prompt: bool = False
+    top_logprobs: int | None = None  # how many alternatives to score beside each token
+    wants_prompt_logprobs: bool = False
     guide: "Guide | None" = None
     continues_prompt: bool = True  # if not, a space that only marks the start of a word is dropped
     keep_special: bool = False
@@ -40,8 +40,8 @@ class Output:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the text, had no stop string cut it
-    scores: list["Score"] = field(default_factory=list)
-    prompt_scores: list["Score"] = field(default_factory=list)  # in the first output, from the second token on
+    logprobs: list["Logprob"] = field(default_factory=list)
+    prompt_logprobs: list["Logprob"] = field(default_factory=list)  # in the first output, from the second token on
     cached_tokens: int = 0
     finish: Literal["stop", "length"] | None = None
     error: Exception | None = None

@@ -1,7 +1,7 @@
 """The models that the settings name."""
 
+from bentobelt.checkpoints.model import Model, find
 from bentobelt.errors import StartupError
-from bentobelt.models.files import Model, find
 from bentobelt.settings import ExtraModel, Settings
 
 LANGUAGE_SETTINGS = ("dtype", "max_running", "kv_cache_tokens", "max_context")

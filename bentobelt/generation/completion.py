@@ -9,7 +9,7 @@ from bentobelt.engine.messages import Output, Request
 from bentobelt.generation.options import ChatOptions
 
 if TYPE_CHECKING:
-    from bentobelt.decoding.sampling import Score
+    from bentobelt.decoding.sampling import Logprob
 
 
 @dataclass
@@ -21,8 +21,8 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    logprobs: list["Score"] = field(default_factory=list)
-    prompt_logprobs: list["Score"] = field(default_factory=list)
+    logprobs: list["Logprob"] = field(default_factory=list)
+    prompt_logprobs: list["Logprob"] = field(default_factory=list)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     parsed: Any = None
     error: Exception | None = None
@@ -53,8 +53,8 @@ class Collector:
         whole.text += text
         whole.tokens += output.tokens
         if self._keep_scores:
-            whole.logprobs += output.scores
-            whole.prompt_logprobs += output.prompt_scores
+            whole.logprobs += output.logprobs
+            whole.prompt_logprobs += output.prompt_logprobs
         whole.cached_tokens = output.cached_tokens
         called = whole.tool_calls and self._reader and not self._reader.in_arguments  # a stop string can cut them
         whole.finish_reason = "tool_calls" if output.finish == "stop" and called else output.finish

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError
-from bentobelt.models.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

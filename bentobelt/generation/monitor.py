@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import prometheus_client
 
-from adaptive_batching.scheduler import Scheduler
-from adaptive_batching.waiting import Hold
-from bentobelt.runtime.metrics import LABELS, Meter
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.waiting import Hold
+from bentobelt.runtime.meters import LABELS, Meter
 
 if TYPE_CHECKING:
     from bentobelt.engine.loop import Report

@@ -8,15 +8,15 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.decoding import grammar, tools
-from bentobelt.decoding.sampling import Sampling
+from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.decoding.text import Detokenizer
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, StartupError, brief
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.options import ChatOptions, Options, TextOptions
 from bentobelt.generation.templates import ChatTemplate
-from bentobelt.models.checkpoint import Checkpoint
 from bentobelt.models.loading import LoadedModel
 from bentobelt.textfiles import is_text
 
@@ -103,7 +103,10 @@ class Prompter:
         length = options.max_tokens
         if length is None and default_length:
             length = max(1, min(max(default_length, options.min_tokens), self.context - len(tokens)))
-        scoring = {"logprobs": options.logprobs, "score_prompt": options.echo and options.logprobs is not None}
+        scoring = {
+            "top_logprobs": options.logprobs,
+            "wants_prompt_logprobs": options.echo and options.logprobs is not None,
+        }
         return self._requests(tokens, "prompt", options, length, _grammar(options), key, **scoring)
 
     def chat_requests(self, options: ChatOptions, key: str = "") -> list[Request]:
@@ -119,7 +122,7 @@ class Prompter:
             length,
             source,
             key,
-            logprobs=options.top_logprobs if options.logprobs else None,
+            top_logprobs=options.top_logprobs if options.logprobs else None,
             **extra,
         )
 
@@ -150,7 +153,7 @@ class Prompter:
             raise InvalidRequest(
                 "min_tokens and ignore_eos cannot go with a schema, a grammar or tools, which decide the end"
             )
-        if options.close_json and extra["logprobs"] is not None:
+        if options.close_json and extra["top_logprobs"] is not None:
             raise InvalidRequest(
                 "close_json cannot go with logprobs, since the model does not choose the ending", "close_json"
             )
@@ -164,7 +167,7 @@ class Prompter:
         request = Request(
             tokens,
             most,
-            Sampling(**chosen),
+            SamplingParams(**chosen),
             open_ended=length is None,
             min_tokens=options.min_tokens,
             end_tokens=frozenset() if options.ignore_eos else self._end_tokens,

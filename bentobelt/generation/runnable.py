@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
-from adaptive_batching.step import MIN_CHUNK, Limits
+from adaptive_batching.tokens.step import MIN_CHUNK, Limits
+from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.defaults import read_defaults
 from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import ChatOptions, TextOptions, parse
-from bentobelt.models import files
-from bentobelt.runtime.replies import key_name
+from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
 
 if TYPE_CHECKING:
@@ -30,16 +30,16 @@ class LanguageModel(Runnable):
     A subclass adds self-scheduled methods that call `stream_text`.
     """
 
-    def __init__(self, model: files.Model | str | None = None) -> None:
+    def __init__(self, model: Model | str | None = None) -> None:
         from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
         from bentobelt.generation.prompter import Prompter, load_tokenizer
         from bentobelt.models.loading import LoadOptions, load, read_config
 
         settings = self.settings
-        if not isinstance(model, files.Model):
+        if not isinstance(model, Model):
             name = model or settings.model
-            model = files.find(name, "generation", revision=settings.revision if name == settings.model else None)
-        checkpoint = files.checkpoint_of(model)
+            model = find(name, "generation", revision=settings.revision if name == settings.model else None)
+        checkpoint = checkpoint_of(model)
         default_step_tokens = 512 if self.device.type == "cpu" else 8192
         step_tokens = max(settings.step_tokens or default_step_tokens, settings.max_running + MIN_CHUNK)
         options = LoadOptions(

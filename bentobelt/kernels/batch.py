@@ -15,7 +15,7 @@ class Span:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
-    wanted: int  # logits are computed for this many of the span's last tokens
+    logit_rows: int  # logits are computed for this many of the span's last tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Batch:
             tokens += span.tokens
             positions += places
             slots += [span.blocks[place // block_size] * block_size + place % block_size for place in places]
-            wanted += range(row + count - span.wanted, row + count)
+            wanted += range(row + count - span.logit_rows, row + count)
             for at in range(0, count, run_length):
                 runs.append((row + at, min(run_length, count - at), span.start + at, len(tables)))
             tables += span.blocks

@@ -82,8 +82,8 @@ class Kernels(Protocol):
         """A function from spans to float32 logits [wanted rows, vocabulary], which are valid until its next call."""
 
 
-class Drawer(Protocol):
-    def draw(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+class Sampler(Protocol):
+    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
         """One token a row: mask, temperature, top_k, top_p, min_p, then the inverse CDF in token order.
 
         Tokens that tie at a cut-off are all kept. At temperature 0 the first best token wins.

@@ -29,7 +29,7 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionOptions:
     """How queries meet keys."""
 
     scale: float
@@ -96,7 +96,7 @@ class TorchKernels:
     def attend(self, qkv: Tensor, layer: tuple[Attention, Cache]) -> Tensor:
         attention, cache = layer
         queries = self.rotate_and_store(qkv, attention, cache)
-        return self.paged_attention(queries, cache, Scoring(attention.dim**-0.5, attention.window)).flatten(1)
+        return self.paged_attention(queries, cache, AttentionOptions(attention.dim**-0.5, attention.window)).flatten(1)
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Cache) -> Tensor:
         """Returns the queries, [rows, heads, dim]."""
@@ -117,7 +117,7 @@ class TorchKernels:
         cache.keys[self.indices.slots] = keys.to(self.dtype)
         cache.values[self.indices.slots] = values.to(self.dtype)
 
-    def paged_attention(self, queries: Tensor, cache: Cache, scoring: Scoring) -> Tensor:
+    def paged_attention(self, queries: Tensor, cache: Cache, scoring: AttentionOptions) -> Tensor:
         """[rows, heads, dim] against the cache, to [rows, heads, the values' dim]."""
         out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
         for rows, position, slots in self._runs or self._find_runs():
@@ -168,10 +168,10 @@ class TorchKernels:
         return self._runs
 
 
-class TorchDrawer:
+class TorchSampler:
     """Draws tokens where the logits are, and copies only the tokens back."""
 
-    def draw(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+    def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
         rows, vocabulary = logits.shape
         joined = torch.from_numpy(np.concatenate([draws.view(np.int32), masks.ravel()])).to(logits.device)
         fields = joined[: rows * 6].view(rows, 6)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bentobelt.kernels.interface import Capacity, Drawer, Kernels
-from bentobelt.kernels.reference import TorchDrawer, TorchKernels
+from bentobelt.kernels.interface import Capacity, Kernels, Sampler
+from bentobelt.kernels.reference import TorchKernels, TorchSampler
 from bentobelt.models import probe, tuned
 from bentobelt.models.interface import Decoder
 
@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 Build = Callable[[Any], Decoder]  # from kernels
 
 
-def drawer(device: torch.device, vocabulary: int, threads: int) -> Drawer:
+def sampler(device: torch.device, vocabulary: int, threads: int) -> Sampler:
     if device.type != "cpu":
-        return TorchDrawer()
-    from bentobelt.kernels.cpu.backend import CpuDrawer
+        return TorchSampler()
+    from bentobelt.kernels.cpu.backend import CpuSampler
 
-    return CpuDrawer(vocabulary, threads)
+    return CpuSampler(vocabulary, threads)
 
 
 def describe(device: torch.device) -> str:

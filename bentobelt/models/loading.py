@@ -12,12 +12,12 @@ from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from bentobelt import machine
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, brief
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Capacity, Drawer
+from bentobelt.kernels.interface import Capacity, Sampler
 from bentobelt.kernels.reference import TorchKernels
 from bentobelt.models import devices, probe, tuned
-from bentobelt.models.checkpoint import Checkpoint
 from bentobelt.models.interface import Decoder, Unsupported
 from bentobelt.models.plain import PlainDecoder
 
@@ -45,7 +45,7 @@ class LoadOptions:
 @dataclass(frozen=True)
 class LoadedModel:
     decoder: Decoder
-    drawer: Drawer
+    sampler: Sampler
     config: Any
     capacity: Capacity
     vocabulary: int
@@ -67,8 +67,8 @@ def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
         *(checkpoint.location, verdict.path, verdict.reason, options.device, dtype),
         *(capacity.context, capacity.cache_tokens),
     )
-    drawer = devices.drawer(options.device, vocabulary, options.threads)
-    return LoadedModel(decoder, drawer, config, capacity, vocabulary, verdict.path)
+    sampler = devices.sampler(options.device, vocabulary, options.threads)
+    return LoadedModel(decoder, sampler, config, capacity, vocabulary, verdict.path)
 
 
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.reference import Cache, Scoring, TorchKernels
+from bentobelt.kernels.reference import AttentionOptions, Cache, TorchKernels
 from bentobelt.models.interface import Unsupported
 
 NAME = "bentobelt"
@@ -36,7 +36,7 @@ def _attention(
     if not isinstance(attention_mask, _Mask):
         raise Unsupported("it makes its own attention mask")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(
+    scoring = AttentionOptions(
         scale, attention_mask.window, attention_mask.chunk, options.get("softcap") or 0, options.get("s_aux")
     )
     queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
@@ -77,7 +77,9 @@ class PagedDecoder:
     def forget(self, sequence: int) -> None:
         """All state is in the blocks."""
 
-    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
+    ) -> torch.Tensor:
         if self._calls == len(self._caches):
             self._caches.append(self._kernels.cache(keys.shape[1], keys.shape[2], values.shape[2]))
         cache, self._calls = self._caches[self._calls], self._calls + 1

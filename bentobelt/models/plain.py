@@ -49,9 +49,9 @@ class PlainDecoder:
             state.fed, state.cache = 0, None
         state.tokens[span.start :] = span.tokens
         end, logits = len(state.tokens), []
-        while state.fed < end and (span.wanted or self._feed == "chunks"):
+        while state.fed < end and (span.logit_rows or self._feed == "chunks"):
             stop = state.fed + 1 if state.fed and self._feed == "tokens" else end
-            wanted = max(0, stop - max(state.fed, end - span.wanted))
+            wanted = max(0, stop - max(state.fed, end - span.logit_rows))
             rows = self._run(state, stop, max(1, wanted))
             logits += [rows[-wanted:]] if wanted else []
         return logits

@@ -65,7 +65,7 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
             blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
             spans += [Span(-1 - index, texts[index][start : start + count], start, blocks, count)] if count else []
         for span, logits in zip(
-            spans, decoder.forward(spans).split_with_sizes([each.wanted for each in spans]), strict=True
+            spans, decoder.forward(spans).split_with_sizes([each.logit_rows for each in spans]), strict=True
         ):
             rows[-1 - span.sequence].append(logits.to("cpu", copy=True))
     return torch.cat([logits for row in rows for logits in row])

@@ -1,1 +1,1 @@
-"""Runnables, their replicas and threads, and the service layer. It knows nothing of language models."""
+"""Running Runnables: runners, replicas, lanes and the thread of each device. No HTTP, and no language models."""

@@ -15,7 +15,7 @@ from bentobelt.runtime.arguments import Arguments, LegacyArguments
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import rest
-from bentobelt.runtime.metrics import Meter
+from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.runnable import Method
 
 MAX_ROWS = 65536  # in one call

@@ -14,7 +14,7 @@ from adaptive_batching.calls import as_failure
 from bentobelt.errors import Overloaded, Unavailable
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
-from bentobelt.runtime.metrics import Meter
+from bentobelt.runtime.meters import Meter
 
 
 class Lane(Protocol):

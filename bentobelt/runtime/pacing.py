@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from adaptive_batching.step import SHARED_GAP
+from adaptive_batching.cost import SHARED_GAP
 
 
 class Pacing:

@@ -9,7 +9,7 @@ from bentobelt.runtime.batched import BatchedLane
 from bentobelt.runtime.call import Call
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import Lane, LimitedLane, SteppedLane
-from bentobelt.runtime.metrics import Meter
+from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.runnable import Method, Runnable
 from bentobelt.settings import Settings
 

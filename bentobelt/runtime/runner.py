@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from bentobelt.errors import Unavailable
 from bentobelt.runtime.call import END, Call
-from bentobelt.runtime.metrics import Meter
+from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.pipelines import stage
 from bentobelt.runtime.runnable import Method, Runnable, methods
 from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
-    from bentobelt.runtime.crew import Crew
+    from bentobelt.runtime.group import RunnerGroup
     from bentobelt.runtime.replica import Replica
 
 Balance = Literal["round_robin", "least_loaded"]
@@ -44,7 +44,7 @@ class Runner:
         self._methods = methods(runnable)
         self._replicas: list[Replica] = []
         self._turns = itertools.count()
-        self._crew: Crew | None = None
+        self._group: RunnerGroup | None = None
         for key, method in self._methods.items():
             if key in vars(self):
                 raise TypeError(f"{runnable.__name__}.{key}: a method cannot have this name")
@@ -55,15 +55,15 @@ class Runner:
         def __getattr__(self, name: str) -> "RunnerMethod": ...
 
     def __enter__(self) -> Self:
-        from bentobelt.runtime.crew import Crew
+        from bentobelt.runtime.group import RunnerGroup
 
-        self._crew = Crew([self], self._settings or Settings())
-        self._crew.start()
+        self._group = RunnerGroup([self], self._settings or Settings())
+        self._group.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._crew:
-            self._crew.close()
+        if self._group:
+            self._group.close()
 
     def _pick(self) -> "Replica":
         healthy = [replica for replica in self._replicas if not replica.trouble]

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from bentobelt.decoding.sampling import Sampling
+from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.messages import Request
 from bentobelt.errors import Overloaded
 from tests import tiny as models
@@ -15,7 +15,7 @@ from tests import tiny as models
 
 def requests(*lengths, max_tokens=20, **fields):
     return [
-        Request(text, max_tokens, Sampling(seed=str(len(text)), top_k=50), logprobs=2, **fields)
+        Request(text, max_tokens, SamplingParams(seed=str(len(text)), top_k=50), top_logprobs=2, **fields)
         for text in models.texts(*lengths)
     ]
 
@@ -27,14 +27,14 @@ def finish(engine, added):
         engine.add(request)
     while engine.rest() < math.inf:
         for output in engine.step().outputs:
-            results[output.request] = output.error or results[output.request] + output.prompt_scores + output.scores
+            results[output.request] = output.error or results[output.request] + output.prompt_logprobs + output.logprobs
     assert engine.scheduler.pool.free == engine.scheduler.pool.count
     return [results[request] for request in added]
 
 
 def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preemption(tiny):
     crowd = requests(*range(5, 100, 6), max_tokens=200, open_ended=True, end_tokens=frozenset([0]))
-    crowd += requests(70, 71, score_prompt=True)
+    crowd += requests(70, 71, wants_prompt_logprobs=True)
     alone = models.engine(tiny, cache_tokens=8192)
     expected = [finish(alone, [request])[0] for request in crowd]
     assert finish(alone, crowd) == expected
@@ -48,7 +48,7 @@ def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preempt
 def test_the_other_paths_survive_preemption_too(kind, tmp_path):
     folder = models.save(models.build(kind, head_dim=None, num_key_value_heads=None), tmp_path)
     crowd = [
-        Request(text, 200, Sampling(temperature=0), open_ended=True, logprobs=0, stop=["unsaid"])
+        Request(text, 200, SamplingParams(temperature=0), open_ended=True, top_logprobs=0, stop=["unsaid"])
         for text in models.texts(9, 10)
     ]
     cramped = models.engine(folder, cache_tokens=320)
@@ -76,7 +76,7 @@ def test_sequences_join_and_leave_at_any_step(tiny):
 )
 def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
     stem = models.texts(40)[0]
-    crowd = [Request([*stem, last], 5, Sampling(temperature=0), logprobs=0) for last in (2, 10, 11, 12)]
+    crowd = [Request([*stem, last], 5, SamplingParams(temperature=0), top_logprobs=0) for last in (2, 10, 11, 12)]
     expected, engine = finish(models.engine(tiny), crowd[1:]), models.engine(tiny)
     decoder = engine._model.decoder
     healthy = decoder.forward
@@ -84,7 +84,7 @@ def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
     def forward(spans):
         rows = [
             row
-            for row, span in enumerate(each for each in spans if each.wanted)
+            for row, span in enumerate(each for each in spans if each.logit_rows)
             if span.start <= 40 and span.tokens[-1] == 2
         ]
         if rows and fault != "NaN":
@@ -132,10 +132,10 @@ def test_held_requests_run_when_none_has_come_for_a_while(tiny):
 
 def test_penalties_and_bias_shift_logits_as_openai_and_transformers_define_them(tiny):
     model, (prompt,) = models.build("llama"), models.texts(12)
-    settings = Sampling(
+    settings = SamplingParams(
         0, presence_penalty=-0.7, frequency_penalty=0.3, repetition_penalty=1.3, logit_bias={9: 2.0, 17: 1.5}
     )
-    (scores,) = finish(models.engine(tiny), [Request(prompt, 30, settings, logprobs=0)])
+    (scores,) = finish(models.engine(tiny), [Request(prompt, 30, settings, top_logprobs=0)])
     tokens = [score.token for score in scores]
     assert len(set(tokens)) < 30
     for count, logits in zip(itertools.count(), models.reference(model, prompt + tokens)[11:-1]):

@@ -7,10 +7,10 @@ import pytest
 from tokenizers import processors
 
 import bentobelt
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.scheduler import Scheduler
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Limits
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Limits
 from bentobelt.engine.loop import Report
 from bentobelt.generation.inbox import MAX_TAKEN
 from bentobelt.generation.monitor import Monitor
@@ -144,7 +144,7 @@ def test_a_stream_that_nobody_reads_gives_up_its_slots_and_later_goes_on_unchang
     def scores(batches):
         outputs = [each for news in batches for each in news]
         return [
-            [score for index, output in outputs if index == choice for score in output.scores] for choice in range(4)
+            [score for index, output in outputs if index == choice for score in output.logprobs] for choice in range(4)
         ]
 
     with bentobelt.LLM(tiny, max_running=2) as llm:

@@ -10,7 +10,7 @@ import torch
 
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Capacity
-from bentobelt.kernels.reference import Scoring, TorchKernels
+from bentobelt.kernels.reference import AttentionOptions, TorchKernels
 from bentobelt.models import devices
 from bentobelt.models.paged import PagedDecoder
 from bentobelt.models.tuned import TunedDecoder
@@ -38,7 +38,9 @@ def test_attention_agrees_with_the_reference(dtype, options, heads, kv_heads, ke
     both = [kind(dtype, CAPACITY, DEVICE) for kind in (TorchKernels, TritonKernels)]
     cache = both[0].cache(kv_heads, key_dim, value_dim)
     cache.keys.normal_(), cache.values.normal_()
-    scoring = Scoring(0.2, **options | ({"sinks": torch.randn(heads, device=DEVICE)} if "sinks" in options else {}))
+    scoring = AttentionOptions(
+        0.2, **options | ({"sinks": torch.randn(heads, device=DEVICE)} if "sinks" in options else {})
+    )
     for shapes in ([(70, 30), (1, 140), (5, 0)], [(1, 0), (1, 77)]):
         spans = [
             Span(0, [0] * count, start, range(60 - index, 0, -3), 1) for index, (count, start) in enumerate(shapes)
@@ -79,7 +81,7 @@ def test_the_self_check_keeps_what_works(caplog):
 def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
     class Faulty(TorchKernels):
         def paged_attention(self, queries, cache, scoring):
-            return super().paged_attention(queries, cache, Scoring(scoring.scale))
+            return super().paged_attention(queries, cache, AttentionOptions(scoring.scale))
 
     monkeypatch.setattr(devices, "_triton", lambda dtype, capacity, device, graphs: Faulty(dtype, capacity, device))
     assert (

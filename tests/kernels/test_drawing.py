@@ -3,9 +3,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from bentobelt.kernels.cpu.backend import CpuDrawer
+from bentobelt.kernels.cpu.backend import CpuSampler
 from bentobelt.kernels.interface import DRAW, NO_TOKEN
-from bentobelt.kernels.reference import TorchDrawer
+from bentobelt.kernels.reference import TorchSampler
 
 VOCABULARY, DRAWS = 1003, 2000
 NO_MASKS = np.zeros((0, 32), np.int32)
@@ -13,9 +13,9 @@ NO_MASKS = np.zeros((0, 32), np.int32)
 
 @pytest.fixture(scope="module", params=["numba", "torch"])
 def draw(request):
-    drawer = CpuDrawer(VOCABULARY, 2) if request.param == "numba" else TorchDrawer()
+    sampler = CpuSampler(VOCABULARY, 2) if request.param == "numba" else TorchSampler()
     device = "cuda" if request.param == "torch" and torch.cuda.is_available() else "cpu"
-    return lambda logits, draws, masks=NO_MASKS: drawer.draw(
+    return lambda logits, draws, masks=NO_MASKS: sampler.sample(
         logits.to(device).contiguous(), np.array(draws, DRAW), masks
     )
 

@@ -7,9 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bentobelt
 from benchmarks.servers import ROOT
+from bentobelt.checkpoints.model import Model, find
 from bentobelt.errors import StartupError
 from bentobelt.kernels.cpu import isa
-from bentobelt.models import devices, files, probe, tuned
+from bentobelt.models import devices, probe, tuned
 from bentobelt.models.loading import LoadOptions, load
 from tests import names
 from tests import tiny as models
@@ -149,7 +150,7 @@ def test_damaged_files_give_one_line(tmp_path, damage, reason):
     ],
 )
 def test_the_kind_of_a_model_is_told_from_its_files(model, task):
-    assert files.find(model) == files.Model(model, model, task)
+    assert find(model) == Model(model, model, task)
 
 
 @pytest.mark.parametrize("name", [names.SMOLLM, "distilbert/distilgpt2"])

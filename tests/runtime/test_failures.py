@@ -62,7 +62,7 @@ def test_whatever_a_method_raises_fails_its_own_call_and_the_replica_goes_on(err
             with pytest.raises(RuntimeError, match=type(error).__name__):
                 call(error)
         assert runner.instance.run()
-        assert runner._crew.whole
+        assert runner._group.whole
 
 
 def test_an_error_that_is_falsy_is_no_clean_end():

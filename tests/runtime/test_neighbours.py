@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import bentobelt
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.scheduler import Scheduler
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Limits
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Limits
 from bentobelt import Batching, Overloaded, Runnable, Runner, Settings, method
 from bentobelt.generation.options import TextOptions, parse
-from bentobelt.runtime.bodies import Budget
 from bentobelt.runtime.pacing import Pacing
+from bentobelt.serving.bodies import Budget
 from tests.waiting import eventually
 
 MIB = 2**20

@@ -11,7 +11,7 @@ import torch
 import bentobelt
 from bentobelt import Batching, Overloaded, Runnable, Runner, Settings, Unavailable, method
 from bentobelt.runtime.call import BUFFERED_ITEMS
-from bentobelt.runtime.crew import Crew
+from bentobelt.runtime.group import RunnerGroup
 from tests.waiting import eventually
 
 
@@ -101,7 +101,7 @@ def test_streams_take_turns_up_to_their_concurrency(runner, log, pool, name):
         streams.append(pool.submit(list, getattr(runner, name).stream(letter, 3)))
         eventually(
             lambda: (
-                sum(row["running"] + row["waiting"].get("slots", 0) for row in runner._crew.status())
+                sum(row["running"] + row["waiting"].get("slots", 0) for row in runner._group.status())
                 == len(streams) + 1
             )
         )
@@ -131,7 +131,7 @@ def test_a_slot_is_free_when_the_work_ends_and_a_cancelled_call_never_runs(log):
         first.cancel()
         queued = asyncio.create_task(runner.hold.async_run(second, release))
         await asyncio.wait([first])
-        assert runner._crew.status()[0] | {"running": 1, "waiting": {"slots": 1}} == runner._crew.status()[0]
+        assert runner._group.status()[0] | {"running": 1, "waiting": {"slots": 1}} == runner._group.status()[0]
         queued.cancel()
         await asyncio.wait([queued])
         release.set()
@@ -169,7 +169,7 @@ def test_waiting_calls_are_batched_by_their_options_and_a_bad_row_fails_alone(ru
     results = []
     for each in arguments:
         results.append(pool.submit(runner.scale.run, *each))
-        eventually(lambda: sum(row["waiting"].get("batch", 0) for row in runner._crew.status()) == len(results))
+        eventually(lambda: sum(row["waiting"].get("batch", 0) for row in runner._group.status()) == len(results))
     release.set()
     assert [type(each.exception() or 0) is ZeroDivisionError or each.result() for each in results] == [
         [2],
@@ -217,24 +217,24 @@ def test_replicas_are_picked_in_turn_or_by_load(pool):
 
 
 def test_runnables_on_one_device_share_its_thread():
-    crew = Crew([Runner(Model, name=name) for name in "ab"], Settings())
-    crew.start()
-    assert len({runner.note.run(0) for runner in crew.runners}) == 1
-    crew.close()
+    group = RunnerGroup([Runner(Model, name=name) for name in "ab"], Settings())
+    group.start()
+    assert len({runner.note.run(0) for runner in group.runners}) == 1
+    group.close()
 
 
 def test_a_stuck_replica_fails_its_callers_and_the_other_takes_the_traffic(pool):
     with Runner(Model, replicas=2, balance="round_robin") as runner:
-        crew = runner._crew
-        crew._closed.set()  # this test is the watchdog
+        group = runner._group
+        group._closed.set()  # this test is the watchdog
         release, held = occupy(runner, pool)
-        crew.examine(0)
+        group.examine(0)
         runner.note.run(0)
-        crew.examine(301)
+        group.examine(301)
         assert "stuck" in str(held.exception())
-        assert (crew.ready, crew.whole, len({runner.note.run(0) for _ in range(4)})) == (True, False, 1)
+        assert (group.ready, group.whole, len({runner.note.run(0) for _ in range(4)})) == (True, False, 1)
         release.set()
-        eventually(lambda: crew.examine(302) or crew.whole)
+        eventually(lambda: group.examine(302) or group.whole)
 
 
 def test_a_dead_thread_fails_its_callers(runner):
@@ -243,7 +243,7 @@ def test_a_dead_thread_fails_its_callers(runner):
     runner._replicas[0]._thread.stop()
     with pytest.raises(Unavailable):
         list(stream)
-    eventually(lambda: not runner._crew.ready)
+    eventually(lambda: not runner._group.ready)
     with pytest.raises(Unavailable, match="died"):
         runner.note.run(0)
 

@@ -210,7 +210,7 @@ class CpuKernels:
         return out
 
 
-class CpuDrawer:
+class CpuSampler:
     """Draws tokens for any model whose logits are on the CPU."""
 
     def __init__(self, vocabulary: int, threads: int) -> None:
@@ -221,7 +221,7 @@ class CpuDrawer:
         self._ops[["scratch", "scratch_stride"]][0] = self._scratch.data_ptr(), stride
         self._changing = self._ops[["x", "x_stride", "out", "draws", "masks", "mask_stride"]]
 
-    def draw(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
         tokens = np.empty(len(draws), np.int32)
         self._rows[0] = len(draws)
         addresses = (array.ctypes.data for array in (tokens, draws, masks))

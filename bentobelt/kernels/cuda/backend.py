@@ -11,7 +11,7 @@ from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.attention import paged_attention
 from bentobelt.kernels.interface import Attention, Capacity, Forward
-from bentobelt.kernels.reference import Cache, Scoring, TorchKernels
+from bentobelt.kernels.reference import AttentionOptions, Cache, TorchKernels
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 ENDLESS = 2**30
@@ -81,7 +81,7 @@ class TritonKernels(TorchKernels):
         )
         return queries
 
-    def paged_attention(self, queries: Tensor, cache: Cache, scoring: Scoring) -> Tensor:
+    def paged_attention(self, queries: Tensor, cache: Cache, scoring: AttentionOptions) -> Tensor:
         (rows, heads, key_dim), (_, kv_heads, value_dim) = queries.shape, cache.values.shape
         runs, group, out = len(self.indices.runs) // 4, heads // kv_heads, queries.new_empty(rows, heads, value_dim)
         longest = min(self.run_length, rows - runs + 1)
@@ -120,7 +120,7 @@ class TritonKernels(TorchKernels):
 
         @torch.inference_mode()
         def run(spans: Sequence[Span]) -> Tensor:
-            if len(spans) > sizes[-1] or any(len(span.tokens) != 1 or span.wanted != 1 for span in spans):
+            if len(spans) > sizes[-1] or any(len(span.tokens) != 1 or span.logit_rows != 1 for span in spans):
                 return eager(spans)
             size = sizes[bisect.bisect_left(sizes, len(spans))]
             self.begin([*spans, *[padding] * (size - len(spans))], inputs)

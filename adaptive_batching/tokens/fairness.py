@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from adaptive_batching.sequence import Caller, Sequence
+from adaptive_batching.tokens.sequence import Caller, Sequence
 
 _ages = itertools.count()
 

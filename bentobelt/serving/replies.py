@@ -16,7 +16,6 @@ from bentobelt.errors import BentobeltError
 logger = logging.getLogger(__name__)
 
 request_id: ContextVar[str] = ContextVar("request_id", default="-")
-key_name: ContextVar[str] = ContextVar("key_name", default="")  # which API key the request bore
 
 RETRY_SECONDS = 1
 HEADERS = {

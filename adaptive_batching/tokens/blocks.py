@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from adaptive_batching.sequence import Sequence
+from adaptive_batching.tokens.sequence import Sequence
 
 
 class BlockPool:

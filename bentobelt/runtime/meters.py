@@ -1,10 +1,6 @@
 """Prometheus metrics for every Runnable. Labels come from code and settings, never from a request."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
 from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 LABELS = ("runner", "method")
@@ -20,16 +16,6 @@ BATCH_SIZE = Histogram(
     "bentobelt_batch_size", "Rows in a batch, or sequences in a step", LABELS, buckets=[2**each for each in range(11)]
 )
 ERRORS = Counter("bentobelt_errors", "Calls that were refused or failed", (*LABELS, "code"))
-REQUESTS = Counter("bentobelt_requests", "HTTP requests", ("route", "status"))
-STAGES = Histogram(
-    "bentobelt_stage_seconds", "A pipeline's time in each runner's method", ("route", "stage"), buckets=SECONDS
-)
-
-GAUGES = {
-    "healthy": "Whether the replica takes calls",
-    "running": "Calls or sequences in progress",
-    "cache_use": "The share of the KV cache that running sequences hold",
-}
 
 
 class Meter:
@@ -44,24 +30,3 @@ class Meter:
     def error(self, error: BaseException) -> None:
         code = getattr(type(error), "code", None)
         ERRORS.labels(*self._labels, code if isinstance(code, str) else "internal_error").inc()
-
-
-class Gauges:
-    """A collector over the rows of `Crew.status`."""
-
-    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._rows = rows
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = (*LABELS, "replica")
-        families = {name: GaugeMetricFamily(f"bentobelt_{name}", text, labels=labels) for name, text in GAUGES.items()}
-        waiting = GaugeMetricFamily(
-            "bentobelt_waiting", "Calls waiting, by what holds them", labels=(*labels, "reason")
-        )
-        for row in self._rows:
-            values = [str(row[label]) for label in labels]
-            for name in families.keys() & row.keys():
-                families[name].add_metric(values, row[name])
-            for reason, count in row["waiting"].items():
-                waiting.add_metric([*values, reason], count)
-        yield from (*families.values(), waiting)

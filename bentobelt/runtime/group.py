@@ -24,7 +24,7 @@ class OwnSettings(Protocol):
     def own_settings(self) -> Mapping[str, Any]: ...
 
 
-class Crew:
+class RunnerGroup:
     """Runners that share devices. Replica i of each lives on the same thread, so they take turns there."""
 
     def __init__(

@@ -15,11 +15,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bentobelt.errors import TimedOut, Unauthorized
-from bentobelt.runtime import exchange as exchanges
-from bentobelt.runtime import metrics, replies
-from bentobelt.runtime.bodies import BodyReader
-from bentobelt.runtime.exchange import Exchange
-from bentobelt.runtime.lifecycle import Lifecycle
+from bentobelt.runtime.caller import key_name
+from bentobelt.serving import exchange as exchanges
+from bentobelt.serving import metrics, replies
+from bentobelt.serving.bodies import BodyReader
+from bentobelt.serving.exchange import Exchange
+from bentobelt.serving.lifecycle import Lifecycle
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Gate:
             self._account(scope, exchange, time.monotonic() - started)
 
     async def _serve(self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: Any) -> None:
-        replies.key_name.set(self._authorize(headers))
+        key_name.set(self._authorize(headers))
         unread: list[Message] = []
 
         async def replay() -> Message:

@@ -2,10 +2,10 @@
 
 import random
 
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.scheduler import Scheduler
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Limits, amounts
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Limits, amounts
 
 
 def step_seconds(chunks):

@@ -13,10 +13,10 @@ from contextlib import suppress
 import anyio
 
 from bentobelt.errors import StartupError, Unavailable
-from bentobelt.runtime import supervisor
-from bentobelt.runtime.connections import Connections
-from bentobelt.runtime.crew import Crew
-from bentobelt.runtime.exchange import FAREWELL_SECONDS, Exchange
+from bentobelt.runtime.group import RunnerGroup
+from bentobelt.serving import supervisor
+from bentobelt.serving.connections import Connections
+from bentobelt.serving.exchange import FAREWELL_SECONDS, Exchange
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ NOT_LOADED = "the model could not be loaded"
 
 
 class Lifecycle:
-    def __init__(self, crew: Crew, settings: Settings, is_only_worker: bool) -> None:
-        self.crew, self.settings = crew, settings
+    def __init__(self, group: RunnerGroup, settings: Settings, is_only_worker: bool) -> None:
+        self.group, self.settings = group, settings
         self.is_only_worker = is_only_worker
         self.exchanges: set[Exchange] = set()
         self._loaded: asyncio.Event | None = None
@@ -40,11 +40,11 @@ class Lifecycle:
 
     @property
     def ready(self) -> bool:
-        return not self.loading and not self._refusal and self.crew.ready
+        return not self.loading and not self._refusal and self.group.ready
 
     @property
     def alive(self) -> bool:
-        return self.crew.whole and self._refusal != NOT_LOADED
+        return self.group.whole and self._refusal != NOT_LOADED
 
     def start(self) -> None:
         """Returns at once, so that the probes answer while the model loads."""
@@ -70,10 +70,10 @@ class Lifecycle:
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
-        names = ", ".join(runner.name for runner in self.crew.runners)
+        names = ", ".join(runner.name for runner in self.group.runners)
         try:
             logger.info("Loading: %s", names)
-            self.crew.start()
+            self.group.start()
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
             logger.info("Ready: %s", names)

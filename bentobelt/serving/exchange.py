@@ -12,8 +12,8 @@ import anyio
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import Message, Scope, Send
 
-from bentobelt.runtime import replies
 from bentobelt.runtime.pipelines import Timings
+from bentobelt.serving import replies
 
 FAREWELL_SECONDS = 1  # for telling a client of an error, who may not be reading
 

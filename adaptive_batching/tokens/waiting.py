@@ -5,9 +5,9 @@ import math
 from collections import Counter
 from enum import StrEnum
 
-from adaptive_batching.fairness import FairQueue
-from adaptive_batching.sequence import Sequence
-from adaptive_batching.step import Limits
+from adaptive_batching.tokens.fairness import FairQueue
+from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.step import Limits
 
 CANDIDATES, CANDIDATES_PER_CALLER = 16, 8  # how far admission looks past a sequence that does not fit
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.sequence import Sequence
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.sequence import Sequence
 
 EDGES = np.append(0, np.geomspace(16, 2**20, 33))  # of the bins of output length
 HORIZON = np.array([0, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096])

@@ -7,7 +7,7 @@ import pytest
 
 import bentobelt
 from benchmarks.servers import free_port
-from tests.runtime.test_service import EVENTS, SERVICE, events
+from tests.serving.test_service import EVENTS, SERVICE, events
 from tests.waiting import eventually
 
 ray = pytest.importorskip("ray")

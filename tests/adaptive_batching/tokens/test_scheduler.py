@@ -3,9 +3,9 @@ import statistics
 
 import pytest
 
-from adaptive_batching.step import MAX_SCORED, MIN_CHUNK, amounts
-from adaptive_batching.waiting import Hold
-from tests.simulation import Simulation, step_seconds
+from adaptive_batching.tokens.step import MAX_SCORED, MIN_CHUNK, amounts
+from adaptive_batching.tokens.waiting import Hold
+from tests.adaptive_batching.tokens.simulation import Simulation, step_seconds
 
 
 def crowd(seed, kind):

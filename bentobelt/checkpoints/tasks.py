@@ -1,12 +1,11 @@
 """Telling from its config what a model is for."""
 
 import re
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError
-from bentobelt.models.checkpoint import Checkpoint
-
-Task: TypeAlias = Literal["generation", "embedding", "reranking", "classification", "seq2seq"]
+from bentobelt.task import Task
 
 GENERATING_HEADS = ("CausalLM", "ConditionalGeneration")
 ENCODER_HEADS = ("MaskedLM", "PreTraining")

@@ -2,13 +2,13 @@
 
 from tokenizers import Tokenizer
 
-from adaptive_batching.sequence import Sequence
-from bentobelt.decoding.sampling import Sampler
+from adaptive_batching.tokens.sequence import Sequence
+from bentobelt.decoding.sampling import SamplingState
 from bentobelt.decoding.text import Detokenizer, TokenStopFilter
 from bentobelt.engine.messages import Output, Request
 
 
-class Transcript:
+class RequestState:
     def __init__(self, request: Request, tokenizer: Tokenizer, now: float) -> None:
         self.request, self.arrived = request, now
         self.sequence = Sequence(
@@ -19,9 +19,9 @@ class Transcript:
             caller=request.caller,
             bulk=request.bulk,
             salt=request.salt,
-            scoring=request.score_prompt,
+            scoring=request.wants_prompt_logprobs,
         )
-        self.sampler = Sampler(request.sampling, request.prompt)
+        self.sampler = SamplingState(request.sampling, request.prompt)
         self.sampler.banned = (
             request.banned_tokens | request.end_tokens if request.min_tokens else request.banned_tokens
         )
@@ -38,7 +38,7 @@ class Transcript:
         if guide:
             guide.check()
             if request.end_tokens.isdisjoint(drawn):  # a forced token has no logits, so no logprob
-                tokens = guide.advance(drawn, room, skip_ahead=request.logprobs is None)
+                tokens = guide.advance(drawn, room, skip_ahead=request.top_logprobs is None)
         for token in tokens[:room]:
             if self._append(token):
                 return self._finish(stopped=True)

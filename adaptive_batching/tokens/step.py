@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 
 from adaptive_batching.cost import CostModel
-from adaptive_batching.sequence import Sequence
+from adaptive_batching.tokens.sequence import Sequence
 
 MIN_CHUNK = 16  # prompt tokens that a step carries however late it is
-SHARED_GAP = 0.5  # of the target gap: the most that a step gives up to other work on its device
 MAX_SCORED = 128  # prompt tokens that get logits in one step, a whole vocabulary each
 
 

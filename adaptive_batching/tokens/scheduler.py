@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from adaptive_batching.blocks import BlockPool
-from adaptive_batching.cost import CostModel
-from adaptive_batching.forecast import Forecast, Lengths
-from adaptive_batching.sequence import Caller, Sequence
-from adaptive_batching.step import MIN_CHUNK, SHARED_GAP, Chunk, Limits, Step, amounts
-from adaptive_batching.waiting import Hold, Waiting
+from adaptive_batching.cost import SHARED_GAP, CostModel
+from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.forecast import Forecast, Lengths
+from adaptive_batching.tokens.sequence import Caller, Sequence
+from adaptive_batching.tokens.step import MIN_CHUNK, Chunk, Limits, Step, amounts
+from adaptive_batching.tokens.waiting import Hold, Waiting
 
 MAX_OVERTAKEN = 16  # smaller sequences that may pass one which waits for cache, before the cache is saved up for it
 STEPS_TO_REGROW = 1000

@@ -16,7 +16,7 @@ import pytest
 from benchmarks import servers
 from tests.waiting import eventually
 
-SERVICE = "tests.runtime.probe_service:Service"
+SERVICE = "tests.serving.probe_service:Service"
 EVENTS = {"Accept": "text/event-stream"}
 
 

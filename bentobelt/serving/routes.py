@@ -13,8 +13,9 @@ from pydantic import ConfigDict, ValidationError
 from starlette.responses import Response
 
 from adaptive_batching.calls import as_failure
-from bentobelt.runtime import exchange as exchanges
-from bentobelt.runtime import pipelines, values
+from bentobelt.runtime import pipelines
+from bentobelt.serving import exchange as exchanges
+from bentobelt.serving import values
 
 
 def native_route(

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import bentobelt
 from bentobelt import Settings, StartupError
+from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.generation.catalog import find_models
-from bentobelt.models import files
-from bentobelt.models.checkpoint import Checkpoint
 from runners.embedding import Embedding
 from tests import tiny as models
-from tests.models.hub import MAIN, NAME, OLDER, Hub
+from tests.checkpoints.hub import MAIN, NAME, OLDER, Hub
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "progress": False}
 
@@ -51,7 +51,7 @@ def tokens(model, **settings):
 def test_only_a_404_means_that_there_is_no_such_file(hub, name, status):
     hub.statuses[name] = status
     with pytest.raises(StartupError, match=rf"cannot fetch {name} .*{status}"):
-        files.find(NAME).pretrained(weights=True)
+        find(NAME).pretrained(weights=True)
     del hub.statuses[name]
     assert (Checkpoint(NAME).file(name) is None) == (name == "modules.json")
 
@@ -63,7 +63,7 @@ def test_a_model_that_was_fetched_before_starts_with_the_hub_gone(hub, tmp_path,
         for note in (tmp_path / "cache").rglob(".no_exist/*/*"):
             note.unlink()
     hub.stop()
-    assert files.find(NAME).task == "generation"
+    assert find(NAME).task == "generation"
     assert tokens(NAME) == expected
 
 
@@ -71,7 +71,7 @@ def test_a_model_that_was_fetched_in_part_does_not_start_offline(hub):
     Checkpoint(NAME).file("tokenizer.json")
     hub.stop()
     with pytest.raises(StartupError, match=r"cannot fetch modules\.json"):
-        files.find(NAME)
+        find(NAME)
 
 
 def test_a_revision_is_loaded_and_its_commit_is_logged(hub, tmp_path, caplog):
@@ -79,12 +79,12 @@ def test_a_revision_is_loaded_and_its_commit_is_logged(hub, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "bentobelt"):
         assert tokens(NAME, revision="v1") == tokens(NAME, revision=OLDER) == tokens(older) != tokens(NAME)
     assert f"{NAME} is loaded from commit {OLDER}" in caplog.text
-    pinned = files.find(NAME, revision="v1")
+    pinned = find(NAME, revision="v1")
     assert transformers.AutoConfig.from_pretrained(pinned.location).num_hidden_layers == 1
     with pytest.raises(StartupError, match="at v2"):
-        files.find(NAME, revision="v2")
+        find(NAME, revision="v2")
     with pytest.raises(StartupError, match="for a model on the hub"):
-        files.find(str(older), revision="v1")
+        find(str(older), revision="v1")
 
 
 def test_an_extra_model_has_settings_of_its_own_and_takes_the_rest_from_the_first(hub, tiny, tmp_path):
@@ -100,7 +100,7 @@ def test_an_extra_model_has_settings_of_its_own_and_takes_the_rest_from_the_firs
     facts = []
     for model in find_models(settings):
         with bentobelt.Runner(Witness, init={"model": model}, settings=settings) as runner:
-            facts.append((*runner.facts.run(), files.checkpoint_of(model).commit))
+            facts.append((*runner.facts.run(), checkpoint_of(model).commit))
     assert facts == [("float32", 3, 512, None), ("float16", 3, 32, OLDER)]
     with pytest.raises(StartupError, match="dtype is for language models, not for embedding"):
         find_models(Settings(model=str(tiny), extra_models=[entry | {"task": "embedding"}]))
@@ -130,7 +130,7 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, na
         bentobelt.LLM(NAME)
     if "quant" in reason or "unheard" in reason:
         with pytest.raises(StartupError, match=reason):
-            bentobelt.Runner(Embedding, init={"model": files.find(NAME, "embedding")}).__enter__()
+            bentobelt.Runner(Embedding, init={"model": find(NAME, "embedding")}).__enter__()
     assert "model.safetensors" not in hub.asked
 
 
@@ -158,13 +158,13 @@ def test_narrow_weights_that_nothing_describes_are_refused(tmp_path):
 def test_a_model_for_a_task_that_no_runner_has_is_named_as_such(tmp_path, kind, architecture, purpose):
     transformers.AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=rf"a model for {purpose} \({architecture}\)"):
-        files.find(str(tmp_path))
-    assert files.find(str(tmp_path), "classification").task == "classification"
+        find(str(tmp_path))
+    assert find(str(tmp_path), "classification").task == "classification"
 
 
 def test_a_hub_id_may_end_in_py(hub, monkeypatch):
-    monkeypatch.setattr("tests.models.hub.NAME", "example/tiny.py")
-    assert files.find("example/tiny.py").task == "generation"
+    monkeypatch.setattr("tests.checkpoints.hub.NAME", "example/tiny.py")
+    assert find("example/tiny.py").task == "generation"
 
 
 def test_keys_of_generation_config_are_applied_or_named(tmp_path, caplog):

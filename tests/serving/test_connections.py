@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks import servers
-from tests.runtime.test_service import SERVICE, report
+from tests.serving.test_service import SERVICE, report
 from tests.waiting import eventually
 
 
