@@ -11,7 +11,7 @@ from adaptive_batching.rows import Ambiguous, Table, gather, possible_counts, re
 
 
 class Reordered(Exception):
-    """The results' labels show that they are not in the order of the rows, so they cannot be cut by position."""
+    """The results' labels show that they may not be in the order of the rows, so they cannot be cut by position."""
 
 
 @dataclass(eq=False)
@@ -33,7 +33,19 @@ class Call:
             return first.value
         if not all(map(first.can_join, others)):
             raise ValueError("they differ in type, width or names from batch to batch")
-        return gather(places).value
+        joined = gather(places)
+        for number, column in enumerate(joined.columns):
+            pieces = [table.columns[number] for table in (first, *others)]
+            if self._is_numbered and all(
+                labels.is_labelled(each) and labels.is_numbered(each.index) for each in pieces
+            ):
+                column.reset_index(drop=True, inplace=True)  # each piece has carried its batch's numbers along
+        return joined.value
+
+    @property
+    def _is_numbered(self) -> bool:
+        columns = self.table.columns if self.table else []
+        return any(labels.is_labelled(column) and labels.is_numbered(column.index) for column in columns)
 
 
 @dataclass(eq=False)
@@ -117,6 +129,8 @@ class Batch:
             if labels.is_labelled(column):
                 if len(self.rows) > 1 and not self.is_one_whole_call and labels.is_reordered(column, self._indexes):
                     raise Reordered
-                column = labels.renumbered(column, self._indexes, [row.place for row in self._filled_rows()])
+                if len(self.calls) > 1 and labels.may_be_sorted(column, self._indexes):
+                    raise Reordered
+                column = labels.renumbered(column, [row.place for row in self._filled_rows()])
             columns.append(column)
         return replace(table, columns=columns)

@@ -15,7 +15,7 @@ from adaptive_batching import containers
 from adaptive_batching.batch import Batch as Batch
 from adaptive_batching.batch import Call, Reordered
 from adaptive_batching.policy import Batching, Policy, Row
-from adaptive_batching.rows import Ambiguous, Table, read
+from adaptive_batching.rows import Ambiguous, Table, has_any_length, read
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,10 @@ class BatchQueue:
         self._batching = batching
         self._max_waiting = max_waiting
         self._clock = clock
-        self._returns = returns
+        has_one_size = (
+            len(set(batching.sizes)) == 1 or batching.max_size == 1
+        )  # so no other can tell two readings apart
+        self._returns = list if has_one_size and has_any_length(returns) else returns
         self._policy = Policy(batching)
         self._lock = threading.RLock()
         self._calls: set[Call] = set()
@@ -130,7 +133,10 @@ class BatchQueue:
             self._run_at_another_size(batch, results)
             return
         except Reordered:
-            self._halve(batch)
+            if len(batch.calls) > 1:
+                self._part_callers(batch)
+            else:
+                self._halve(batch)
             return
         except Exception as error:
             wrong = WrongResult(f"{self._name} must return one result for each row, but {error}")

@@ -56,15 +56,21 @@ def is_reordered(result: Any, given: Sequence[Any]) -> bool:
     return any(index.names == each.names and index.isin(each).all() and each.isin(index).all() for each in expected)
 
 
-def renumbered(result: Any, given: Sequence[Any], places: Sequence[int]) -> Any:
-    """A result that is numbered within its batch gets each row's place within its call."""
-    pandas = sys.modules["pandas"]
-    if not is_numbered(result.index):
-        return result
-    own = [each for each in given if not isinstance(each, pandas.RangeIndex)]
-    if not isinstance(result.index, pandas.RangeIndex) and any(result.index.equals(each) for each in own):
-        return result
-    return result.set_axis(list(places), axis=0)
+def may_be_sorted(result: Any, given: Sequence[Any]) -> bool:
+    """Whether the result has labels of its own in rising order, as `groupby` leaves them whatever the rows' order."""
+    index = result.index
+    own = [each for each in given if not _is_default(each)]
+    return not _is_default(index) and index.is_monotonic_increasing and not any(index.equals(each) for each in own)
+
+
+def renumbered(result: Any, places: Sequence[int]) -> Any:
+    """A result with the default index gets each row's place within its call."""
+    return result.set_axis(list(places), axis=0) if _is_default(result.index) else result
+
+
+def _is_default(index: Any) -> bool:
+    """Integers that come from the data can be 0 to n-1 too, but are no RangeIndex."""
+    return isinstance(index, sys.modules["pandas"].RangeIndex) and is_numbered(index)
 
 
 def _numbers(count: int) -> Any:

@@ -168,7 +168,7 @@ class Policy:
         most = min(self._most, len(rows))
         filled = np.array([self._batching.filled(count) for count in range(1, most + 1)])
         if not self._batching.length:
-            return range(max(1, int((filled <= limit).sum())))
+            return range(int((filled <= max(limit, filled[0])).sum()))  # fewer rows would be filled up to as many
         # Cut the rows, sorted by length, into the batches that cost least in all. Run the oldest row's.
         order = sorted(range(len(rows)), key=lambda index: rows[index].length)
         rate = self._cost.rates[0]
@@ -178,7 +178,8 @@ class Policy:
         for end, index in enumerate(order, 1):
             sizes = filled[:end] * rows[index].length
             totals = best[end - 1 :: -1][: len(sizes)] + sizes
-            last_batch.append(int(totals[: max(1, int(sizes.searchsorted(limit, "right")))].argmin()) + 1)
+            allowed = sizes.searchsorted(max(limit, sizes[0]), "right")
+            last_batch.append(int(totals[:allowed].argmin()) + 1)
             best[end] = totals[last_batch[end] - 1] + overhead
         end, oldest = len(rows), order.index(0)
         while end - last_batch[end] > oldest:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Annotated, Any
@@ -119,6 +120,11 @@ def gather(places: Iterable[tuple[Table, int]]) -> Table:
     return replace(first, columns=columns, count=sum(each.stop - each.start for each in stretches))
 
 
+def has_any_length(annotation: Any) -> bool:
+    """Whether it is tuple[A, ...], which is written for columns too, but rather means one item for each row."""
+    return typing.get_origin(annotation) is tuple and ... in typing.get_args(annotation)
+
+
 def annotations(owner: Callable[..., Any] | type) -> dict[str, Any]:
     """Those of a function or class. If they cannot be resolved, as for a name that is imported later, none."""
     try:
@@ -187,11 +193,25 @@ def _holds_rows(value: tuple[Any, ...], annotation: Any, count: int | None) -> b
         if _counts_as_columns(value):
             raise Ambiguous
         return True
-    # One member with an item for every row is enough: given to one caller, it would hold the others' results.
     has_column = any(count in possible_counts(member) for member in value)
-    if has_column and len(value) == count:
+    # One member with an item for every row is enough: given to one caller, it would hold the others' results.
+    may_hold_others = count > 1 and any(_may_span(member, count) for member in value)
+    if len(value) == count and (has_column or may_hold_others):
         raise Ambiguous
     return not has_column
+
+
+def _may_span(value: Any, count: int) -> bool:
+    """Whether it, or any part of it, could have an item for each row, even in a container that we cannot cut."""
+    if isinstance(value, str | bytes):
+        return False
+    with suppress(TypeError):  # it has no length
+        if isinstance(value, Iterator) or len(value) == count:
+            return True
+    try:
+        return any(_may_span(member, count) for _, member in _members(value))
+    except UnknownShape:
+        return False
 
 
 def _counts_as_columns(members: Sequence[Any]) -> set[int]:

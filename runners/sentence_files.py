@@ -26,6 +26,7 @@ KNOWN_KEYS = {
     "transformer_task",
     "unpad_inputs",
 }
+LOADING_HINTS = {"add_pooling_layer", "attn_implementation", "dtype", "torch_dtype", "trust_remote_code"}
 
 
 class SentenceFiles:
@@ -36,6 +37,8 @@ class SentenceFiles:
         encoder = self._read("sentence_bert_config.json")
         self.prompts: dict[str, str] = {name: text or "" for name, text in (overall.get("prompts") or {}).items()}
         self.default_prompt: str = self.prompts.get(overall.get("default_prompt_name") or "", "")
+        if overall.get("default_prompt_name") not in (None, "query", "document", *self.prompts):
+            raise self.refusal(f"the prompt {overall['default_prompt_name']!r}")
         self.dimensions: int | None = overall.get("truncate_dim")
         self.longest: int | None = encoder.get("max_seq_length")
         self.lowercase: bool = encoder.get("do_lower_case", False)
@@ -45,7 +48,11 @@ class SentenceFiles:
             self.message_format = modalities["message"].get("format", "flat")
         processing = dict(encoder.get("processing_kwargs") or {})
         self.template_options: dict[str, Any] = processing.pop("chat_template", {})
-        unknown = [key for key, value in encoder.items() if value and key not in KNOWN_KEYS]
+        unknown = [
+            key
+            for key, value in encoder.items()
+            if value and key not in KNOWN_KEYS and not (isinstance(value, dict) and value.keys() <= LOADING_HINTS)
+        ]
         if unknown or processing:
             raise self.refusal(f"the options {[*unknown, *processing]}")
         if modalities.get("text", {}).get("method", "forward") != "forward":

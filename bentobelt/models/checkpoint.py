@@ -40,6 +40,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")  # ModelOpt, GPTQ, AWQ
+PROBE_SECONDS = 5  # for a hub to show that it is there
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 
@@ -168,7 +169,7 @@ class Checkpoint:
             return False
         try:
             huggingface_hub.get_hf_file_metadata(
-                huggingface_hub.hf_hub_url(self.location, "config.json", revision=self.commit)
+                huggingface_hub.hf_hub_url(self.location, "config.json", revision=self.commit), timeout=PROBE_SECONDS
             )
         except Exception as error:
             return not isinstance(error, errors.HfHubHTTPError)

@@ -1,5 +1,6 @@
 """Finding a model by its name. Imports neither torch nor transformers."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,10 @@ class Model:
     own_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)  # its runner follows them
     _pinned: Checkpoint | None = field(default=None, kw_only=True, repr=False)
 
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return self._pinned or Checkpoint(self.location)
+
     def file(self, name: str) -> Path | None:
         """One of its files, fetched if need be, or None if it has no such file."""
         return checkpoint_of(self).file(name)
@@ -37,7 +42,7 @@ class Model:
 
 
 def checkpoint_of(model: Model) -> Checkpoint:
-    return model._pinned or Checkpoint(model.location)
+    return model._checkpoint
 
 
 def find(

@@ -16,7 +16,7 @@ OTHER_INPUTS = {
     "pretrained_cfg": "images",
     "logit_scale_init_value": "images",
     "num_mel_bins": "audio",
-    "conv_dim": "audio",
+    "conv_stride": "audio",
 }
 
 

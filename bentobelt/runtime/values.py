@@ -51,8 +51,8 @@ def sendable(value: Any) -> Any:
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, list) and value and isinstance(value[0], int | float | str):
-        return ()  # a million floats are not looked at one by one
+    if isinstance(value, list) and set(map(type, value)) <= {int, float, str}:
+        return ()  # which is quick even for a million floats
     if isinstance(value, list | tuple):
         return enumerate(value)
     if isinstance(value, dict):

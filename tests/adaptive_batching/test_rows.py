@@ -136,6 +136,8 @@ def frames(*indexes):
         lambda rows: rows.groupby(level=0, sort=False)["x"].transform("sum"),
         lambda rows: rows.sort_values("x", ascending=False),
         lambda rows: rows.set_index("x"),
+        lambda rows: pd.Series(1, index=rows["x"].to_numpy() // 10 * 2 + rows["x"].to_numpy() % 10 - 1),
+        lambda rows: rows.groupby(-rows["x"])["x"].sum(),
     ],
 )
 @pytest.mark.parametrize(
@@ -219,6 +221,9 @@ def test_rows_that_can_be_read_in_two_ways_run_whole_and_alone_with_one_warning(
         lambda rows: (list(rows), 0.25),
         lambda rows: {"labels": list(rows), "seconds": 0.25},
         lambda rows: Pair(1, 2),
+        lambda rows: (pd.Categorical(rows), pd.array(rows)),
+        lambda rows: (map(str, rows), range(len(rows))),
+        lambda rows: ({"labels": list(rows), "model": "a", "size": 1}, 0.25),
         lambda rows: {"labels": list(rows), "scores": [0] * 7},
         lambda rows: set(rows),
         lambda rows: iter(rows),
@@ -280,3 +285,29 @@ def test_batches_are_cut_to_the_time_that_they_are_given_from_the_first_on():
     assert sizes[:3] == [1, 2, 4]
     assert 50 <= max(sizes) <= 55  # the model takes 20 ms, and 1 ms a row
     assert future.result() == list(range(600))
+
+
+def test_a_split_call_keeps_labels_from_its_data_and_is_numbered_through_if_it_had_none():
+    rows = pd.DataFrame({"id": [7, 8, 0, 1]})
+    for function in (
+        lambda rows: pd.Series(1, index=rows["id"].to_numpy()),
+        lambda rows: pd.Series(1, index=rows.index.to_numpy()),
+    ):
+        assert_same(together(function, [rows], max_size=2)[0][0], function(rows))
+
+
+def test_with_one_size_allowed_a_tuple_of_any_length_holds_rows():
+    def function(rows) -> tuple[list, ...]:
+        return tuple([row, -row] for row in rows)
+
+    with Batcher(function, Batching(sizes=(2,))) as batcher:
+        assert batcher.run([1, 2, 3]) == [[1, -1], [2, -2], [3, -3]]
+
+
+@pytest.mark.parametrize("length", [None, abs])
+def test_no_batch_is_cut_below_the_size_that_it_would_be_filled_up_to(length):
+    bench = Bench(sizes=(32,), length=length)
+    future = bench.submit([1] * 64)
+    while not future.done():
+        bench.run(bench.queue.take(0.001))
+    assert len(bench.batches) == 2

@@ -162,6 +162,11 @@ def test_a_model_for_a_task_that_no_runner_has_is_named_as_such(tmp_path, kind, 
     assert files.find(str(tmp_path), "classification").task == "classification"
 
 
+def test_a_text_model_with_convolutions_is_not_taken_for_one_for_audio(tmp_path):
+    transformers.AutoConfig.for_model("lfm2", architectures=["Lfm2Model"], conv_dim=1024).save_pretrained(tmp_path)
+    assert files.find(str(tmp_path)).task == "embedding"
+
+
 def test_a_hub_id_may_end_in_py(hub, monkeypatch):
     monkeypatch.setattr("tests.models.hub.NAME", "example/tiny.py")
     assert files.find("example/tiny.py").task == "generation"
