@@ -7,7 +7,7 @@ from typing import Any
 
 from adaptive_batching import labels
 from adaptive_batching.policy import Row
-from adaptive_batching.rows import Ambiguous, Table, gather, possible_counts, read
+from adaptive_batching.rows import Ambiguous, Place, Table, gather, possible_counts, read
 
 
 class Reordered(Exception):
@@ -20,7 +20,7 @@ class Call:
     table: Table | None  # None if its rows can be read in two ways: it then runs whole and alone, as one row
     options: Mapping[str, Any]
     future: Future[Any] = field(default_factory=Future)
-    results: dict[int, tuple[Table, int]] = field(default_factory=dict)  # by row: a table, and the place in it
+    results: dict[int, Place] = field(default_factory=dict)  # by row
 
     @property
     def count(self) -> int:
@@ -85,11 +85,15 @@ class Batch:
                     return True
         return False
 
+    def splits(self, call: Call) -> bool:
+        """Whether some of the call's rows are in other batches."""
+        return len([row for row in self.rows if row.call is call]) < call.count
+
     def inputs(self) -> Any:
         first: Call = self.rows[0].call
         if first.table is None:
             return first.rows
-        joined = gather((row.call.table, row.place) for row in self._filled_rows())
+        joined = gather(Place(row.call.table, row.place) for row in self._filled_rows())
         self._indexes = []
         for column, source in zip(joined.columns, first.table.columns, strict=True):
             if labels.is_labelled(column):
@@ -97,7 +101,7 @@ class Batch:
                 self._indexes.append(column.index)
         return joined.value
 
-    def cut(self, results: Any, annotation: Any) -> dict[Call, dict[int, tuple[Table, int]]]:
+    def cut(self, results: Any, annotation: Any) -> dict[Call, dict[int, Place]]:
         """Each call's results, by its rows. They are copies, since models reuse their buffers."""
         table = self._relabelled(read(results, annotation, self.size))
         positions: dict[Call, list[int]] = {}
@@ -105,20 +109,22 @@ class Batch:
             positions.setdefault(row.call, []).append(position)
         shares = {}
         for call, own in positions.items():
-            share = gather((table, position) for position in own)
-            shares[call] = {self.rows[position].place: (share, place) for place, position in enumerate(own)}
+            share = gather(Place(table, position) for position in own)
+            shares[call] = {self.rows[position].place: Place(share, place) for place, position in enumerate(own)}
         return shares
 
     def uncut(self, results: Any, annotation: Any) -> Any:
         """The results of a call that ran whole. They must fit one of the readings of its rows."""
         rows = self.rows[0].call.rows
         counts = possible_counts(rows)
-        fitting = sorted(counts & possible_counts(results), key=lambda count: count == len(rows))
+        fitting = counts & possible_counts(results)
+        # Where both fit, read them as columns, since that keeps a tuple as it is.
+        count = min(fitting - {len(rows)} or fitting or counts)
         try:
-            table = read(results, annotation, fitting[0] if fitting else min(counts))
+            table = read(results, annotation, count)
         except Ambiguous:
             return results
-        return gather((table, place) for place in range(table.count)).value if table.count else results
+        return gather(Place(table, place) for place in range(table.count)).value if table.count else results
 
     def _filled_rows(self) -> list[Row]:
         return self.rows + self.rows[-1:] * (self.size - len(self.rows))

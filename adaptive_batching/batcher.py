@@ -28,7 +28,8 @@ class Batcher:
         parameters = list(inspect.signature(function).parameters) if annotated else []  # a builtin has no signature
         self._rows_annotation = annotated.get(parameters[0]) if parameters else None
         self._queue = BatchQueue(name, batching or Batching(), max_waiting, returns=annotated.get("return"))
-        self._changed, self._closed = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._closed = False
         self._thread = threading.Thread(target=self._serve, name=f"batcher-{name}", daemon=True)
         self._thread.start()
 
@@ -63,14 +64,17 @@ class Batcher:
     def _serve(self) -> None:
         while batch := self._next():
             try:
-                self._queue.finish(batch, self._function(batch.inputs(), **batch.options))
+                results = self._function(batch.inputs(), **batch.options)
+                self._queue.finish(batch, results)
             except BaseException as error:
                 self._queue.fail(batch, as_failure(error))
 
     def _next(self) -> Batch | None:
         with self._changed:
-            while not isinstance(taken := self._queue.take(), Batch):
-                if self._closed and taken == math.inf:
+            while True:
+                batch_or_wait = self._queue.take()
+                if isinstance(batch_or_wait, Batch):
+                    return batch_or_wait
+                if self._closed and batch_or_wait == math.inf:
                     return None
-                self._changed.wait(min(taken, threading.TIMEOUT_MAX))
-            return taken
+                self._changed.wait(min(batch_or_wait, threading.TIMEOUT_MAX))

@@ -97,10 +97,11 @@ class BatchQueue:
 
     def enqueue(self, call: Call) -> Future[Any]:
         if call.table is not None and not call.count:
-            call.future.set_result(call.rows[:0] if hasattr(call.rows, "shape") else [])
+            no_results = call.rows[:0] if hasattr(call.rows, "shape") else []
+            call.future.set_result(no_results)
             return call.future
         lengths = self._lengths(call)
-        layout = object() if call.table is None else call.table.layout
+        layout = object() if call.table is None else call.table.layout  # a bare object is equal to no other
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
                 raise QueueFull(f"the queue of {self._name} is full: {self._max_waiting} calls are waiting")
@@ -114,8 +115,10 @@ class BatchQueue:
         """The next batch, cut to run within `max_seconds`. Or the seconds until there may be one, if ever."""
         with self._lock:
             now = self._clock()
-            while isinstance(batch := self._next(now, max_seconds), Batch) and batch.mixes_labels:
+            batch = self._next(now, max_seconds)
+            while isinstance(batch, Batch) and batch.mixes_labels:
                 self._part_callers(batch)
+                batch = self._next(now, max_seconds)
             if isinstance(batch, Batch):
                 self._waiting.difference_update(batch.calls)
                 self._warn_of_paired_options(batch)
@@ -182,7 +185,9 @@ class BatchQueue:
             if rows := [row for row in retry.rows if not row.call.future.done()]:
                 return Batch(rows, retry.size or self._batching.filled(len(rows)), now)
         planned = self._policy.plan(now, max_seconds)
-        return Batch(planned, self._batching.filled(len(planned)), now) if isinstance(planned, list) else planned
+        if not isinstance(planned, list):
+            return planned
+        return Batch(planned, self._batching.filled(len(planned)), now)
 
     def _part_callers(self, batch: Batch) -> None:
         calls = batch.calls
@@ -194,7 +199,8 @@ class BatchQueue:
     def _halve(self, batch: Batch) -> None:
         middle = len(batch.rows) // 2
         with self._lock:
-            self._retries += _Retry(batch.rows[:middle]), _Retry(batch.rows[middle:])
+            self._retries.append(_Retry(batch.rows[:middle]))
+            self._retries.append(_Retry(batch.rows[middle:]))
 
     def _run_at_another_size(self, batch: Batch, results: Any) -> None:
         """A tuple of columns can be mistaken for a tuple of rows only in a batch that is as long as the tuple."""
@@ -217,7 +223,7 @@ class BatchQueue:
         for call in batch.calls:
             for name, value in call.options.items():
                 has_rows = isinstance(value, tuple) or containers.is_container(value)
-                if has_rows and len(value) == call.count > sum(row.call is call for row in batch.rows):
+                if has_rows and len(value) == call.count and batch.splits(call):
                     advice = "If it pairs with them, name it as rows too, as in @method(rows=...)"
                     self._warn_once(f"split a call's rows, but not {name!r}, which is just as long. {advice}")
 

@@ -1,34 +1,48 @@
 """Learning how long work takes."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 import numpy as np
 
 SHARED_GAP = 0.5  # of the gap between a stream's tokens: what batches get, and steps give up, on a shared device
-SHAPES = 96  # kinds of work remembered
-REFIT_EVERY = 8
+MAX_SHAPES = 96
+REFIT_EVERY = 8  # observations
+SMOOTHING = 0.3  # the weight of a new observation in its shape's mean
+SHORTEST = 1e-9  # seconds, so that nothing is divided by zero
+FIXED_TERM = 0  # of the fit. The rates follow it
+
+
+class _Observation(NamedTuple):
+    seconds: float
+    amounts: tuple[float, ...]
 
 
 class CostModel:
     """seconds = fixed + the sum of rate * amount, over a few amounts such as rows or tokens.
 
-    Observations are averaged by the magnitudes of their amounts, so a long run of one shape does not erase
+    Observations are averaged by *shape*, the magnitudes of their amounts, so a long run of one shape does not erase
     what was learned from the others. A common factor follows the machine as it speeds up or slows down.
     """
 
     def __init__(self, amounts: int) -> None:
-        self._means: OrderedDict[tuple[int, ...], list[float]] = OrderedDict()
-        self._fit = [0.0] * (1 + amounts)
-        self._pace = 1.0
-        self._seen = 0
+        self._amounts = amounts
+        self.reset()
+
+    def reset(self) -> None:
+        self._means: OrderedDict[tuple[int, ...], _Observation] = OrderedDict()  # least recently seen first
+        self._fixed = 0.0
+        self._rates = [0.0] * self._amounts
+        self._slowdown = 1.0
+        self._observations = 0
 
     @property
     def fixed(self) -> float:
-        return self._fit[0] * self._pace
+        return self._fixed * self._slowdown
 
     @property
     def rates(self) -> list[float]:
-        return [rate * self._pace for rate in self._fit[1:]]
+        return [rate * self._slowdown for rate in self._rates]
 
     @property
     def shapes(self) -> int:
@@ -39,29 +53,46 @@ class CostModel:
         return self.fixed + sum(rate * amount for rate, amount in zip(self.rates, amounts, strict=True))
 
     def observe(self, seconds: float, *amounts: float) -> None:
-        shape, seconds = tuple(int(amount).bit_length() for amount in amounts), max(seconds, 1e-9)
-        known = self._means.pop(shape, None)
-        if known:
-            seconds = min(seconds, 3 * known[0])  # one pause is no trend
-            self._pace *= min(2.0, max(0.5, seconds / self.predict(*amounts))) ** 0.2
-        new = [seconds, *amounts]
-        self._means[shape] = [0.7 * old + 0.3 * value for old, value in zip(known, new, strict=True)] if known else new
-        if len(self._means) > SHAPES:
+        self._observations += 1
+        shape = tuple(int(amount).bit_length() for amount in amounts)
+        observation = _Observation(max(seconds, SHORTEST), amounts)
+        if shape in self._means:
+            self._observe_again(shape, observation)
+            return
+        self._means[shape] = observation
+        if len(self._means) > MAX_SHAPES:
             self._means.popitem(last=False)
-        self._seen += 1
-        if not known or self._seen % REFIT_EVERY == 0:
+        self._refit()
+
+    def _observe_again(self, shape: tuple[int, ...], observation: _Observation) -> None:
+        mean = self._means.pop(shape)
+        amounts = observation.amounts
+        seconds = min(observation.seconds, 3 * mean.seconds)  # one pause is no trend
+        surprise = min(2.0, max(0.5, seconds / self.predict(*amounts)))
+        self._slowdown *= surprise**0.2
+        self._means[shape] = _Observation(_smooth(mean.seconds, seconds), tuple(map(_smooth, mean.amounts, amounts)))
+        if self._observations % REFIT_EVERY == 0:
             before = self.predict(*amounts)
             self._refit()
-            if known:
-                self._pace *= before / self.predict(*amounts)
+            self._slowdown *= before / self.predict(*amounts)  # or a change of speed would count in both
 
     def _refit(self) -> None:
         """Least squares on the relative error, dropping any term that comes out negative."""
-        table = np.array(list(self._means.values()), float)
-        terms = np.column_stack([np.ones(len(table)), table[:, 1:]]) / table[:, :1]
-        kept = [1, 0, *range(2, terms.shape[1])][: len(table)]
-        while (solution := np.linalg.lstsq(terms[:, kept], np.ones(len(table)), rcond=None)[0]).min() < 0:
+        means = self._means.values()
+        terms = np.array([(1, *mean.amounts) for mean in means], float)
+        relative_terms = terms / np.array([mean.seconds for mean in means])[:, None]
+        first_rate, *other_rates = range(FIXED_TERM + 1, terms.shape[1])
+        kept = [first_rate, FIXED_TERM, *other_rates][: len(means)]  # no more unknowns than shapes
+        while True:
+            solution = np.linalg.lstsq(relative_terms[:, kept], np.ones(len(means)), rcond=None)[0]
+            if solution.min() >= 0:
+                break
             del kept[int(solution.argmin())]
-        fit = dict(zip(kept, solution.tolist(), strict=True))
-        self._fit = [fit.get(term, 0.0) for term in range(terms.shape[1])]
-        self._fit[0] = max(self._fit[0], 1e-9)
+        fit = np.zeros(terms.shape[1])
+        fit[kept] = solution
+        fixed, *self._rates = fit.tolist()
+        self._fixed = max(fixed, SHORTEST)
+
+
+def _smooth(mean: float, value: float) -> float:
+    return (1 - SMOOTHING) * mean + SMOOTHING * value

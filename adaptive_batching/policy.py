@@ -11,7 +11,9 @@ from adaptive_batching.cost import CostModel
 from adaptive_batching.equality import same
 
 LOOKAHEAD = 256  # the oldest rows, among which similar lengths are sought
-FULL_BATCHES_TO_REGROW = 200
+LARGE_BATCHES_TO_REGROW = 200  # after running out of memory
+MAX_OVERHEAD = 1e12
+AT_ONCE = -math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,8 @@ class Batching:
 
     def __post_init__(self) -> None:
         for name in ("max_size", "target_latency_ms", "max_padded", "flush_after_ms"):
-            if (value := getattr(self, name)) is not None and not value > 0:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}")
         if not self.max_wait_ms >= 0:
             raise ValueError(f"max_wait_ms must be 0 or more, not {self.max_wait_ms}")
@@ -53,7 +56,7 @@ class Batching:
 
 class Row(NamedTuple):
     call: Any
-    place: int
+    place: int  # within its call
     length: int
     arrived: float
 
@@ -67,25 +70,32 @@ class _Group:
 
 
 class Policy:
+    """A batch's cost is learned from its *area*: its rows, with any filling, times the longest one's length."""
+
     def __init__(self, batching: Batching) -> None:
         self._batching = batching
-        self._most = max(batching.sizes, default=batching.max_size)
+        self._max_rows = max(batching.sizes, default=batching.max_size)
+        self._max_wait = batching.max_wait_ms / 1000
         self._groups: list[_Group] = []
         self._cost = CostModel(1)
-        self._memory_cap, self._fitted = math.inf, 0
-        self._largest = 0  # the size of the largest batch that has run
-        self._last_rows = 0
-        self._gap = 0.0  # from the last arrival or result to the next arrival
-        self._crowd = 0  # the calls in hand when the last batch ended: those to expect for the next
-        self._last_arrival = self._last_result = -math.inf
+        self._area_that_fits = math.inf  # in memory
+        self._large_batches_since_cut = 0
+        self._largest_area = 0  # of the batches that have run
+        self._last_batch_rows = 0
+        self._arrival_gap = 0.0  # the mean time from the last arrival or result to the next arrival
+        self._expected_calls = 0  # those that were in hand when the last batch ended
+        self._last_arrival = -math.inf
+        self._last_result = -math.inf
 
     def add(self, call: Any, key: Any, lengths: Sequence[int], now: float) -> None:
-        gap = now - max(self._last_arrival, self._last_result)
-        self._gap += 0.1 * (min(gap, 2e-3 * self._batching.max_wait_ms) - self._gap)
+        """Its rows may share a batch with those of calls that have the same key."""
+        gap = min(now - max(self._last_arrival, self._last_result), 2 * self._max_wait)
+        self._arrival_gap += 0.1 * (gap - self._arrival_gap)
         self._last_arrival = now
         group = next((group for group in self._groups if same(group.key, key)), None)
         if group is None:
-            self._groups.append(group := _Group(key))
+            group = _Group(key)
+            self._groups.append(group)
         group.rows += [Row(call, place, max(1, length), now) for place, length in enumerate(lengths)]
 
     def remove(self, call: Any) -> None:
@@ -95,93 +105,137 @@ class Policy:
 
     def plan(self, now: float, max_seconds: float = math.inf) -> list[Row] | float:
         """Take the rows to run now, or say how many seconds to wait. The oldest ready row is always among them."""
-        soonest = math.inf
-        limit = min(self._size_limit(), self._size_within(max_seconds))
+        max_area = min(
+            self._area_that_fits,
+            self._batching.max_padded or math.inf,
+            self._area_for_latency(),
+            self._area_within(max_seconds),
+        )
+        wait = math.inf
         for group in sorted(self._groups, key=lambda group: group.rows[0].arrived):
-            due = self._due(group.rows, limit)
+            due = self._due(group.rows, max_area)
             if due <= now:
-                chosen = self._choose(group.rows[: max(LOOKAHEAD, self._most)], limit)
-                batch = [group.rows.pop(index) for index in sorted(chosen, reverse=True)][::-1]
-                if not group.rows:
-                    self._groups.remove(group)
-                return batch
-            soonest = min(soonest, due - now)
-        return soonest
+                return self._take(group, max_area)
+            wait = min(wait, due - now)
+        return wait
 
     def finished(self, rows: list[Row], seconds: float, calls_in_hand: int, now: float) -> None:
-        size = self._size(rows)
-        self._cost.observe(seconds, size)
-        self._largest = max(self._largest, size)
-        self._last_rows = len(rows)
-        self._crowd, self._last_result = calls_in_hand, now
-        self._fitted += size > self._memory_cap / 2
-        if self._fitted >= FULL_BATCHES_TO_REGROW:  # the memory may have been short only for a while
-            self._memory_cap, self._fitted = math.ceil(self._memory_cap * 1.25), 0
+        area = self._area(rows)
+        self._cost.observe(seconds, area)
+        self._largest_area = max(self._largest_area, area)
+        self._last_batch_rows = len(rows)
+        self._expected_calls = calls_in_hand
+        self._last_result = now
+        if area > self._area_that_fits / 2:
+            self._large_batches_since_cut += 1
+        if self._large_batches_since_cut >= LARGE_BATCHES_TO_REGROW:  # memory may have been short only for a while
+            self._area_that_fits = math.ceil(self._area_that_fits * 1.25)
+            self._large_batches_since_cut = 0
 
     def out_of_memory(self, rows: list[Row]) -> None:
-        self._memory_cap, self._fitted = min(self._memory_cap, self._size(rows) // 2), 0
+        self._area_that_fits = min(self._area_that_fits, self._area(rows) // 2)
+        self._large_batches_since_cut = 0
 
-    def _size(self, rows: list[Row]) -> int:
+    @property
+    def _knows_fixed_cost(self) -> bool:
+        return self._cost.shapes > 1
+
+    def _area(self, rows: list[Row]) -> int:
         return self._batching.filled(len(rows)) * max(row.length for row in rows)
 
-    def _size_limit(self) -> float:
-        limit = min(self._memory_cap, self._batching.max_padded or math.inf)
-        if self._batching.target_latency_ms and (rate := self._cost.rates[0]):
-            for seconds in (self._batching.target_latency_ms / 2e3, self._batching.target_latency_ms / 1e3):
-                if (size := (seconds - self._cost.fixed) / rate) >= 1:
-                    return min(limit, size if self._cost.shapes > 1 else 2 * size)  # try another size, to learn
-        return limit  # a target that no batch can meet is no reason to be slower still
+    def _area_for_latency(self) -> float:
+        """For half the target, since a call may wait out one batch and run in the next. Failing that, for all of it."""
+        (rate,) = self._cost.rates
+        if not self._batching.target_latency_ms or not rate:
+            return math.inf
+        target = self._batching.target_latency_ms / 1000
+        for seconds in (target / 2, target):
+            area = (seconds - self._cost.fixed) / rate
+            if area >= 1:
+                return area if self._knows_fixed_cost else 2 * area  # try another size, to learn
+        return math.inf  # a target that no batch can meet is no reason to be slower still
 
-    def _size_within(self, seconds: float) -> float:
-        """The size of a batch that takes no longer than this. While little is known of the cost, sizes only double."""
+    def _area_within(self, seconds: float) -> float:
+        """Of a batch that takes no longer than this. While little is known of the cost, areas only double."""
         if seconds == math.inf:
             return math.inf
-        known_range = 2 * self._largest
-        rate = self._cost.rates[0]
-        if not rate or (self._cost.shapes == 1 and self._last_rows == 1):  # one row's cost could all be fixed
+        known_range = 2 * self._largest_area
+        (rate,) = self._cost.rates
+        if not rate or (not self._knows_fixed_cost and self._last_batch_rows == 1):  # one row's cost may all be fixed
             return known_range
         # Where the fixed cost takes most of the time, still smaller batches would gain little and cost much.
         return min(known_range, max(seconds - self._cost.fixed, seconds / 2) / rate)
 
-    def _due(self, rows: list[Row], limit: float) -> float:
-        batching = self._batching
-        if len(rows) >= self._most or self._size(rows) >= limit:
-            return -math.inf
-        if batching.flush_after_ms:
-            return rows[-1].arrived + batching.flush_after_ms / 1e3
-        # Waiting one gap delays every call that is here, and spares the newcomer a batch of its own.
+    def _due(self, rows: list[Row], max_area: float) -> float:
+        """When these rows are to run, if no more come."""
+        if len(rows) >= self._max_rows or self._area(rows) >= max_area:
+            return AT_ONCE
+        if self._batching.flush_after_ms:
+            return rows[-1].arrived + self._batching.flush_after_ms / 1000
         calls = len({id(row.call) for row in rows})
-        spared = self._cost.fixed if self._cost.shapes > 1 else self._cost.predict(self._size(rows)) / 2
-        if calls >= self._crowd or len(self._groups) > 1 or calls * self._gap >= spared:
-            return -math.inf
-        # A pause of several gaps means that the rest of the crowd is not coming.
-        patience = min(4 * self._gap + 1e-3, spared / calls)
+        run_seconds = self._cost.predict(self._area(rows))
+        # Waiting one gap delays every call that is here, and spares the newcomer a batch of its own.
+        spared = self._cost.fixed if self._knows_fixed_cost else run_seconds / 2
+        if calls >= self._expected_calls or len(self._groups) > 1 or calls * self._arrival_gap >= spared:
+            return AT_ONCE
+        # A pause of several gaps means that the others are not coming.
+        patience = min(4 * self._arrival_gap + 0.001, spared / calls)
         quiet_since = self._last_result if calls == 1 else max(self._last_result, rows[-1].arrived)
-        due = min(quiet_since + patience, max(self._last_result, rows[0].arrived) + batching.max_wait_ms / 1e3)
-        if batching.target_latency_ms:
-            due = min(due, rows[0].arrived + batching.target_latency_ms / 1e3 - self._cost.predict(self._size(rows)))
+        idle_since = max(self._last_result, rows[0].arrived)
+        due = min(quiet_since + patience, idle_since + self._max_wait)
+        if self._batching.target_latency_ms:
+            due = min(due, rows[0].arrived + self._batching.target_latency_ms / 1000 - run_seconds)
         return due
 
-    def _choose(self, rows: list[Row], limit: float) -> Sequence[int]:
+    def _take(self, group: _Group, max_area: float) -> list[Row]:
+        candidates = group.rows[: max(LOOKAHEAD, self._max_rows)]
+        chosen = set(self._choose(candidates, max_area))
+        group.rows[: len(candidates)] = [row for index, row in enumerate(candidates) if index not in chosen]
+        if not group.rows:
+            self._groups.remove(group)
+        return [candidates[index] for index in sorted(chosen)]
+
+    def _choose(self, rows: list[Row], max_area: float) -> Sequence[int]:
+        """The indices of the rows for the next batch."""
         if len(rows) == 1:
             return [0]
-        most = min(self._most, len(rows))
-        filled = np.array([self._batching.filled(count) for count in range(1, most + 1)])
+        counts = range(1, min(self._max_rows, len(rows)) + 1)
+        filled = np.array([self._batching.filled(count) for count in counts])
         if not self._batching.length:
-            return range(int((filled <= max(limit, filled[0])).sum()))  # fewer rows would be filled up to as many
-        # Cut the rows, sorted by length, into the batches that cost least in all. Run the oldest row's.
+            return range(_counts_within(filled, max_area))
         order = sorted(range(len(rows)), key=lambda index: rows[index].length)
-        rate = self._cost.rates[0]
-        overhead = self._cost.fixed / rate if rate and self._cost.shapes > 1 else math.inf
-        overhead = min(max(overhead, rows[order[0]].length), 1e12)  # a batch's fixed cost, in units of length
-        best, last_batch = np.zeros(len(rows) + 1), [0]
-        for end, index in enumerate(order, 1):
-            sizes = filled[:end] * rows[index].length
-            totals = best[end - 1 :: -1][: len(sizes)] + sizes
-            allowed = sizes.searchsorted(max(limit, sizes[0]), "right")
-            last_batch.append(int(totals[:allowed].argmin()) + 1)
-            best[end] = totals[last_batch[end] - 1] + overhead
-        end, oldest = len(rows), order.index(0)
-        while end - last_batch[end] > oldest:
-            end -= last_batch[end]
-        return order[end - last_batch[end] : end]
+        lengths = [rows[index].length for index in order]
+        batches = _cheapest_batches(lengths, filled, max_area, self._overhead(shortest=lengths[0]))
+        oldest = order.index(0)
+        return next(order[batch.start : batch.stop] for batch in batches if oldest in batch)
+
+    def _overhead(self, shortest: int) -> float:
+        """A batch's fixed cost, as an area. While it is unknown, batches are as few as can be."""
+        (rate,) = self._cost.rates
+        if not rate or not self._knows_fixed_cost:
+            return MAX_OVERHEAD
+        return min(max(self._cost.fixed / rate, shortest), MAX_OVERHEAD)
+
+
+def _counts_within(areas: np.ndarray, max_area: float) -> int:
+    """How many rows fit, given the area of one row, of two, and so on. The least area always does."""
+    return int(areas.searchsorted(max(max_area, areas[0]), "right"))
+
+
+def _cheapest_batches(lengths: list[int], filled: np.ndarray, max_area: float, overhead: float) -> list[range]:
+    """Cut these rising lengths into the stretches that cost least in all. n rows are filled up to `filled[n - 1]`."""
+    least_cost = np.zeros(len(lengths) + 1)  # of the first i rows
+    last_count = [0]  # the rows in the last batch, when the first i rows cost least
+    for end, longest in enumerate(lengths, 1):
+        areas = filled[:end] * longest
+        areas = areas[: _counts_within(areas, max_area)]
+        costs_before = least_cost[end - len(areas) : end][::-1]
+        costs = costs_before + areas
+        last_count.append(int(costs.argmin()) + 1)
+        least_cost[end] = costs.min() + overhead
+    batches = []
+    end = len(lengths)
+    while end:
+        batches.append(range(end - last_count[end], end))
+        end -= last_count[end]
+    return batches

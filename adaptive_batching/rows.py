@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from adaptive_batching import containers
 from adaptive_batching.containers import Stretch
@@ -68,6 +68,13 @@ class Table:
         return list(map(containers.outline, self.columns)) == list(map(containers.outline, other.columns))
 
 
+class Place(NamedTuple):
+    """Where one row is."""
+
+    table: Table
+    position: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """Tables may share a batch if this is equal."""
@@ -104,7 +111,7 @@ def possible_counts(value: Any) -> set[int]:
         return set()
 
 
-def gather(places: Iterable[tuple[Table, int]]) -> Table:
+def gather(places: Iterable[Place]) -> Table:
     """A new table, with the rows at these places of these tables, in order."""
     stretches: list[Stretch] = []
     for table, place in places:
@@ -173,12 +180,14 @@ def _member_annotation(value: Any, annotation: Any, key: Any) -> Any:
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if isinstance(value, dict):
-        if origin is not None:
-            return arguments[1] if len(arguments) == 2 else None
-        return _class_annotations(annotation).get(key) if isinstance(annotation, type) else None
-    if isinstance(key, str):
+        if len(arguments) == 2:  # dict[Key, Value]
+            return arguments[1]
+        return _class_annotations(annotation).get(key) if isinstance(annotation, type) else None  # a TypedDict
+    if isinstance(key, str):  # a field of a named tuple or a dataclass
         return _class_annotations(type(value)).get(key)
-    return arguments[key] if origin is tuple and ... not in arguments and key < len(arguments) else None
+    if origin is tuple and not has_any_length(annotation) and key < len(arguments):
+        return arguments[key]
+    return None
 
 
 def _holds_rows(value: tuple[Any, ...], annotation: Any, count: int | None) -> bool:

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from adaptive_batching.tokens.step import Limits
+from adaptive_batching.tokens.limits import Limits
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request

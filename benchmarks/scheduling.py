@@ -6,26 +6,29 @@ import statistics
 import time
 
 from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.scheduler import Scheduler
-from adaptive_batching.tokens.sequence import Sequence
-from adaptive_batching.tokens.step import Limits
+from adaptive_batching.tokens.sequence import Caller, Sequence
 from benchmarks import ceiling
 
 
 def microseconds(waiting: int, callers: int, blocks: int) -> float:
-    scheduler, chance, times = Scheduler(Limits(max_waiting=4096), BlockPool(blocks, 16)), random.Random(0), []
+    scheduler = Scheduler(Limits(max_waiting=4096), BlockPool(blocks, 16))
+    chance = random.Random(0)
+    times = []
     for _ in range(1500):
         while len(scheduler.waiting) < waiting:
             prompt = chance.choices(range(50000), k=chance.randint(32, 224))
-            scheduler.add(Sequence(prompt, chance.randint(32, 128), caller=("", str(chance.randrange(callers)))), 0)
+            max_tokens = chance.randint(32, 128)
+            caller = Caller(user=str(chance.randrange(callers)))
+            scheduler.add(Sequence(prompt, len(prompt), max_tokens, caller=caller), now=0)
         started = time.perf_counter()
-        chunks = scheduler.schedule(0)
-        scheduler.commit(chunks, 0.1)
+        plan = scheduler.schedule(now=0)
+        scheduler.commit(plan, {chunk.sequence_id: [0] for chunk in plan.chunks if chunk.samples}, seconds=0.1)
         times.append(time.perf_counter() - started)
-        for sequence in (chunk.sequence for chunk in chunks if not chunk.sequence.pending):
-            sequence.tokens.append(0)
-            if sequence.generated == sequence.most:
-                scheduler.remove(sequence, completed=True)
+        for sequence in list(scheduler.running):
+            if sequence.generated == sequence.max_tokens:
+                scheduler.finish(sequence)
     return 1e6 * statistics.median(times)
 
 

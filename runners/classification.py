@@ -40,8 +40,10 @@ class Classification(Classifier):
     @bentobelt.method(batch=by_length())
     def classify(self, texts: Annotated[list[Text], FEW]) -> list[Classified]:
         """Each text's likeliest label, and the probability of every label."""
-        config, (logits, _) = self.network.config, self.logits(texts)
-        rows = (logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(1)).tolist()
+        config = self.network.config
+        logits, _ = self.logits(texts)
+        labels_are_independent = config.problem_type == "multi_label_classification"
+        rows = (logits.sigmoid() if labels_are_independent else logits.softmax(1)).tolist()
         scores = [{config.id2label[index]: score for index, score in enumerate(row)} for row in rows]
         return [Classified(label=max(each, key=each.__getitem__), scores=each) for each in scores]
 

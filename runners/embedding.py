@@ -37,13 +37,17 @@ class Embedding(bentobelt.Runnable):
         inputs = padded(encoded, self.tokenizer.pad_token_id, self.device)
         mask = inputs["attention_mask"].clone()
         if prompt and not self.pools_prompt and not self.message_format:
-            (tokens,) = self.tokenize(prompt, [""])["input_ids"]
-            mask[:, : len(tokens) - (1 if tokens[-1] in self.tokenizer.all_special_ids else 0)] = 0
+            mask[:, : self.prompt_length(prompt)] = 0
         vectors = self.pool(self.network(**inputs).last_hidden_state, mask[..., None])
         for layer in self.layers:
             vectors = layer(vectors)
         rows = zip(vectors[:, : self.files.dimensions].tolist(), encoded["input_ids"], strict=True)
         return [Embedded(embedding=vector, tokens=len(tokens)) for vector, tokens in rows]
+
+    def prompt_length(self, prompt: str) -> int:
+        """In tokens, without one that the tokenizer puts at the end of a text."""
+        (tokens,) = self.tokenize(prompt, [""])["input_ids"]
+        return len(tokens) - 1 if tokens[-1] in self.tokenizer.all_special_ids else len(tokens)
 
     def tokenize(self, prompt: str, texts: list[str]) -> Any:
         texts = [(prompt + text).lower() if self.files.lowercase else prompt + text for text in texts]

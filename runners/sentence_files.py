@@ -71,7 +71,8 @@ class SentenceFiles:
         config = self._read(f"{self.modules[1][1]}/config.json")
         flags = [name for name, on in config.items() if name.startswith("pooling_mode_") and on]
         modes = config.get("pooling_mode") or [name.removeprefix("pooling_mode_") for name in flags]
-        mode = (modes if isinstance(modes, str) else " and ".join(modes)).removesuffix("_tokens").removesuffix("_token")
+        mode = modes if isinstance(modes, str) else " and ".join(modes)
+        mode = mode.removesuffix("_tokens").removesuffix("_token")
         if mode not in POOLINGS:
             raise self.refusal(f"the pooling {mode!r}")
         return POOLINGS[mode], config.get("include_prompt", True)
@@ -96,8 +97,8 @@ class SentenceFiles:
 
         config = self._read(f"{folder}/config.json")
         path = config.get("activation_function", "torch.nn.Tanh")
-        activation = getattr(torch.nn.modules.activation, path.rpartition(".")[2], None)
-        activation = torch.nn.Identity if path.endswith(".Identity") else activation
+        activations = vars(torch.nn.modules.activation) | {"Identity": torch.nn.Identity}
+        activation = activations.get(path.rpartition(".")[2])
         names = {config.get("module_input_name"), config.get("module_output_name")}
         if not path.startswith("torch.") or activation is None:
             raise self.refusal(f"the activation {path}")

@@ -19,7 +19,8 @@ class Seq2Seq(bentobelt.Runnable):
         from transformers import TextStreamer
 
         inputs = self.tokenizer(prompt, return_tensors="pt").to(self.device)
-        if (count := inputs.input_ids.shape[1]) > self.longest:
+        count = inputs.input_ids.shape[1]
+        if count > self.longest:
             raise bentobelt.InvalidRequest(f"prompt has {count} tokens, over the model's limit of {self.longest}")
 
         def generate(emit: Callable[[str], None]) -> None:

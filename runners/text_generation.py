@@ -13,8 +13,7 @@ class TextGeneration(bentobelt.LanguageModel):
     ) -> AsyncIterator[str]:
         """Answer one message, in the same steps as the requests to the OpenAI routes."""
         messages = [{"role": "user", "content": prompt}]
-        async with aclosing(
-            self.stream_text(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
-        ) as texts:
+        texts = self.stream_text(messages, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        async with aclosing(texts):
             async for text in texts:
                 yield text

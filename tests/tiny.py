@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from adaptive_batching.tokens.step import Limits
+from adaptive_batching.tokens.limits import Limits
 from bentobelt.engine.loop import Engine
 from bentobelt.kernels.batch import Span
 from bentobelt.models.loading import LoadOptions, load

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,77 +10,123 @@ from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.sequence import Sequence
 
 EDGES = np.append(0, np.geomspace(16, 2**20, 33))  # of the bins of output length
-HORIZON = np.array([0, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096])
-MEMORY = 1 - 1 / 256  # how much of the history each new output leaves
+BIN_STARTS = EDGES[:-1]
+BIN_ENDS = EDGES[1:]
+HORIZON = np.array([0, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096])  # steps from now
+DECAY = 1 - 1 / 256  # how much of the history each new output leaves
+ENDS_TO_TRUST = 8
 FIRST_GUESS = 128  # further tokens, for an open-ended sequence while few outputs have been seen to end
 CAUTION = 2.0  # standard deviations of room that are kept
 
 
-def _exposure(sequences: Collection[Sequence]) -> np.ndarray:
-    """In each bin, the tokens at which these sequences were free to end."""
-    spans = np.array([(each.least, each.generated) for each in sequences], float).reshape(-1, 2)
-    exposure: np.ndarray = (np.minimum(spans[:, 1:], EDGES[1:]) - np.maximum(spans[:, :1], EDGES[:-1])).clip(0).sum(0)
-    return exposure
-
-
-class Lengths:
-    """The chance that an output ends at each length.
+class OutputLengths:
+    """The chance that an output ends at each length, estimated as in survival analysis.
 
     Outputs that still run, or ran into their limit, count as having survived. Without them the short outputs,
     which end first, would make all look short.
     """
 
     def __init__(self) -> None:
-        self._ends, self._exposure = np.zeros(len(EDGES) - 1), np.zeros(len(EDGES) - 1)
+        self._ends = np.zeros(len(BIN_STARTS))
+        self._exposure = np.zeros(len(BIN_STARTS))
 
     @property
-    def known(self) -> bool:
-        return bool(self._ends.sum() >= 8)
+    def is_known(self) -> bool:
+        return bool(self._ends.sum() >= ENDS_TO_TRUST)
 
     def record(self, sequence: Sequence) -> None:
-        if sequence.least < sequence.most:
-            self._ends *= MEMORY
-            self._exposure = self._exposure * MEMORY + _exposure([sequence])
-            self._ends[EDGES[1:-1].searchsorted(sequence.generated)] += sequence.generated < sequence.most
+        if sequence.min_tokens >= sequence.max_tokens:  # it had no choice
+            return
+        self._ends *= DECAY
+        self._exposure = self._exposure * DECAY + _exposure([sequence])
+        if sequence.generated < sequence.max_tokens:
+            self._ends[BIN_STARTS[1:].searchsorted(sequence.generated)] += 1
 
-    def hazard(self, running: Collection[Sequence]) -> np.ndarray:
+    def cumulative_hazard(self, running: Collection[Sequence]) -> np.ndarray:
         """Minus the log of the chance to reach each edge. A bin with little evidence takes the overall rate."""
-        exposure, widths = self._exposure + _exposure(running), np.diff(EDGES)
-        overall = self._ends.sum() / max(1.0, exposure.sum())
-        return np.append(0, np.cumsum(widths * (self._ends + overall * widths) / (exposure + widths)))
+        exposure = self._exposure + _exposure(running)
+        widths = np.diff(EDGES)
+        overall_rate = self._ends.sum() / max(1.0, exposure.sum())
+        hazard = widths * (self._ends + overall_rate * widths) / (exposure + widths)
+        return np.append(0, np.cumsum(hazard))
+
+
+def _exposure(sequences: Collection[Sequence]) -> np.ndarray:
+    """In each bin, the tokens at which these sequences were free to end."""
+    first = np.array([sequence.min_tokens for sequence in sequences], float)[:, None]
+    last = np.array([sequence.generated for sequence in sequences], float)[:, None]
+    overlaps = np.minimum(last, BIN_ENDS) - np.maximum(first, BIN_STARTS)
+    exposure: np.ndarray = overlaps.clip(0).sum(0)
+    return exposure
+
+
+class Outlook(NamedTuple):
+    """What the forecast needs to know of a sequence."""
+
+    tokens: int
+    generated: int
+    min_tokens: int
+    last_step: int  # counted from now
+    shared_blocks: int
+
+
+class BlockUse(NamedTuple):
+    """At each of some future steps."""
+
+    mean: np.ndarray
+    variance: np.ndarray
 
 
 class Forecast:
     """The blocks in use at future steps, if every running sequence gains a token a step until it ends."""
 
-    def __init__(self, pool: BlockPool, lengths: Lengths, running: Collection[Sequence]) -> None:
-        self._pool, self._hazard, self._known = pool, lengths.hazard(running), lengths.known
-        self._running = np.array([self._describe(each, self._shared(each)) for each in running], int).reshape(-1, 5)
-        own = sum(len(each.blocks) for each in running) - self._running[:, 4].sum()
-        self._kept = pool.count - pool.free - own  # shared blocks are taken never to be freed
-        self._steps = np.union1d(HORIZON, self._running[:, 3])  # use peaks just before a sequence must end
-        self._use = self._moments(self._running, self._steps)
+    def __init__(self, pool: BlockPool, lengths: OutputLengths, running: Collection[Sequence]) -> None:
+        self._pool = pool
+        self._hazard = lengths.cumulative_hazard(running)
+        self._lengths_are_known = lengths.is_known
+        outlooks = [self._outlook(sequence, self._shared_blocks(sequence)) for sequence in running]
+        self._running = np.array(outlooks, int).reshape(-1, len(Outlook._fields))
+        held = sum(len(pool.tables[sequence].blocks) for sequence in running)
+        unshared = held - sum(outlook.shared_blocks for outlook in outlooks)
+        self._shared = pool.count - pool.free - unshared  # these are taken never to be freed
+        last_steps = np.array([outlook.last_step for outlook in outlooks], int)
+        self._steps = np.union1d(HORIZON, last_steps)  # use peaks just before a sequence must end
+        self._running_use = self._use(self._running, self._steps)
 
-    def fits(self, sequence: Sequence, borrowed: int) -> bool:
-        """Whether it can join, when `borrowed` of its blocks are in use already."""
-        own = np.array([self._describe(sequence, borrowed)])
-        steps = np.append(self._steps, own[0, 3])
-        mean, variance = np.hstack([self._use, self._moments(self._running, steps[-1:])]) + self._moments(own, steps)
-        return bool((self._kept + mean + CAUTION * np.sqrt(variance))[steps <= own[0, 3]].max() <= self._pool.count)
+    def fits(self, sequence: Sequence, shared_blocks: int) -> bool:
+        """Whether it can join, when `shared_blocks` of its blocks are in use already."""
+        outlook = self._outlook(sequence, shared_blocks)
+        steps = np.append(self._steps, outlook.last_step)
+        own = self._use(np.array([outlook]), steps)
+        others_at_its_end = self._use(self._running, steps[-1:])
+        mean = own.mean + np.append(self._running_use.mean, others_at_its_end.mean)
+        variance = own.variance + np.append(self._running_use.variance, others_at_its_end.variance)
+        needed = self._shared + mean + CAUTION * np.sqrt(variance)
+        return bool(needed[steps <= outlook.last_step].max() <= self._pool.count)
 
-    def _describe(self, sequence: Sequence, shared: int) -> tuple[int, int, int, int, int]:
-        most = sequence.most
-        if sequence.open_ended and not self._known:
-            most = min(most, max(sequence.least, sequence.generated + max(sequence.generated, FIRST_GUESS)))
-        return len(sequence.tokens), sequence.generated, sequence.least, max(0, most - sequence.generated - 1), shared
+    def _outlook(self, sequence: Sequence, shared_blocks: int) -> Outlook:
+        generated = sequence.generated
+        max_tokens = sequence.max_tokens
+        if sequence.open_ended and not self._lengths_are_known:
+            guess = max(sequence.min_tokens, generated + max(generated, FIRST_GUESS))
+            max_tokens = min(max_tokens, guess)
+        last_step = max(0, max_tokens - generated - 1)
+        return Outlook(len(sequence.tokens), generated, sequence.min_tokens, last_step, shared_blocks)
 
-    def _moments(self, described: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The mean and variance of the blocks that these sequences hold at each step."""
-        tokens, generated, least, last_step, shared = described.T[:, :, None]
-        now, then = (np.interp(np.maximum(generated + ahead, least), EDGES, self._hazard) for ahead in (0, steps))
-        alive = np.exp(now - then) * (steps <= last_step)
-        blocks = -((tokens + steps) // -self._pool.size) - shared
-        return np.array([(alive * blocks).sum(0), (alive * (1 - alive) * blocks**2).sum(0)])
+    def _use(self, outlooks: np.ndarray, steps: np.ndarray) -> BlockUse:
+        """`outlooks` has an Outlook in each row. Arrays below are [sequences, steps]."""
+        tokens, generated, min_tokens, last_step, shared_blocks = outlooks.T[:, :, None]
+        hazard_now = np.interp(np.maximum(generated, min_tokens), EDGES, self._hazard)
+        hazard_then = np.interp(np.maximum(generated + steps, min_tokens), EDGES, self._hazard)
+        chance_alive = np.where(steps <= last_step, np.exp(hazard_now - hazard_then), 0)
+        size = self._pool.block_size
+        blocks = (tokens + steps + size - 1) // size - shared_blocks
+        return BlockUse(
+            mean=(chance_alive * blocks).sum(0),
+            variance=(chance_alive * (1 - chance_alive) * blocks**2).sum(0),
+        )
 
-    def _shared(self, sequence: Sequence) -> int:
-        return bisect.bisect_left(sequence.blocks, True, key=lambda block: self._pool.references[block] == 1)
+    def _shared_blocks(self, sequence: Sequence) -> int:
+        """They are a prefix of its table, so the first that is its alone can be found by bisection."""
+        references = self._pool.references
+        return bisect.bisect_left(self._pool.tables[sequence].blocks, True, key=lambda block: references[block] == 1)

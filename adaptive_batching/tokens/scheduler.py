@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from adaptive_batching.cost import SHARED_GAP, CostModel
+from adaptive_batching.tokens.admission import Admission
 from adaptive_batching.tokens.blocks import BlockPool
-from adaptive_batching.tokens.forecast import Forecast, Lengths
-from adaptive_batching.tokens.sequence import Caller, Sequence
-from adaptive_batching.tokens.step import MIN_CHUNK, Chunk, Limits, Step, amounts
+from adaptive_batching.tokens.budget import StepBudget
+from adaptive_batching.tokens.builder import StepBuilder
+from adaptive_batching.tokens.bulk import BulkShare
+from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
+from adaptive_batching.tokens.plan import Chunk, Plan, Work
+from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
 from adaptive_batching.tokens.waiting import Hold, Waiting
 
-MAX_OVERTAKEN = 16  # smaller sequences that may pass one which waits for cache, before the cache is saved up for it
-STEPS_TO_REGROW = 1000
-BULK_SHARE = 1 / 16  # of the live tokens: what bulk work gets even when nothing is left
+STEPS_TO_REGROW = 1000  # after running out of memory
 
 
 @dataclass
@@ -28,220 +31,184 @@ class Totals:
 
 
 class Scheduler:
-    """Call `schedule`, run the chunks, then `commit` or `rewind` them. Append new tokens to their sequences."""
+    """Call `schedule`, execute its plan, then `commit` it. A plan that failed is simply dropped.
+
+    `schedule` decides who holds slots and blocks. Only `commit` says that anything was computed, or adds a token.
+    """
 
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
-        self.limits, self.pool = limits, pool
+        self.limits = limits
+        self.pool = pool
         self.waiting = Waiting(limits)
-        self.running: dict[Sequence, None] = {}  # oldest first
-        self.preempted: list[Sequence] = []  # by the latest `schedule`
         self.step_tokens = limits.step_tokens
-        self.cost = CostModel(3)
+        self.cost = CostModel(len(Work._fields))
         self.totals = Totals()
-        self._lengths = Lengths()
-        self._forecast: Forecast | None = None
-        self._suspects: list[Sequence] = []
-        self._owed_to_bulk = 0.0
-        self._promoted: Sequence | None = None  # the bulk sequence that runs as if it were live
-        self._saving_for: Sequence | None = None  # bulk work whose turn it is, and which lacks cache
-        self._short_first = False
+        self._sequences: dict[int, Sequence] = {}
+        self._bulk = BulkShare()
+        self._admission = Admission(limits, pool, self.waiting, self._bulk, self.cost)
+        self._suspect_ids: list[int] = []
+        self._short_prompts_first = False
         self._steps_since_cut = 0
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        """Oldest first."""
+        return self._admission.running
 
     def add(self, sequence: Sequence, now: float) -> Sequence | None:
         """Queue it. If that overfills the queue, the sequence to turn away, and `remove`, is returned."""
-        if self.pool.needed(len(sequence.tokens) + max(0, sequence.most - 1)) > self.pool.count:
+        stored_tokens = sequence.prompt_length + max(0, sequence.max_tokens - 1)  # the last is never computed
+        if self.pool.blocks_for(stored_tokens) > self.pool.count:
             raise ValueError("the sequence could never fit in the cache")
+        self._sequences[sequence.id] = sequence
         return self.waiting.add(sequence, now, len(self.running))
 
-    def remove(self, sequence: Sequence, *, completed: bool = False, failed: bool = False) -> None:
-        """Free all that it holds. The blocks of one that failed are not offered to others."""
-        if completed:
-            self._lengths.record(sequence)
-        self.running.pop(sequence, None)
+    def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
+        """Free all that it holds. The blocks of one that failed should not be kept for others."""
+        del self._sequences[sequence.id]
         self.waiting.remove(sequence)
-        self.pool.release(sequence, keep=not failed)
+        self._admission.stop(sequence, keep_cached)
+        self._admission.forget(sequence)
+        self.pool.forget(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Remove one that has run to its end, and learn from its length."""
+        self._admission.output_lengths.record(sequence)
+        self.remove(sequence)
 
     def pause(self, sequence: Sequence) -> None:
-        """Stop a running sequence until `waiting.resume`. What it computed stays cached while there is room."""
-        del self.running[sequence]
-        self.pool.release(sequence)
+        """Stop a running sequence until `resume`. What it computed stays cached while there is room."""
+        self._admission.stop(sequence)
         self.waiting.pause(sequence)
 
-    def schedule(self, now: float, shared_seconds: float = 0) -> list[Chunk]:
-        """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it."""
-        self.preempted, self._forecast, self._saving_for = [], None, None
-        self.waiting.release(now)
-        self._grow()
-        self._suspects = [each for each in self._suspects if each in self.running]
-        gap = self._target_gap()
-        step = Step(self.step_tokens, gap - min(shared_seconds, SHARED_GAP * gap), self.cost)
-        if self._suspects:
-            self._read(step, self._suspects.pop(0))
-            return step.chunks
-        self._promote()
-        first = [each for each in self.running if not self._yields(each) and each.pending]
-        streams = [each for each in first if each.generated and each.pending <= MIN_CHUNK]
-        readers = [each for each in first if not each.generated or each.pending > MIN_CHUNK]
-        for later, sequence in zip(range(len(streams) - 1, -1, -1), streams, strict=True):
-            count = min(sequence.pending, max(1, step.tokens_left - later - MIN_CHUNK))
-            step.add(self._claim(sequence, count), streaming=True)
-        if self._owed_to_bulk >= MIN_CHUNK and self._promoted is None:
-            self._promoted = self._admit_one(step, bulk=True)
-            if self._promoted is None and self.waiting.holds[True] is Hold.CACHE:
-                self._saving_for = next(iter(self.waiting.candidates(bulk=True)), None)
-        # Every other step goes to short prompts, so that a long one does not keep them all waiting.
-        self._short_first = bool(readers) and not self._short_first
-        if self._short_first:
-            readers.sort(key=lambda each: each.pending)
-            while self._admit_one(step, bulk=False, longest=readers[0].pending // 2):
-                pass
-        for sequence in readers:
-            self._read(step, sequence)
-        while self._admit_one(step, bulk=False):
-            pass
-        step.drop_minimum()
-        for sequence in [each for each in self.running if self._yields(each)]:
-            self._read(step, sequence)
-        if self.waiting.candidates(bulk=False):
-            self.waiting.holds[True] = Hold.LIVE
-        else:
-            while self._admit_one(step, bulk=True):
-                pass
-        return step.chunks
+    def resume(self, sequence: Sequence) -> None:
+        self.waiting.resume(sequence)
 
-    def commit(self, chunks: list[Chunk], seconds: float) -> None:
-        """The chunks were computed, in this much time."""
-        self.cost.observe(seconds, *amounts(chunks))
+    def seconds_until_work(self, now: float) -> float:
+        """Unless a sequence is added or resumed first."""
+        return 0 if self.running else self.waiting.seconds_until_ready(now)
+
+    def schedule(self, now: float, shared_seconds: float = 0) -> Plan:
+        """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it."""
+        self.waiting.flush_if_due(now)
+        self._admission.begin_step()
+        step = StepBuilder(self.pool, self._budget(shared_seconds))
+        if suspect := self._next_suspect():
+            step.add_prefills([suspect])
+            return self._plan(step)
+
+        self._bulk.review(self.running, self.waiting)
+        decodes, prefills = self._decodes_and_prefills()
+        step.add_decodes(decodes)
+        self._admit_owed_bulk(step)
+        self._continue_prefills(step, prefills)
+        self._admission.admit(step, Tier.LIVE)
+        self._give_the_rest_to_bulk(step)
+        return self._plan(step)
+
+    def commit(self, plan: Plan, new_tokens: Mapping[int, list[int]], seconds: float) -> None:
+        """The plan was executed in this much time, and gave these tokens to the sequences with these ids."""
+        self.cost.observe(seconds, *plan.work)
+        self._regrow_steps()
+        self._charge_callers(plan)
+        for chunk in plan.chunks:
+            sequence = self._sequences[chunk.sequence_id]
+            self.pool.mark_computed(sequence, chunk)
+            self._count_progress(sequence, chunk)
+            sequence.tokens += new_tokens.get(sequence.id, ())
+
+    def isolate(self, failed: Plan) -> None:
+        """Give each of its sequences a step to itself, which shows the one at fault."""
+        self._suspect_ids = [chunk.sequence_id for chunk in failed.chunks]
+
+    def shrink(self, failed: Plan) -> bool:
+        """Keep steps to half of this one for a while. False if it was as small as a step can be."""
+        tokens = int(failed.work.tokens)
+        smallest = self.limits.max_running + MIN_CHUNK
+        if tokens <= smallest:
+            return False
+        self.step_tokens = max(smallest, tokens // 2)
+        self._steps_since_cut = 0
+        return True
+
+    def _budget(self, shared_seconds: float) -> StepBudget:
+        seconds = math.inf
+        if any(sequence.generated and sequence.tier is Tier.LIVE for sequence in self.running):
+            gap = self.limits.target_gap
+            if self.limits.min_tokens_per_s:
+                gap = min(gap, 1 / self.limits.min_tokens_per_s)
+            seconds = gap - min(shared_seconds, SHARED_GAP * gap)
+        return StepBudget(self.step_tokens, seconds, self.cost)
+
+    def _next_suspect(self) -> Sequence | None:
+        while self._suspect_ids:
+            suspect = self._sequences.get(self._suspect_ids.pop(0))
+            if suspect in self.running:
+                return suspect
+        return None
+
+    def _decodes_and_prefills(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Of the running sequences that do not yield. A stream with much to catch up on counts as a prefill."""
+        decodes = []
+        prefills = []
+        for sequence in self.running:
+            if self._bulk.yields(sequence):
+                continue
+            if sequence.generated and self._uncomputed(sequence) <= MIN_CHUNK:
+                decodes.append(sequence)
+            else:
+                prefills.append(sequence)
+        return decodes, prefills
+
+    def _admit_owed_bulk(self, step: StepBuilder) -> None:
+        if self._bulk.needs_a_sequence:
+            self._admission.admit_owed_bulk(step)
+
+    def _continue_prefills(self, step: StepBuilder, prefills: list[Sequence]) -> None:
+        """Every other step goes to short prompts first, so that a long one does not keep them all waiting."""
+        self._short_prompts_first = bool(prefills) and not self._short_prompts_first
+        if self._short_prompts_first:
+            prefills = sorted(prefills, key=self._uncomputed)
+            self._admission.admit(step, Tier.LIVE, max_prefill=self._uncomputed(prefills[0]) // 2)
+        step.add_prefills(prefills)
+
+    def _give_the_rest_to_bulk(self, step: StepBuilder) -> None:
+        step.budget.end_guarantee()
+        step.add_prefills(self._admission.yielding())
+        if self.waiting.candidates(Tier.LIVE):
+            self.waiting.holds[Tier.BULK] = Hold.LIVE
+        else:
+            self._admission.admit(step, Tier.BULK)
+
+    def _plan(self, step: StepBuilder) -> Plan:
+        preempted = self._admission.preempted
+        self.totals.preemptions += len(preempted)
+        return Plan(tuple(step.chunks), tuple(sequence.id for sequence in preempted))
+
+    def _uncomputed(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - self.pool.tables[sequence].computed
+
+    def _regrow_steps(self) -> None:
         self._steps_since_cut += 1
         if self._steps_since_cut % STEPS_TO_REGROW == 0:
             self.step_tokens = min(self.limits.step_tokens, 2 * self.step_tokens)
-        used: Counter[tuple[bool, Caller]] = Counter()
-        for chunk in chunks:
-            sequence = chunk.sequence
-            used[sequence.bulk, sequence.caller] += chunk.stop - chunk.start
-            cached = max(0, min(chunk.start, sequence.prompt_length) - sequence.reached)
-            sequence.cached += cached
-            self.totals.cached += cached
-            self.totals.prompt += max(0, min(chunk.stop, sequence.prompt_length) - sequence.reached)
-            self.totals.computed += chunk.stop - chunk.start
-            self.totals.recomputed += max(0, min(chunk.stop, sequence.reached) - chunk.start)
-            sequence.reached = max(sequence.reached, chunk.stop)
-        for (bulk, caller), tokens in used.items():
-            self.waiting.queues[bulk].charge(caller, tokens)
-            self._owed_to_bulk += -tokens if bulk else tokens * BULK_SHARE
 
-    def rewind(self, chunks: list[Chunk]) -> None:
-        """The chunks failed, and are still to be computed."""
-        for chunk in chunks:
-            self.pool.unfill(chunk.sequence, chunk.start, chunk.stop)
-            chunk.sequence.computed = chunk.start
-        for sequence in self.running:
-            sequence.computed = min(sequence.computed, self.pool.ready(sequence.blocks))
+    def _charge_callers(self, plan: Plan) -> None:
+        used: Counter[tuple[Tier, Caller]] = Counter()
+        for chunk in plan.chunks:
+            sequence = self._sequences[chunk.sequence_id]
+            used[sequence.tier, sequence.caller] += len(chunk.tokens)
+        for (tier, caller), tokens in used.items():
+            self.waiting.charge(tier, caller, tokens)
+            self._bulk.charge(tier, tokens)
 
-    def isolate(self, chunks: list[Chunk]) -> None:
-        """Give each of these sequences a step to itself, which shows the one at fault."""
-        self._suspects = [chunk.sequence for chunk in chunks]
-
-    def shrink(self, chunks: list[Chunk]) -> bool:
-        """Keep steps to half of this one for a while. False if it was as small as a step can be."""
-        tokens, least = int(amounts(chunks)[0]), self.limits.max_running + MIN_CHUNK
-        if tokens > least:
-            self.step_tokens, self._steps_since_cut = max(least, tokens // 2), 0
-        return tokens > least
-
-    def _yields(self, sequence: Sequence) -> bool:
-        return sequence.bulk and sequence is not self._promoted
-
-    def _target_gap(self) -> float:
-        if not any(each.generated and not each.bulk for each in self.running):
-            return math.inf
-        return min(
-            self.limits.target_gap, 1 / self.limits.min_tokens_per_s if self.limits.min_tokens_per_s else math.inf
-        )
-
-    def _promote(self) -> None:
-        bulk = [each for each in self.running if each.bulk]
-        competing = (bulk or self.waiting.candidates(True)) and (
-            len(bulk) < len(self.running) or self.waiting.candidates(False)
-        )
-        self._owed_to_bulk = min(max(self._owed_to_bulk, -64 * MIN_CHUNK), 4 * MIN_CHUNK) if competing else 0
-        if self._promoted not in self.running:
-            self._promoted = bulk[0] if bulk and self._owed_to_bulk >= MIN_CHUNK else None
-
-    def _grow(self) -> None:
-        """Blocks for the tokens appended since the last step. Preemption is the last resort: bulk, then the newest."""
-        for sequence in list(self.running):
-            while sequence in self.running and not self.pool.extend(sequence):
-                self._preempt(max(reversed(self.running), key=self._yields))
-
-    def _preempt(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        self.pool.release(sequence)
-        self.waiting.preempted[sequence.bulk].insert(0, sequence)
-        self.preempted.append(sequence)
-        self.totals.preemptions += 1
-        self._forecast = None
-
-    def _read(self, step: Step, sequence: Sequence) -> None:
-        if not sequence.scoring:
-            sequence.computed = min(self.pool.ready(sequence.blocks, sequence.computed), len(sequence.tokens) - 1)
-        if count := step.room(sequence, sequence.computed):
-            step.add(self._claim(sequence, count))
-
-    def _claim(self, sequence: Sequence, count: int) -> Chunk:
-        """Blocks count as filled at once, since a step stores all its keys and values before it attends."""
-        chunk = Chunk(sequence, sequence.computed, sequence.computed + count)
-        self.pool.fill(sequence, chunk.start, chunk.stop)
-        sequence.computed = chunk.stop
-        return chunk
-
-    def _admit_one(self, step: Step, bulk: bool, longest: float = math.inf) -> Sequence | None:
-        """Start the first candidate that nothing holds. Otherwise, note what holds the one whose turn it is."""
-        candidates, short_of_cache = self.waiting.candidates(bulk), None if bulk else self._saving_for
-        if short_of_cache and short_of_cache.overtaken >= MAX_OVERTAKEN:
-            self.waiting.holds[bulk] = Hold.CACHE
-            return None
-        for sequence in candidates:
-            hold = self._hold(step, sequence, longest)
-            while hold in (Hold.SLOTS, Hold.CACHE) and not bulk and (spare := [*filter(self._yields, self.running)]):
-                self._preempt(spare[-1])
-                hold = self._hold(step, sequence, longest)
-            if hold is None:
-                if short_of_cache:
-                    short_of_cache.overtaken += 1
-                self.waiting.take(sequence)
-                self.pool.share(sequence, self.pool.find(sequence))
-                self.pool.extend(sequence)
-                self.running[sequence], self._forecast = None, None
-                self._read(step, sequence)
-                return sequence
-            if sequence is candidates[0]:
-                self.waiting.holds[bulk] = hold
-            if hold is Hold.CACHE and sequence.overtaken < MAX_OVERTAKEN:
-                short_of_cache = short_of_cache or sequence
-            elif hold is not Hold.BUDGET or longest == math.inf:
-                break
-        return None
-
-    def _hold(self, step: Step, sequence: Sequence, longest: float) -> Hold | None:
-        pool, limits = self.pool, self.limits
-        full = len(self.running) >= limits.max_running
-        if full and (sequence.bulk or not any(map(self._yields, self.running))):
-            return Hold.SLOTS
-        found = pool.find(sequence)
-        start = pool.ready(found)
-        if len(sequence.tokens) - start > longest or not step.room(sequence, start):
-            return Hold.BUDGET
-        if full:
-            return Hold.SLOTS
-        if limits.min_tokens_per_s and not sequence.bulk:
-            lengths = [len(each.tokens) for each in (sequence, *self.running) if not self._yields(each)]
-            gap = self.cost.predict(len(lengths), sum(lengths), len(lengths))
-            if len(lengths) > 1 and gap * limits.min_tokens_per_s > 1:
-                return Hold.FLOOR
-        longest_cases = (len(each.tokens) + each.most - each.generated for each in (sequence, *self.running))
-        if sum(map(pool.needed, longest_cases)) <= pool.count:
-            return None
-        self._forecast = self._forecast or Forecast(pool, self._lengths, self.running)
-        borrowed = sum(pool.references[block] > 0 for block in found)
-        return None if self._forecast.fits(sequence, borrowed) else Hold.CACHE
+    def _count_progress(self, sequence: Sequence, chunk: Chunk) -> None:
+        """A part of `commit`. Prompt tokens between where it had got to and the chunk's start came from the cache."""
+        before = sequence.furthest_computed
+        cached = max(0, min(chunk.start, sequence.prompt_length) - before)
+        self.totals.cached += cached
+        self.totals.prompt += max(0, min(chunk.stop, sequence.prompt_length) - before)
+        self.totals.computed += len(chunk.tokens)
+        self.totals.recomputed += max(0, min(chunk.stop, before) - chunk.start)
+        sequence.cached_tokens += cached
+        sequence.furthest_computed = max(before, chunk.stop)

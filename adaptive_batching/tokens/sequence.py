@@ -2,41 +2,45 @@
 
 import itertools
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
-Caller = tuple[str, str]  # an API key's name, and a user within it
+_ids = itertools.count()
 
-_numbers = itertools.count()
+
+class Tier(Enum):
+    LIVE = auto()
+    BULK = auto()  # it gets what live sequences leave
+
+
+class Caller(NamedTuple):
+    key: str = ""  # the name of an API key
+    user: str = ""
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """There is no prefill or decode phase: only tokens that are computed, and tokens that are still to be."""
+    """Only `Scheduler.commit` writes to it. Where its keys and values are is the block pool's to know."""
 
-    tokens: list[int]  # the prompt, and then the output as it is appended
-    most: int  # output tokens
-    least: int = 0
-    open_ended: bool = False  # `most` is only what the context allows, not what was asked for
-    caller: Caller = ("", "")
-    bulk: bool = False
+    tokens: list[int]  # the prompt, and then the output
+    prompt_length: int
+    max_tokens: int
+    min_tokens: int = 0  # it cannot end before this many
+    open_ended: bool = False  # `max_tokens` is only what the context allows, not what was asked for
+    caller: Caller = field(default_factory=Caller)
+    tier: Tier = Tier.LIVE
     salt: bytes = b""  # sequences share blocks only under the same salt
-    scoring: bool = False  # logits are wanted for every prompt token, so none can come from the cache
+    wants_prompt_logits: bool = False
 
-    number: int = field(init=False, default_factory=lambda: next(_numbers))
-    prompt_length: int = field(init=False)
-    computed: int = field(init=False, default=0)
-    cached: int = field(init=False, default=0)  # prompt tokens that it never had to compute
-    reached: int = field(init=False, default=0)  # the most that was ever computed, which preemption leaves
-    overtaken: int = field(init=False, default=0)
-    blocks: list[int] = field(init=False, default_factory=list)
-    digests: list[bytes] = field(init=False, default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+    id: int = field(init=False, default_factory=lambda: next(_ids))
+    cached_tokens: int = field(init=False, default=0)  # of its prompt, which it never had to compute
+    furthest_computed: int = field(init=False, default=0)  # preemption leaves this as it is
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def needs_prompt_logits(self) -> bool:
+        """It must then compute every token itself, since the cache holds no logits."""
+        return self.wants_prompt_logits and not self.generated

@@ -6,13 +6,17 @@ from collections import Counter
 from enum import StrEnum
 
 from adaptive_batching.tokens.fairness import FairQueue
-from adaptive_batching.tokens.sequence import Sequence
-from adaptive_batching.tokens.step import Limits
+from adaptive_batching.tokens.limits import Limits
+from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
 
-CANDIDATES, CANDIDATES_PER_CALLER = 16, 8  # how far admission looks past a sequence that does not fit
+# How far admission looks past a sequence that does not fit.
+CANDIDATES = 16
+CANDIDATES_PER_CALLER = 8
 
 
 class Hold(StrEnum):
+    """Why a sequence waits."""
+
     SLOTS = "slots"
     CACHE = "cache"
     BUDGET = "step_budget"
@@ -23,80 +27,111 @@ class Hold(StrEnum):
 
 
 class Waiting:
-    """Everything here is kept twice, indexed by `bulk`."""
+    """A waiting sequence is queued, preempted or paused. Each tier has its own queue and its own preempted ones."""
 
     def __init__(self, limits: Limits) -> None:
+        self.holds = dict.fromkeys(Tier, Hold.BUDGET)  # what holds the sequence whose turn it is
         self._limits = limits
-        self.queues = FairQueue(), FairQueue()
-        self.preempted: tuple[list[Sequence], list[Sequence]] = [], []
-        self.holds = [Hold.BUDGET, Hold.BUDGET]
-        self.paused: dict[Sequence, None] = {}  # the longest paused first. They are in neither queue
-        self._last_arrival, self._flushing = -math.inf, False
+        self._queues = {tier: FairQueue() for tier in Tier}
+        self._preempted: dict[Tier, list[Sequence]] = {tier: [] for tier in Tier}
+        self._paused: dict[Sequence, None] = {}  # the longest paused first
+        self._last_arrival = -math.inf
+        self._is_flushing = False  # if not, queued sequences are held until `fill` of them have come
 
     def __len__(self) -> int:
-        return sum(map(len, self.queues)) + sum(map(len, self.preempted)) + len(self.paused)
+        return self._queued + sum(map(len, self._preempted.values())) + len(self._paused)
 
     def add(self, sequence: Sequence, now: float, running: int) -> Sequence | None:
         """Past the limit one must be removed, and is returned: a paused one, bulk, the heaviest caller's newest."""
-        live, bulk = self.queues
-        self._flushing &= bool(live or bulk)
+        if not self._queued:
+            self._is_flushing = False
         self._last_arrival = now
-        self.queues[sequence.bulk].add(sequence)
-        if len(self) + running <= self._limits.max_running + self._limits.max_waiting:
+        self._queues[sequence.tier].add(sequence)
+        if len(self) + running <= self._limits.max_sequences:
             return None
-        if self.paused:
-            return next(iter(self.paused))
-        # Bulk work keeps a sixteenth of the queue, or steady live traffic would starve it at the door.
-        refused = (bulk if len(bulk) > self._limits.max_waiting // 16 or not live else live).heaviest(sequence)
-        self.queues[refused.bulk].take(refused, served=False)
+        if self._paused:
+            return next(iter(self._paused))
+        queue = self._queue_to_shorten()
+        refused = queue.heaviest(sequence)
+        queue.take(refused, served=False)
         return refused
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence for good, whether it waits or not."""
-        if sequence in self.paused:
-            del self.paused[sequence]
+        if sequence in self._paused:
+            del self._paused[sequence]
             return
-        if sequence in self.preempted[sequence.bulk]:
-            self.preempted[sequence.bulk].remove(sequence)
-        self.queues[sequence.bulk].leave(sequence)
+        if sequence in self._preempted[sequence.tier]:
+            self._preempted[sequence.tier].remove(sequence)
+        self._queues[sequence.tier].leave(sequence)
+
+    def take(self, sequence: Sequence) -> None:
+        """It starts to run."""
+        if sequence in self._preempted[sequence.tier]:
+            self._preempted[sequence.tier].remove(sequence)
+        else:
+            self._queues[sequence.tier].take(sequence)
+
+    def put_back(self, sequence: Sequence) -> None:
+        """It was preempted, and is the next of its tier."""
+        self._preempted[sequence.tier].insert(0, sequence)
 
     def pause(self, sequence: Sequence) -> None:
-        self.queues[sequence.bulk].leave(sequence)
-        self.paused[sequence] = None
+        self._queues[sequence.tier].leave(sequence)
+        self._paused[sequence] = None
 
     def resume(self, sequence: Sequence) -> None:
         """It waits for its caller's turn again, so that a slow reader gains nothing over the others."""
-        if sequence in self.paused:
-            del self.paused[sequence]
-            self.queues[sequence.bulk].add(sequence)
+        if sequence in self._paused:
+            del self._paused[sequence]
+            self._queues[sequence.tier].add(sequence)
 
-    def take(self, sequence: Sequence) -> None:
-        if sequence in self.preempted[sequence.bulk]:
-            self.preempted[sequence.bulk].remove(sequence)
-        else:
-            self.queues[sequence.bulk].take(sequence)
+    def charge(self, tier: Tier, caller: Caller, tokens: int) -> None:
+        self._queues[tier].charge(caller, tokens)
 
-    def candidates(self, bulk: bool) -> list[Sequence]:
+    def candidates(self, tier: Tier) -> list[Sequence]:
         """The next few, in turn. Nothing passes a preempted sequence, whose stream has already begun."""
-        if self.preempted[bulk] or not self._flushing:
-            return self.preempted[bulk][:CANDIDATES]
-        return list(itertools.islice(self.queues[bulk].front(CANDIDATES_PER_CALLER), CANDIDATES))
+        if self._preempted[tier]:
+            return self._preempted[tier][:CANDIDATES]
+        if not self._is_flushing:
+            return []
+        return list(itertools.islice(self._queues[tier].front(CANDIDATES_PER_CALLER), CANDIDATES))
 
-    def release(self, now: float) -> float:
-        """Fill-then-flush. Returns the seconds for which new sequences are still held."""
-        left = self._last_arrival + self._limits.flush_after - now
-        self._flushing |= left <= 0 or sum(map(len, self.queues)) >= self._limits.fill
-        return 0 if self._flushing else left
+    def flush_if_due(self, now: float) -> None:
+        """Stop holding the queued sequences, if enough have come or none has for long enough."""
+        if self._queued >= self._limits.fill or now >= self._flush_time:
+            self._is_flushing = True
 
-    def why(self, sequence: Sequence) -> Hold:
-        if sequence in self.paused:
-            return Hold.READER
-        held = not self._flushing and sequence not in self.preempted[sequence.bulk]
-        return Hold.FILL if held and self._limits.fill else self.holds[sequence.bulk]
+    def seconds_until_ready(self, now: float) -> float:
+        """Until there is a candidate, if no more sequences come."""
+        if any(self._preempted.values()):
+            return 0
+        if not self._queued:
+            return math.inf
+        self.flush_if_due(now)
+        return 0 if self._is_flushing else self._flush_time - now
 
     def reasons(self) -> Counter[Hold]:
-        counts = Counter({Hold.READER: len(self.paused)})
-        for queue, preempted, hold in zip(self.queues, self.preempted, self.holds, strict=True):
-            counts[hold] += len(preempted)
-            counts[Hold.FILL if self._limits.fill and not self._flushing else hold] += len(queue)
-        return +counts
+        """How many sequences each hold keeps waiting."""
+        counts = Counter({Hold.READER: len(self._paused)})
+        is_filling = self._limits.fill and not self._is_flushing
+        for tier, hold in self.holds.items():
+            counts[hold] += len(self._preempted[tier])
+            counts[Hold.FILL if is_filling else hold] += len(self._queues[tier])
+        return Counter({hold: count for hold, count in counts.items() if count})
+
+    @property
+    def _queued(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    @property
+    def _flush_time(self) -> float:
+        return self._last_arrival + self._limits.flush_after
+
+    def _queue_to_shorten(self) -> FairQueue:
+        """Bulk work keeps a sixteenth of the places, or steady live traffic would starve it at the door."""
+        live = self._queues[Tier.LIVE]
+        bulk = self._queues[Tier.BULK]
+        if len(bulk) > self._limits.max_waiting // 16 or not live:
+            return bulk
+        return live

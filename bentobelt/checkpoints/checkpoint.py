@@ -128,7 +128,7 @@ class Checkpoint:
         config = self.read_json("config.json") or {}
         described = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
         if not described:
-            mark = "config.json" if config.get("quantization") else next(filter(self.file, QUANTIZATION_FILES), None)
+            mark = "config.json" if config.get("quantization") else self._first_present(QUANTIZATION_FILES)
             if mark:
                 raise self._refusal(f"its {mark} says that it is quantized, in a format that is not supported")
             return False
@@ -145,15 +145,16 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """Those that transformers would take, or none. They are fetched last, so they show that all else has been."""
         is_quantized = self.check_quantization()
-        first = next(filter(None, map(self.file, WEIGHT_FILES)), None)
+        first = self._first_present(WEIGHT_FILES)
         if first is None:
             return []
-        names = [first.name]
-        if first.suffix == ".json":
-            names = sorted(set(self.read_json(first.name).get("weight_map", {}).values()))
+        names = [first]
+        if first.endswith(".index.json"):
+            names = sorted(set(self.read_json(first).get("weight_map", {}).values()))
         found = []
         for name in names:
-            if (file := self.file(name)) is None:
+            file = self.file(name)
+            if file is None:
                 raise self._refusal(f"its file {name} is missing")
             if file.suffix == ".safetensors" and not is_quantized:
                 self._check_weights_are_floats(file)
@@ -174,6 +175,9 @@ class Checkpoint:
         except Exception as error:
             return not isinstance(error, errors.HfHubHTTPError)
         return False
+
+    def _first_present(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if self.file(name)), None)
 
     def _download(self, name: str, revision: str | None) -> str:
         return str(huggingface_hub.hf_hub_download(self.location, name, revision=revision))

@@ -22,23 +22,23 @@ OTHER_INPUTS = {
 def recognize(checkpoint: Checkpoint, config: dict[str, Any]) -> Task:
     """Raises StartupError for a model that no runner is for."""
     architecture = next(iter(config.get("architectures") or []), "")
-    head = match[1] if (match := re.search(r"For([A-Z]\w+)$", architecture)) else ""
-    encoder = config.get("encoder") if isinstance(config.get("encoder"), dict) else {}
-    inputs = next((kind for name, kind in OTHER_INPUTS.items() if name in config or name in (encoder or {})), None)
+    head = _head(architecture)
     generates_by_own_code = "AutoModelForCausalLM" in config.get("auto_map", {})
 
-    def refusal(what: str) -> StartupError:
+    def refusal(purpose: str) -> StartupError:
         described = architecture or config.get("model_type") or config.get("architecture")
         return StartupError(
-            f"cannot serve {checkpoint.location!r}: it is a model for {what} ({described}), and no runner is for "
+            f"cannot serve {checkpoint.location!r}: it is a model for {purpose} ({described}), and no runner is for "
             "that. Write a Runnable for it, or set task if this is mistaken"
         )
 
-    if inputs and not head.startswith("CausalLM"):
-        is_plain = not head or head in GENERATING_HEADS or head == "SequenceClassification"
-        raise refusal(inputs if is_plain else _in_words(head))
+    other_input = _other_input(config)
+    if other_input and not head.startswith("CausalLM"):
+        head_tells_nothing = head in ("", "SequenceClassification", *GENERATING_HEADS)
+        raise refusal(other_input if head_tells_nothing else _in_words(head))
     if head == "SequenceClassification":
-        return "reranking" if len(config.get("id2label") or [0, 1]) == 1 else "classification"
+        has_one_label = len(config.get("id2label") or ()) == 1
+        return "reranking" if has_one_label else "classification"
     if checkpoint.file("modules.json"):
         return "embedding"
     if head and not head.startswith(GENERATING_HEADS + ENCODER_HEADS) and not generates_by_own_code:
@@ -49,6 +49,20 @@ def recognize(checkpoint: Checkpoint, config: dict[str, Any]) -> Task:
     if (is_bare or head in ENCODER_HEADS) and not generates_by_own_code:
         return "embedding"
     return "generation"
+
+
+def _head(architecture: str) -> str:
+    """As "MaskedLM" is of "BertForMaskedLM". A bare model has none."""
+    found = re.search(r"For([A-Z]\w+)$", architecture)
+    return found[1] if found else ""
+
+
+def _other_input(config: dict[str, Any]) -> str | None:
+    """What it takes, if that is not text."""
+    fields = set(config)
+    if isinstance(config.get("encoder"), dict):
+        fields.update(config["encoder"])
+    return next((kind for name, kind in OTHER_INPUTS.items() if name in fields), None)
 
 
 def _in_words(head: str) -> str:

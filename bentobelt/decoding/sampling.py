@@ -1,10 +1,11 @@
-"""Choosing each sequence's next token by its own settings, and scoring tokens."""
+"""Choosing each sequence's next token by its own settings, and finding the logprobs of tokens."""
 
 import math
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 from bentobelt.kernels.interface import DRAW, Sampler
 
 GREEDY_BELOW = 1e-5
+FLOAT32_BITS = 24  # of precision, so that a uniform number stays below 1 as a float32
+MAX_TOP_K = 2**30  # it must fit in an int32
+NO_MASK = -1
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -38,77 +42,112 @@ class Logprob:
     top: list[tuple[int, float]]
 
 
-class SamplingState:
-    """One sequence's state. Its random number depends on its seed and its position, and on nothing else."""
+class Masks(NamedTuple):
+    """The tokens that grammars allow: `bitsets[i]` is for row `rows[i]` of the logits."""
 
-    def __init__(self, settings: SamplingParams, prompt: Sequence[int]) -> None:
-        self.settings = settings
+    rows: Sequence[int]
+    bitsets: NDArray[np.int32]
+
+
+NO_MASKS = Masks((), np.zeros((0, 1), np.int32))
+
+
+class _Draw(NamedTuple):
+    """The fields of DRAW."""
+
+    temperature: float
+    top_p: float
+    min_p: float
+    uniform: float
+    top_k: int
+    mask: int
+
+
+class SamplingState:
+    """One sequence's. Its random number depends on its seed and its position, and on nothing else."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+        self.params = params
         self.banned: Collection[int] = ()
-        self.seen = np.unique(prompt if settings.repetition_penalty != 1 else [])
+        self.repeated = np.unique(prompt if params.repetition_penalty != 1 else [])  # the tokens that it penalizes
         self._counts: Counter[int] = Counter()
-        self._random = random.Random(settings.seed)
-        self._bits = self._random.getrandbits(24)
+        self._random = random.Random(params.seed)
+        self._uniform = self._next_uniform()
 
     def record(self, token: int) -> None:
-        self._bits = self._random.getrandbits(24)
-        if self.settings.repetition_penalty != 1 and token not in self.seen:
-            self.seen = np.append(self.seen, token)
-        if self.settings.presence_penalty or self.settings.frequency_penalty:
+        self._uniform = self._next_uniform()
+        if self.params.repetition_penalty != 1 and token not in self.repeated:
+            self.repeated = np.append(self.repeated, token)
+        if self.params.presence_penalty or self.params.frequency_penalty:
             self._counts[token] += 1
 
-    def draw(self, mask: int) -> tuple[float, float, float, float, int, int]:
-        settings = self.settings
-        temperature = settings.temperature if settings.temperature >= GREEDY_BELOW else 0
-        return temperature, settings.top_p, settings.min_p, self._bits / 2**24, min(settings.top_k, 2**30), mask
-
-    def shifts(self) -> dict[int, float]:
-        settings = self.settings
-        shifts = dict(settings.logit_bias)
-        for token, count in self._counts.items():
-            shifts[token] = shifts.get(token, 0) - settings.presence_penalty - settings.frequency_penalty * count
-        return shifts | dict.fromkeys(self.banned, -math.inf)
-
-
-def sample(
-    sampler: Sampler,
-    logits: torch.Tensor,
-    samplers: Sequence[SamplingState],
-    masked: Sequence[int],
-    masks: NDArray[np.int32],
-) -> list[int]:
-    """A token for each row, or NO_TOKEN. Row `masked[i]` is held to `masks[i]`. Penalties overwrite the logits."""
-    if any(counts := [len(each.seen) for each in samplers]):
-        rows, factors = np.repeat(
-            [range(len(samplers)), [each.settings.repetition_penalty for each in samplers]], counts, 1
+    def draw(self, mask: int) -> _Draw:
+        params = self.params
+        return _Draw(
+            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            uniform=self._uniform,
+            top_k=min(params.top_k, MAX_TOP_K),
+            mask=mask,
         )
-        seen = np.concatenate([each.seen for each in samplers])
-        places, penalties = _sparse(np.column_stack([rows, seen, factors]), logits.device)
-        logits[places] = torch.where(logits[places] > 0, logits[places] / penalties, logits[places] * penalties)
-    if shifted := [(row, *shift) for row, each in enumerate(samplers) for shift in each.shifts().items()]:
-        places, shifts = _sparse(shifted, logits.device)
-        logits[places] += shifts
-    mask_of = {row: index for index, row in enumerate(masked)}
-    return sampler.sample(
-        logits, np.array([each.draw(mask_of.get(row, -1)) for row, each in enumerate(samplers)], DRAW), masks
-    )
+
+    def biases(self) -> dict[int, float]:
+        """What is added to the logits of these tokens."""
+        params = self.params
+        biases = dict(params.logit_bias)
+        for token, count in self._counts.items():
+            biases[token] = biases.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
+        return biases | dict.fromkeys(self.banned, -math.inf)
+
+    def _next_uniform(self) -> float:
+        return self._random.getrandbits(FLOAT32_BITS) / (1 << FLOAT32_BITS)
 
 
-def score(logprobs: torch.Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[Logprob]:
-    """Row i's score for `tokens[i]`, with its `counts[i]` likeliest tokens."""
-    own = (
-        logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
-        .clamp(min=LOWEST_LOGPROB)[:, 0]
-        .tolist()
-    )
+def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingState], masks: Masks) -> list[int]:
+    """A token for each row, or NO_TOKEN. Penalties overwrite the logits."""
+    _penalize_repeats(logits, states)
+    _add_biases(logits, states)
+    mask_of_row = {row: index for index, row in enumerate(masks.rows)}
+    draws = [state.draw(mask_of_row.get(row, NO_MASK)) for row, state in enumerate(states)]
+    return sampler.sample(logits, np.array(draws, DRAW), masks.bitsets)
+
+
+def logprobs_of(distributions: torch.Tensor, tokens: Sequence[int], top_counts: Sequence[int]) -> list[Logprob]:
+    """From row i of these log probabilities: that of `tokens[i]`, and the `top_counts[i]` likeliest."""
+    columns = torch.tensor(tokens, device=distributions.device)[:, None]
+    own = distributions.gather(1, columns)[:, 0].clamp(min=LOWEST_LOGPROB).tolist()
     tops: list[list[tuple[int, float]]] = [[] for _ in tokens]
-    for count in set(counts) - {0}:  # one call for each count, since the order of ties may depend on it
-        rows = [row for row, each in enumerate(counts) if each == count]
-        values, indices = (logprobs if len(rows) == len(tokens) else logprobs[rows]).topk(min(count, logprobs.shape[1]))
-        for row, best, worth in zip(rows, indices.tolist(), values.clamp(min=LOWEST_LOGPROB).tolist(), strict=True):
-            tops[row] = list(zip(best, worth, strict=True))
-    return [Logprob(*fields) for fields in zip(tokens, own, tops, strict=True)]
+    for count in set(top_counts) - {0}:  # one call for each count, since the order of ties may depend on it
+        rows = [row for row, each in enumerate(top_counts) if each == count]
+        selected = distributions if len(rows) == len(tokens) else distributions[rows]
+        best = selected.topk(min(count, distributions.shape[1]))
+        values = best.values.clamp(min=LOWEST_LOGPROB).tolist()
+        for row, top_tokens, top_values in zip(rows, best.indices.tolist(), values, strict=True):
+            tops[row] = list(zip(top_tokens, top_values, strict=True))
+    return [Logprob(token, logprob, top) for token, logprob, top in zip(tokens, own, tops, strict=True)]
 
 
-def _sparse(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+def _penalize_repeats(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
+    counts = [len(state.repeated) for state in states]
+    if not any(counts):
+        return
+    rows = np.repeat(range(len(states)), counts)
+    tokens = np.concatenate([state.repeated for state in states])
+    penalties = np.repeat([state.params.repetition_penalty for state in states], counts)
+    places, factors = _to_device(np.column_stack([rows, tokens, penalties]), logits.device)
+    values = logits[places]
+    logits[places] = torch.where(values > 0, values / factors, values * factors)
+
+
+def _add_biases(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
+    entries = [(row, token, bias) for row, state in enumerate(states) for token, bias in state.biases().items()]
+    if entries:
+        places, biases = _to_device(entries, logits.device)
+        logits[places] += biases
+
+
+def _to_device(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+    """Entries of (row, token, value), as an index into the logits and the values. One table makes it one copy."""
     table = torch.from_numpy(np.array(entries, np.float32)).to(device)
     return table[:, :2].long().unbind(1), table[:, 2]

@@ -1,1 +1,1 @@
-"""The step loop: schedule, run the model, sample, emit. It needs no BentoML, pydantic or llguidance."""
+"""The step: plan, execute, commit. It needs no BentoML, pydantic or llguidance."""

@@ -6,27 +6,24 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 
 from adaptive_batching.calls import is_out_of_memory
-from adaptive_batching.cost import CostModel
 from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.limits import Limits
+from adaptive_batching.tokens.plan import Plan
 from adaptive_batching.tokens.scheduler import Scheduler, Totals
-from adaptive_batching.tokens.sequence import Sequence
-from adaptive_batching.tokens.step import Chunk, Limits
-from bentobelt.decoding import sampling
+from bentobelt.decoding.sampling import SamplingParams
+from bentobelt.engine.executor import Executor, StepResult
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.request_state import RequestState
-from bentobelt.errors import BentobeltError, Overloaded, brief
-from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import NO_TOKEN
+from bentobelt.errors import Overloaded, brief
 from bentobelt.models.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
-NO_MASKS = np.zeros((0, 1), np.int32)
+WARM_UP_PROMPTS = (2, 16, 48)  # tokens
 
 
 @dataclass
@@ -45,190 +42,150 @@ class Engine:
     def __init__(
         self, model: LoadedModel, tokenizer: Tokenizer, limits: Limits, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        size = model.decoder.block_size
-        self.scheduler = Scheduler(
-            limits, BlockPool(model.capacity.cache_tokens // size, size, model.decoder.shares_blocks)
-        )
-        self._model, self._tokenizer, self._clock = model, tokenizer, clock
-        self._by_sequence: dict[Sequence, RequestState] = {}
-        self._by_request: dict[Request, RequestState] = {}
-        self._report = Report()
+        block_size = model.decoder.block_size
+        pool = BlockPool(model.capacity.cache_tokens // block_size, block_size, model.decoder.shares_blocks)
+        self.scheduler = Scheduler(limits, pool)
+        self._model = model
+        self._executor = Executor(model, clock)
+        self._tokenizer = tokenizer
+        self._clock = clock
+        self._state_of_sequence: dict[int, RequestState] = {}
+        self._state_of_request: dict[Request, RequestState] = {}
+        self._report = Report()  # of the next step
         self._last_step_ended = clock()
 
-    def warm_up(self) -> None:
-        """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
-        for number, length in enumerate((2, 2, 16, 48)):
-            prompt = [0] * max(1, min(length, self._model.capacity.context - 2))
-            self.add(Request(prompt, 2, sampling.SamplingParams(top_k=2), salt=bytes([0, number])))
-            self.scheduler.waiting.release(math.inf)
-            while self._by_request:
-                if error := next((output.error for output in self.step().outputs if output.error), None):
-                    raise error
-            if number == 0:
-                self.scheduler.cost = CostModel(3)
-        self.scheduler.totals = Totals()
+    def step(self) -> Report:
+        started = self._clock()
+        plan = self.scheduler.schedule(started, shared_seconds=started - self._last_step_ended)
+        for sequence_id in plan.preempted_ids:
+            self._model.decoder.forget(sequence_id)
+        if plan.chunks:
+            try:
+                result = self._executor.execute(plan, self._state_of_sequence)
+            except Exception as error:
+                self._recover(plan, error)
+            else:
+                self._commit(plan, result, started)
+        self._last_step_ended = self._clock()
+        report = self._report
+        self._report = Report()
+        return report
 
     def add(self, request: Request) -> None:
         """Its outputs, a refusal included, come from `step`."""
-        transcript = RequestState(request, self._tokenizer, self._clock())
-        refused = self.scheduler.add(transcript.sequence, transcript.arrived)
-        self._by_sequence[transcript.sequence] = self._by_request[request] = transcript
+        try:
+            state = RequestState(request, self._tokenizer, self._clock())
+        except Exception as error:
+            self._report.outputs.append(Output(request, error=error))
+            return
+        if state.is_finished:  # it needs no token from the model
+            self._report.outputs.append(state.take_output())
+            return
+        refused = self.scheduler.add(state.sequence, state.arrived)
+        self._state_of_sequence[state.sequence.id] = state
+        self._state_of_request[request] = state
         if refused:
-            limit = self.scheduler.limits.max_waiting
-            self._fail(
-                self._by_sequence[refused], Overloaded(f"the queue is full: {limit} requests are waiting (max_waiting)")
-            )
-        if refused is not transcript.sequence and not request.wants_prompt_logprobs:
-            self._extend(transcript, [])
+            message = f"the queue is full: {self.scheduler.limits.max_waiting} requests are waiting (max_waiting)"
+            self._fail(self._state_of_sequence[refused.id], Overloaded(message))
 
     def cancel(self, request: Request) -> None:
         """Its slot and blocks are free at once. Harmless if it has ended."""
-        if transcript := self._by_request.get(request):
-            self._remove(transcript)
+        if state := self._state_of_request.get(request):
+            self.scheduler.remove(state.sequence)
+            self._forget(state)
 
     def pause(self, request: Request) -> None:
         """Its reader is behind. It gives up its slot and blocks until `resume`, and its output stays the same."""
-        if (transcript := self._by_request.get(request)) and transcript.sequence in self.scheduler.running:
-            self.scheduler.pause(transcript.sequence)
-            self._model.decoder.forget(transcript.sequence.number)
+        state = self._state_of_request.get(request)
+        if state and state.sequence in self.scheduler.running:
+            self.scheduler.pause(state.sequence)
+            self._model.decoder.forget(state.sequence.id)
 
     def resume(self, request: Request) -> None:
         """Harmless if it is not paused."""
-        if transcript := self._by_request.get(request):
-            self.scheduler.waiting.resume(transcript.sequence)
+        if state := self._state_of_request.get(request):
+            self.scheduler.resume(state.sequence)
 
     def rest(self) -> float:
         """Seconds until a step has something to do, unless a request is added first."""
-        if self.scheduler.running or self._report.outputs or any(self.scheduler.waiting.preempted):
+        if self._report.outputs:
             return 0
-        return self.scheduler.waiting.release(self._clock()) if any(self.scheduler.waiting.queues) else math.inf
+        return self.scheduler.seconds_until_work(self._clock())
 
-    @torch.inference_mode()
-    def step(self) -> Report:
-        started = self._clock()
-        chunks = self.scheduler.schedule(started, shared_seconds=started - self._last_step_ended)
-        for sequence in self.scheduler.preempted:
-            self._model.decoder.forget(sequence.number)
-        try:
-            drawn = self._compute(chunks) if chunks else None
-        except Exception as error:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # raises if the error has broken the device for good
-            self._recover(chunks, error)
+    def warm_up(self) -> None:
+        """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
+        self._run_alone(WARM_UP_PROMPTS[0], salt=b"\0")
+        self.scheduler.cost.reset()  # the first steps pay for what is done only once
+        for length in WARM_UP_PROMPTS:
+            self._run_alone(length, salt=bytes([0, length]))
+        self.scheduler.totals = Totals()
+
+    def _run_alone(self, prompt_length: int, salt: bytes) -> None:
+        """The salt keeps it from the prefix cache of every other request."""
+        max_tokens = 2
+        prompt = [0] * max(1, min(prompt_length, self._model.capacity.context - max_tokens))
+        self.add(Request(prompt, max_tokens, SamplingParams(top_k=2), salt=salt))
+        self.scheduler.waiting.flush_if_due(now=math.inf)
+        while self._state_of_request:
+            for output in self.step().outputs:
+                output.checked()
+
+    def _commit(self, plan: Plan, result: StepResult, started: float) -> None:
+        now = self._clock()
+        self._report.sequences = len(plan.chunks)
+        self._report.forward_seconds = result.forward_seconds
+        for chunk in plan.chunks:
+            state = self._state_of_sequence[chunk.sequence_id]
+            if not state.sequence.furthest_computed:
+                self._report.queue_times.append(started - state.arrived)
+            if chunk.sequence_id in result.prompt_logprobs:
+                state.add_prompt_logprobs(chunk.start, result.prompt_logprobs[chunk.sequence_id])
+
+        new_tokens: dict[int, list[int]] = {}
+        errors: dict[int, Exception] = {}
+        for sequence_id, sample in result.samples.items():
+            try:
+                new_tokens[sequence_id] = self._state_of_sequence[sequence_id].accept(sample.token, sample.logprob)
+            except Exception as error:
+                errors[sequence_id] = error
+        self.scheduler.commit(plan, new_tokens, seconds=now - started)
+
+        for sequence_id in result.samples:
+            state = self._state_of_sequence[sequence_id]
+            if sequence_id in errors:
+                self._fail(state, errors[sequence_id])
+            else:
+                self._emit(state, now)
+
+    def _emit(self, state: RequestState, now: float) -> None:
+        if state.last_token_time is None:
+            self._report.first_token_times.append(now - state.arrived)
         else:
-            if drawn is not None:
-                self._record(chunks, drawn, started)
-        self._last_step_ended = self._clock()
-        report, self._report = self._report, Report()
-        return report
+            self._report.gaps.append(now - state.last_token_time)
+        state.last_token_time = now
+        if state.is_finished:
+            self.scheduler.finish(state.sequence)
+            self._forget(state)
+        self._report.outputs.append(state.take_output())
 
-    def _recover(self, chunks: list[Chunk], error: Exception) -> None:
-        self.scheduler.rewind(chunks)
-        if is_out_of_memory(error) and self.scheduler.shrink(chunks):
+    def _recover(self, plan: Plan, error: Exception) -> None:
+        """Nothing was committed, so there is nothing to undo. The next plans only need to be different."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # raises if the error has broken the device for good
+        if is_out_of_memory(error) and self.scheduler.shrink(plan):
             logger.warning("A step ran out of memory, so steps are cut to %d tokens", self.scheduler.step_tokens)
-        elif len(chunks) > 1:
-            logger.warning("A step failed, so its %d sequences get one each: %s", len(chunks), brief(error))
-            self.scheduler.isolate(chunks)
+        elif len(plan.chunks) > 1:
+            logger.warning("A step failed, so its %d sequences get one each: %s", len(plan.chunks), brief(error))
+            self.scheduler.isolate(plan)
         else:
-            self._fail(self._by_sequence[chunks[0].sequence], error)
+            self._fail(self._state_of_sequence[plan.chunks[0].sequence_id], error)
 
-    def _compute(self, chunks: list[Chunk]) -> dict[RequestState, tuple[int, sampling.Logprob | None]]:
-        """Run the model and draw tokens. Nothing that this changes is harmed by doing it again."""
-        spans, drawing, rows = [], [], []
-        row = 0
-        for chunk in chunks:
-            sequence = chunk.sequence
-            wanted = chunk.stop - chunk.start if sequence.scoring else int(not sequence.pending)
-            spans.append(
-                Span(sequence.number, sequence.tokens[chunk.start : chunk.stop], chunk.start, sequence.blocks, wanted)
-            )
-            row += wanted
-            if not sequence.pending:
-                drawing.append(self._by_sequence[sequence])
-                rows.append(row - 1)
-        started = self._clock()
-        logits = self._model.decoder.forward(spans)
-        if logits.is_cuda:
-            torch.cuda.synchronize()  # or a step that draws nothing would seem to cost only its launches
-        self._report.forward_seconds = self._clock() - started
-        if len(rows) < row:
-            self._score_prompts(chunks, spans, logits)
-            logits = logits[rows]
-        return dict(zip(drawing, self._draw(drawing, logits), strict=True)) if drawing else {}
+    def _fail(self, state: RequestState, error: Exception) -> None:
+        self.scheduler.remove(state.sequence, keep_cached=False)
+        self._forget(state)
+        self._report.outputs.append(Output(state.request, error=error))
 
-    def _score_prompts(self, chunks: list[Chunk], spans: list[Span], logits: torch.Tensor) -> None:
-        for chunk, rows in zip(chunks, logits.split_with_sizes([span.logit_rows for span in spans]), strict=True):
-            if chunk.sequence.scoring and (following := chunk.sequence.tokens[chunk.start + 1 : chunk.stop + 1]):
-                transcript = self._by_sequence[chunk.sequence]
-                counts = [transcript.request.top_logprobs or 0] * len(following)
-                transcript.output.prompt_logprobs[chunk.start :] = sampling.score(
-                    rows[: len(following)].log_softmax(1), following, counts
-                )
-
-    def _draw(self, transcripts: list[RequestState], logits: torch.Tensor) -> list[tuple[int, sampling.Logprob | None]]:
-        counts = {
-            row: each.request.top_logprobs
-            for row, each in enumerate(transcripts)
-            if each.request.top_logprobs is not None
-        }
-        logprobs = logits[list(counts)].log_softmax(1) if counts else logits
-        guides = {row: each.request.guide for row, each in enumerate(transcripts) if each.request.guide}
-        masks = NO_MASKS
-        if guides:
-            from bentobelt.decoding import grammar
-
-            masks = grammar.masks(list(guides.values()))
-        tokens = sampling.sample(
-            self._model.sampler, logits, [each.sampler for each in transcripts], list(guides), masks
-        )
-        scores = (
-            sampling.score(logprobs, [max(0, tokens[row]) for row in counts], list(counts.values())) if counts else []
-        )
-        score_of = dict(zip(counts, scores, strict=True))
-        return [(token, score_of.get(row)) for row, token in enumerate(tokens)]
-
-    def _record(
-        self, chunks: list[Chunk], drawn: dict[RequestState, tuple[int, sampling.Logprob | None]], started: float
-    ) -> None:
-        report, now = self._report, self._clock()
-        report.sequences = len(chunks)
-        report.queue_times = [
-            started - self._by_sequence[each.sequence].arrived for each in chunks if not each.sequence.reached
-        ]
-        self.scheduler.commit(chunks, now - started)
-        for transcript, (token, score) in drawn.items():
-            transcript.sequence.scoring = False
-            if token == NO_TOKEN or any(math.isnan(each.logprob) for each in transcript.output.prompt_logprobs):
-                self._fail(
-                    transcript,
-                    BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out"),
-                )
-                continue
-            times = report.first_token_times if transcript.last_output is None else report.gaps
-            times.append(now - (transcript.last_output or transcript.arrived))
-            transcript.last_output = now
-            transcript.output.logprobs += [score] if score and transcript.request.max_tokens else []
-            if self._extend(transcript, [token]):
-                report.outputs.append(transcript.take_output())
-
-    def _extend(self, transcript: RequestState, drawn: list[int]) -> bool:
-        """Returns whether it goes on. If not, its last output is in the report."""
-        try:
-            transcript.extend(drawn)
-        except Exception as error:
-            self._fail(transcript, error)
-            return False
-        if not transcript.output.finish:
-            return True
-        self._remove(transcript, completed=True)
-        self._report.outputs.append(transcript.take_output())
-        return False
-
-    def _fail(self, transcript: RequestState, error: Exception) -> None:
-        self._remove(transcript, failed=True)
-        self._report.outputs.append(Output(transcript.request, error=error))
-
-    def _remove(self, transcript: RequestState, **how: bool) -> None:
-        del self._by_sequence[transcript.sequence], self._by_request[transcript.request]
-        self.scheduler.remove(transcript.sequence, **how)
-        self._model.decoder.forget(transcript.sequence.number)
+    def _forget(self, state: RequestState) -> None:
+        del self._state_of_sequence[state.sequence.id]
+        del self._state_of_request[state.request]
+        self._model.decoder.forget(state.sequence.id)

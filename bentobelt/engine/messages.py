@@ -22,12 +22,12 @@ class Request:
     stop: Sequence[str] = ()
     stop_specials: Mapping[int, str] = field(default_factory=dict)  # the special tokens that `stop` spells out
     banned_tokens: frozenset[int] = frozenset()
-    top_logprobs: int | None = None  # how many alternatives to score beside each token
+    top_logprobs: int | None = None  # how many alternatives go with each token's logprob; None for no logprobs
     wants_prompt_logprobs: bool = False
     guide: "Guide | None" = None
     continues_prompt: bool = True  # if not, a space that only marks the start of a word is dropped
     keep_special: bool = False
-    caller: tuple[str, str] = ("", "")
+    caller: tuple[str, str] = ("", "")  # the name of an API key, and a user within it
     bulk: bool = False
     salt: bytes = b""
 

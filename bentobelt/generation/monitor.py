@@ -34,39 +34,24 @@ COUNTERS = {
 
 class Monitor:
     def __init__(self, name: str, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic) -> None:
-        self._name, self._scheduler, self._clock = name, scheduler, clock
+        self.status: dict[str, Any] = {}
+        self._name = name
+        self._scheduler = scheduler
+        self._clock = clock
         self._meter = Meter(name, "step")
         self._counters = {key: counter.labels(name, "step") for key, counter in COUNTERS.items()}
         self._totals: dict[str, float] = dict.fromkeys(COUNTERS, 0)
-        self._last_line = clock(), self._totals
+        self._period_start = clock()  # of the time that the next line covers
+        self._totals_at_period_start = self._totals
         self._idle_since: float | None = -math.inf
-        self.status: dict[str, Any] = {}
 
     def record(self, report: "Report") -> None:
-        meter, scheduler, before = self._meter, self._scheduler, self._totals
-        for histogram, times in (
-            (meter.queue_time, report.queue_times),
-            (meter.first_item, report.first_token_times),
-            (meter.gap, report.gaps),
-        ):
-            for seconds in times:
-                histogram.observe(seconds)
-        for output in report.outputs:
-            if output.error:
-                meter.error(output.error)
-        if report.sequences:
-            meter.batch_size.observe(report.sequences)
-        self._totals = {
-            "prompt_tokens": scheduler.totals.prompt,
-            "cached_tokens": scheduler.totals.cached,
-            "output_tokens": before["output_tokens"] + sum(len(output.tokens) for output in report.outputs),
-            "recomputed_tokens": scheduler.totals.recomputed,
-            "preemptions": scheduler.totals.preemptions,
-            "forward_seconds": before["forward_seconds"] + report.forward_seconds,
-        }
-        for key, total in self._totals.items():
-            if total > before[key]:
-                self._counters[key].inc(total - before[key])
+        now = self._clock()
+        if self._idle_since is not None and now - self._idle_since > LINE_SECONDS:  # rates leave out a long rest
+            self._start_period(now)
+        self._observe(report)
+        self._count(report)
+        scheduler = self._scheduler
         reasons = scheduler.waiting.reasons()
         self.status = {
             "running": len(scheduler.running),
@@ -75,22 +60,57 @@ class Monitor:
             "cache_use": 1 - scheduler.pool.free / scheduler.pool.count,
             **self._totals,
         }
-        self._log(reasons, before)
+        self._idle_since = None if scheduler.running or reasons else now
+        if now - self._period_start >= LINE_SECONDS:
+            logger.info("%s: %s", self._name, self._line(now - self._period_start, reasons))
+            self._start_period(now)
 
-    def _log(self, reasons: Counter[Hold], before: dict[str, float]) -> None:
-        now = self._clock()
-        if self._idle_since is not None and now - self._idle_since > LINE_SECONDS:  # rates leave out a long rest
-            self._last_line = now, before
-        self._idle_since = None if self.status["running"] or reasons else now
-        since, then = self._last_line
-        if now - since >= LINE_SECONDS:
-            gained = {key: total - then[key] for key, total in self._totals.items()}
-            why = f" ({', '.join(f'{count} for {hold}' for hold, count in reasons.items())})" if reasons else ""
-            logger.info(
-                "%s: prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d%s, "
-                "cache use %.0f%%, cache hits %.0f%%, preemptions %d",
-                *(self._name, gained["prompt_tokens"] / (now - since), gained["output_tokens"] / (now - since)),
-                *(self.status["running"], reasons.total(), why, 100 * self.status["cache_use"]),
-                *(100 * gained["cached_tokens"] / max(1, gained["prompt_tokens"]), gained["preemptions"]),
-            )
-            self._last_line = now, self._totals
+    def _observe(self, report: "Report") -> None:
+        meter = self._meter
+        for seconds in report.queue_times:
+            meter.queue_time.observe(seconds)
+        for seconds in report.first_token_times:
+            meter.first_item.observe(seconds)
+        for seconds in report.gaps:
+            meter.gap.observe(seconds)
+        for output in report.outputs:
+            if output.error:
+                meter.error(output.error)
+        if report.sequences:
+            meter.batch_size.observe(report.sequences)
+
+    def _count(self, report: "Report") -> None:
+        before = self._totals
+        scheduled = self._scheduler.totals
+        self._totals = {
+            "prompt_tokens": scheduled.prompt,
+            "cached_tokens": scheduled.cached,
+            "output_tokens": before["output_tokens"] + sum(len(output.tokens) for output in report.outputs),
+            "recomputed_tokens": scheduled.recomputed,
+            "preemptions": scheduled.preemptions,
+            "forward_seconds": before["forward_seconds"] + report.forward_seconds,
+        }
+        for key, total in self._totals.items():
+            if total > before[key]:
+                self._counters[key].inc(total - before[key])
+
+    def _start_period(self, now: float) -> None:
+        self._period_start = now
+        self._totals_at_period_start = self._totals
+
+    def _line(self, seconds: float, reasons: Counter[Hold]) -> str:
+        gained = {key: total - self._totals_at_period_start[key] for key, total in self._totals.items()}
+        waiting = f"waiting {reasons.total()}"
+        if reasons:
+            held = ", ".join(f"{count} for {hold}" for hold, count in reasons.items())
+            waiting += f" ({held})"
+        parts = [
+            f"prompt {gained['prompt_tokens'] / seconds:.0f} tokens/s",
+            f"output {gained['output_tokens'] / seconds:.0f} tokens/s",
+            f"running {self.status['running']}",
+            waiting,
+            f"cache use {self.status['cache_use']:.0%}",
+            f"cache hits {gained['cached_tokens'] / max(1, gained['prompt_tokens']):.0%}",
+            f"preemptions {gained['preemptions']}",
+        ]
+        return ", ".join(parts)

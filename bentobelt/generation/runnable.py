@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
-from adaptive_batching.tokens.step import MIN_CHUNK, Limits
+from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import InvalidRequest
@@ -17,6 +17,7 @@ from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import ChatOptions, TextOptions, parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
+from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
@@ -40,8 +41,7 @@ class LanguageModel(Runnable):
             name = model or settings.model
             model = find(name, "generation", revision=settings.revision if name == settings.model else None)
         checkpoint = checkpoint_of(model)
-        default_step_tokens = 512 if self.device.type == "cpu" else 8192
-        step_tokens = max(settings.step_tokens or default_step_tokens, settings.max_running + MIN_CHUNK)
+        limits = _limits(settings, self.device.type)
         options = LoadOptions(
             device=self.device,
             dtype=settings.dtype,
@@ -49,17 +49,8 @@ class LanguageModel(Runnable):
             trust_remote_code=settings.trust_remote_code,
             cache_tokens=settings.kv_cache_tokens,
             context=settings.max_context,
-            step_tokens=step_tokens,
-            sequences=settings.max_running,
-        )
-        limits = Limits(
-            max_running=settings.max_running,
-            max_waiting=settings.max_waiting,
-            step_tokens=step_tokens,
-            target_gap=settings.target_gap_ms / 1000,
-            min_tokens_per_s=settings.min_tokens_per_s,
-            fill=settings.fill,
-            flush_after=settings.flush_after_s,
+            step_tokens=limits.step_tokens,
+            sequences=limits.max_running,
         )
         # All that can refuse the model without its weights comes before they are fetched.
         read_config(checkpoint, settings.trust_remote_code)
@@ -82,20 +73,23 @@ class LanguageModel(Runnable):
                 return self._prompter.text_requests(prompt, parse(TextOptions, options), key_name.get())
             return self._prompter.chat_requests(parse(ChatOptions, {"messages": prompt, **options}), key_name.get())
 
-        async with aclosing(self.outputs(await anyio.to_thread.run_sync(prepare))) as outputs:
+        requests = await anyio.to_thread.run_sync(prepare)
+        async with aclosing(self.outputs(requests)) as outputs:
             async for news in outputs:
                 if text := "".join(output.checked().text for _, output in news):
                     yield text
 
     def step(self) -> float:
         report = self._engine.step()
-        delivered = [(output, inbox) for output in report.outputs if (inbox := self._inboxes.get(output.request))]
-        for output, inbox in delivered:
+        awaited = [output for output in report.outputs if output.request in self._inboxes]
+        # Whether a reader is behind is told before this step's outputs arrive, since one step can have very many.
+        for output in awaited:
+            inbox = self._inboxes[output.request]
             if inbox.is_behind:
                 inbox.paused.append(output.request)
                 self._engine.pause(output.request)
-        for output, inbox in delivered:
-            inbox.put(output)
+        for output in awaited:
+            self._inboxes[output.request].put(output)
         self._monitor.record(report)
         return self._engine.rest()
 
@@ -120,8 +114,7 @@ class LanguageModel(Runnable):
     @method(self_scheduled=True, route=False)
     async def outputs(self, requests: Sequence[Request]) -> AsyncGenerator[list[tuple[int, Output]], None]:
         """The next outputs, each with its request's index. While they are not read, their requests are paused."""
-        limits = self._engine.scheduler.limits
-        if len(requests) > limits.max_running + limits.max_waiting:
+        if len(requests) > self._engine.scheduler.limits.max_sequences:
             raise InvalidRequest(f"{len(requests)} sequences are more than max_running and max_waiting together allow")
         inbox = Inbox(requests)
         try:
@@ -138,3 +131,16 @@ class LanguageModel(Runnable):
             for request in requests:
                 self._inboxes.pop(request, None)
                 self._engine.cancel(request)
+
+
+def _limits(settings: Settings, device_type: str) -> Limits:
+    default_step_tokens = 512 if device_type == "cpu" else 8192
+    return Limits(
+        max_running=settings.max_running,
+        max_waiting=settings.max_waiting,
+        step_tokens=max(settings.step_tokens or default_step_tokens, settings.max_running + MIN_CHUNK),
+        target_gap=settings.target_gap_ms / 1000,
+        min_tokens_per_s=settings.min_tokens_per_s,
+        fill=settings.fill,
+        flush_after=settings.flush_after_s,
+    )

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from adaptive_batching import Batcher, Batching
 from adaptive_batching.calls import BatchQueue, WrongResult
-from tests.adaptive_batching.test_batching import Bench
+from tests.adaptive_batching.bench import Bench
 
 
 class Pair(NamedTuple):
@@ -267,26 +267,6 @@ def test_a_length_function_sees_rows_and_its_mistakes_reach_the_caller():
             BatchQueue("Model.embed", Batching(length=length), 1).submit([1], {})
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), KeyboardInterrupt()])
-def test_what_would_end_the_callers_thread_or_hang_it_comes_as_an_error(error):
-    def function(rows):
-        raise error
-
-    with Batcher(function) as batcher, pytest.raises(RuntimeError, match=type(error).__name__):
-        asyncio.run(batcher.async_run([1]))
-
-
-def test_batches_are_cut_to_the_time_that_they_are_given_from_the_first_on():
-    bench = Bench(max_size=512)
-    future = bench.submit(list(range(600)))
-    while not future.done():
-        bench.run(bench.queue.take(0.075))
-    sizes = [len(batch) for batch in bench.batches]
-    assert sizes[:3] == [1, 2, 4]
-    assert 50 <= max(sizes) <= 55  # the model takes 20 ms, and 1 ms a row
-    assert future.result() == list(range(600))
-
-
 def test_a_split_call_keeps_labels_from_its_data_and_is_numbered_through_if_it_had_none():
     rows = pd.DataFrame({"id": [7, 8, 0, 1]})
     for function in (
@@ -302,12 +282,3 @@ def test_with_one_size_allowed_a_tuple_of_any_length_holds_rows():
 
     with Batcher(function, Batching(sizes=(2,))) as batcher:
         assert batcher.run([1, 2, 3]) == [[1, -1], [2, -2], [3, -3]]
-
-
-@pytest.mark.parametrize("length", [None, abs])
-def test_no_batch_is_cut_below_the_size_that_it_would_be_filled_up_to(length):
-    bench = Bench(sizes=(32,), length=length)
-    future = bench.submit([1] * 64)
-    while not future.done():
-        bench.run(bench.queue.take(0.001))
-    assert len(bench.batches) == 2

@@ -149,6 +149,7 @@ def test_penalties_and_bias_shift_logits_as_openai_and_transformers_define_them(
         assert (logits + 0.7 * (counts > 0) - 0.3 * counts).argmax() == tokens[count]
 
 
+@pytest.mark.slow
 def test_the_engine_and_the_gpu_benchmark_need_no_bentoml_pydantic_or_llguidance():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['bentoml', 'pydantic', 'llguidance', 'psutil']))"
     script = f"{blocked}; import tests.kernels.test_cuda; from benchmarks import gpu; gpu.main('cpu', tiny=True)"

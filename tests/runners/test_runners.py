@@ -18,6 +18,8 @@ from runners.embedding import Embedding
 from tests import names
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [" ".join(random.Random(count).choices(WORDS, k=count)) for count in (1, 2, 5, 9, 30, 31, 90, 400)] + [
     "Ünï 🦊",
     " ",
