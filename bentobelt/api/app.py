@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,18 +15,20 @@ from starlette.routing import Route
 from bentobelt.api import bodies, encoders
 from bentobelt.api.language import LanguageRoutes
 from bentobelt.errors import UnknownModel
-from bentobelt.generation.options import parse
 from bentobelt.generation.runnable import LanguageModel
+from bentobelt.generation.validation import parse
 from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving.replies import error_response, json_response
+
+Handler = Callable[[Any], Awaitable[Response]]  # from a route's body to its reply
 
 
 @dataclass(frozen=True)
 class Endpoint:
     path: str
     body: type[bodies.Body]
-    handlers: dict[str, Callable[[Any], Awaitable[Response]]]  # by model name; the first is the default
+    handlers: dict[str, Handler] = field(default_factory=dict)  # by model name; the first is the default
 
     async def serve(self, request: Request) -> Response:
         return await self.answer(await request.body())
@@ -34,31 +36,40 @@ class Endpoint:
     async def answer(self, encoded: bytes) -> Response:
         try:
             body = parse(self.body, encoded)
-            handler = self.handlers.get(body.model or next(iter(self.handlers), ""))
-            if not self.handlers:
-                raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
-            if handler is None:
-                served = ", ".join(self.handlers)
-                raise UnknownModel(f"the model {body.model!r} is not served at {self.path}, only {served}", "model")
-            return await handler(body)
+            return await self._handler(body.model)(body)
         except Exception as error:
             return error_response(error)
 
+    def _handler(self, model: str | None) -> Handler:
+        if not self.handlers:
+            raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
+        if not model:
+            return next(iter(self.handlers.values()))
+        if model not in self.handlers:
+            served = ", ".join(self.handlers)
+            raise UnknownModel(f"the model {model!r} is not served at {self.path}, only {served}", "model")
+        return self.handlers[model]
+
 
 def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
-    language = {runner.name: LanguageRoutes(runner) for runner in runners if issubclass(runner.runnable, LanguageModel)}
-
-    def having(method: str, handler: Callable[..., Awaitable[Response]]) -> dict[str, Any]:
-        return {runner.name: partial(handler, runner) for runner in runners if method in methods(runner.runnable)}
-
-    return [
-        Endpoint("/v1/completions", bodies.CompletionBody, {name: each.complete for name, each in language.items()}),
-        Endpoint("/v1/chat/completions", bodies.ChatBody, {name: each.chat for name, each in language.items()}),
-        Endpoint("/tokenize", bodies.TokenizeBody, {name: each.tokenize for name, each in language.items()}),
-        Endpoint("/detokenize", bodies.DetokenizeBody, {name: each.detokenize for name, each in language.items()}),
-        Endpoint("/v1/embeddings", bodies.EmbeddingBody, having("embed", encoders.embed)),
-        Endpoint("/v1/rerank", bodies.RerankBody, having("score", encoders.rerank)),
-    ]
+    completions = Endpoint("/v1/completions", bodies.CompletionBody)
+    chat = Endpoint("/v1/chat/completions", bodies.ChatBody)
+    tokenize = Endpoint("/tokenize", bodies.TokenizeBody)
+    detokenize = Endpoint("/detokenize", bodies.DetokenizeBody)
+    embeddings = Endpoint("/v1/embeddings", bodies.EmbeddingBody)
+    rerank = Endpoint("/v1/rerank", bodies.RerankBody)
+    for runner in runners:
+        if issubclass(runner.runnable, LanguageModel):
+            language = LanguageRoutes(runner)
+            completions.handlers[runner.name] = language.complete
+            chat.handlers[runner.name] = language.chat
+            tokenize.handlers[runner.name] = language.tokenize
+            detokenize.handlers[runner.name] = language.detokenize
+        if "embed" in methods(runner.runnable):
+            embeddings.handlers[runner.name] = partial(encoders.embed, runner)
+        if "score" in methods(runner.runnable):
+            rerank.handlers[runner.name] = partial(encoders.rerank, runner)
+    return [completions, chat, tokenize, detokenize, embeddings, rerank]
 
 
 def openai_app(runners: Sequence[Runner]) -> Starlette:
@@ -68,26 +79,16 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
     one with `score(pairs)` gets /v1/rerank.
     """
     posts = endpoints(runners)
-    card = {"object": "model", "created": int(time.time()), "owned_by": "bentobelt"}
-    cards = {
-        runner.name: {
-            "id": runner.name,
-            **card,
-            "routes": [each.path for each in posts if runner.name in each.handlers],
-        }
-        for runner in runners
-    }
+    cards = {runner.name: _model_card(runner.name, posts) for runner in runners}
 
     async def list_models(_: Request) -> Response:
         return json_response({"object": "list", "data": list(cards.values())})
 
     async def show_model(request: Request) -> Response:
         name = request.path_params["name"]
-        return (
-            json_response(cards[name])
-            if name in cards
-            else error_response(UnknownModel(f"the model {name!r} is not served here"))
-        )
+        if name not in cards:
+            return error_response(UnknownModel(f"the model {name!r} is not served here"))
+        return json_response(cards[name])
 
     async def show_spec(_: Request) -> Response:
         return json_response(_spec([each for each in posts if each.handlers]))
@@ -101,6 +102,16 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
             Route("/openapi.json", show_spec),
         ]
     )
+
+
+def _model_card(name: str, posts: list[Endpoint]) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "bentobelt",
+        "routes": [each.path for each in posts if name in each.handlers],
+    }
 
 
 def _spec(posts: list[Endpoint]) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
 
-from bentobelt.generation.options import MAX_SEQUENCES, ChatOptions, Fields, Message, Name, TextOptions, Tool
+from bentobelt.generation.options import MAX_SEQUENCES, ChatOptions, Message, Name, TextOptions, Tool
+from bentobelt.generation.validation import Fields
 
 MAX_TEXTS = 2048  # to embed or rerank in one request
 MAX_CHARACTERS = 2**17  # in each
@@ -40,8 +41,8 @@ class CompletionBody(TextOptions, Generation):
 
     @property
     def prompts(self) -> list[Any]:
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if single else list(self.prompt)
+        is_one_prompt = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one_prompt else list(self.prompt)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -65,10 +66,10 @@ class TokenizeBody(Body):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = {"prompt": {"prompt", "add_special_tokens"}, "messages": {"messages", "tools"}}
-        if not any(
-            name in self.model_fields_set and self.model_fields_set <= {"model", *own} for name, own in kinds.items()
-        ):
+        given = self.model_fields_set - {"model"}
+        is_prompt = "prompt" in given and given <= {"prompt", "add_special_tokens"}
+        is_chat = "messages" in given and given <= {"messages", "tools"}
+        if not (is_prompt or is_chat):
             raise ValueError("give either prompt (with add_special_tokens) or messages (with tools)")
         return self
 

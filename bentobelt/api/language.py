@@ -1,18 +1,19 @@
 """The routes of a language model."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
 from pydantic_core import to_json
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from bentobelt.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from bentobelt.api.choices import ChatChoices, Json, TextChoices, usage
+from bentobelt.api.choices import ChatChoices, TextChoices, usage
+from bentobelt.api.events import EventStream
 from bentobelt.engine.messages import Output
-from bentobelt.generation.options import ChatOptions, parse
+from bentobelt.generation.options import ChatOptions
+from bentobelt.generation.validation import parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving import replies
@@ -20,33 +21,7 @@ from bentobelt.serving import replies
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
 
-
-class EventStream(Response):
-    """The headers wait for the first event, so that whatever fails before it still gets its own status."""
-
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events) as events:
-            try:
-                first = await anext(events)
-            except Exception as error:
-                return await replies.error_response(error)(scope, receive, send)
-            headers = [
-                (b"content-type", b"text/event-stream"),
-                (b"cache-control", b"no-cache"),
-                (b"x-accel-buffering", b"no"),
-            ]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
-            last = replies.event(b"[DONE]")
-            try:
-                async for event in events:
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-            except Exception as error:
-                last = replies.error_event(error)
-        await send({"type": "http.response.body", "body": last})
+Choices = TextChoices | ChatChoices
 
 
 class LanguageRoutes:
@@ -55,10 +30,12 @@ class LanguageRoutes:
         self._known_prompter: Prompter | None = None
 
     async def complete(self, body: CompletionBody) -> Response:
-        return await self._reply(body, TextChoices)
+        choices = await run_sync(TextChoices, body, await self._prompter(), self._runner.name, key_name.get())
+        return await self._reply(choices, body)
 
     async def chat(self, body: ChatBody) -> Response:
-        return await self._reply(body, ChatChoices)
+        choices = await run_sync(ChatChoices, body, await self._prompter(), self._runner.name, key_name.get())
+        return await self._reply(choices, body)
 
     async def tokenize(self, body: TokenizeBody) -> Response:
         prompter = await self._prompter()
@@ -73,41 +50,51 @@ class LanguageRoutes:
         return replies.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": prompter.context})
 
     async def detokenize(self, body: DetokenizeBody) -> Response:
-        return replies.json_response({"prompt": await run_sync((await self._prompter()).decode, body.tokens, "tokens")})
+        prompter = await self._prompter()
+        text = await run_sync(prompter.decode, body.tokens, "tokens")
+        return replies.json_response({"prompt": text})
 
     async def _prompter(self) -> "Prompter":
-        self._known_prompter = self._known_prompter or await self._runner.prompter.async_run()
+        if self._known_prompter is None:
+            self._known_prompter = await self._runner.prompter.async_run()
         return self._known_prompter
 
-    async def _reply(self, body: Any, kind: Callable[..., TextChoices | ChatChoices]) -> Response:
-        choices = await run_sync(kind, body, await self._prompter(), self._runner.name, key_name.get())
+    async def _reply(self, choices: Choices, body: CompletionBody | ChatBody) -> Response:
         if body.stream:
             return EventStream(self._events(choices, body))
-        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
-            async for news in outputs:
-                for index, output in news:
+        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as stream:
+            async for outputs in stream:
+                for index, output in outputs:
                     choices.collect(index, output.checked())
 
-        def whole() -> Response:
-            listed = map(choices.whole, range(len(choices.requests)))
-            return replies.listing(choices.envelope | {"usage": usage(choices.collectors, body.n)}, "choices", listed)
+        def write() -> Response:
+            head = choices.envelope | {"usage": usage(choices.collectors, body.n)}
+            return replies.listing(head, "choices", map(choices.take_whole, range(len(choices.requests))))
 
-        return whole() if choices.requests[0].top_logprobs is None else await run_sync(whole)
+        if choices.requests[0].top_logprobs is None:
+            return write()
+        return await run_sync(write)  # logprobs are too slow to write on the event loop
 
-    async def _events(
-        self, choices: TextChoices | ChatChoices, body: CompletionBody | ChatBody
-    ) -> AsyncGenerator[bytes, None]:
-        with_usage = body.stream_options and body.stream_options.include_usage
-        envelope: Json = choices.envelope | ({"usage": None} if with_usage else {})
+    async def _events(self, choices: Choices, body: CompletionBody | ChatBody) -> AsyncGenerator[bytes, None]:
+        with_usage = body.stream_options is not None and body.stream_options.include_usage
+        envelope = dict(choices.envelope)
+        if with_usage:
+            envelope["usage"] = None
 
-        def encode(news: list[tuple[int, Output]]) -> bytes:
-            chunks = (chunk for index, output in news for chunk in choices.chunks(index, output.checked()))
-            return b"".join(replies.event(to_json(envelope | {"choices": [chunk]})) for chunk in chunks)
+        def write(outputs: list[tuple[int, Output]]) -> bytes:
+            events = []
+            for index, output in outputs:
+                for chunk in choices.chunks(index, output.checked()):
+                    events.append(replies.event(to_json(envelope | {"choices": [chunk]})))
+            return b"".join(events)
 
-        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as outputs:
-            async for news in outputs:
-                is_long = any(output.prompt_logprobs for _, output in news)
-                if events := await run_sync(encode, news) if is_long else encode(news):
+        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as stream:
+            async for outputs in stream:
+                if any(output.prompt_logprobs for _, output in outputs):  # too many to write on the event loop
+                    events = await run_sync(write, outputs)
+                else:
+                    events = write(outputs)
+                if events:
                     yield events
         if with_usage:
             yield replies.event(to_json(envelope | {"choices": [], "usage": usage(choices.collectors, body.n)}))

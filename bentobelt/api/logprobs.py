@@ -10,18 +10,19 @@ if TYPE_CHECKING:
     from bentobelt.decoding.sampling import Logprob
 
 Json = dict[str, Any]
+CACHED_TOKENS = 4096
 
 
-class Scored(NamedTuple):
+class PlacedToken(NamedTuple):
     token: int
-    score: "Logprob | None"  # nothing comes before a prompt's first token, so it has none
+    logprob: "Logprob | None"  # nothing comes before a prompt's first token, so it has none
     offset: int  # where its text starts
 
 
 class ShownTokens:
-    """Holds a token's score back until its text is sent, and drops it if that never is.
+    """Holds a token's logprob back until its text is sent, and drops it if that never is.
 
-    `keep_end_token` is for a scored prompt. Evaluation harnesses ask for one token more, and cut the last score off.
+    `keep_end_token` is for an echoed prompt. Evaluation harnesses ask for one token more, and cut the last one off.
     """
 
     def __init__(self, request: Request, start: int = 0, keep_end_token: bool = False) -> None:
@@ -29,47 +30,56 @@ class ShownTokens:
         self._start = start
         self._keep_end_token = keep_end_token
         self._text_end = start
-        self._held: list[Scored] = []
+        self._held: list[PlacedToken] = []
 
-    def add(self, output: Output) -> list[Scored]:
+    def add(self, output: Output) -> list[PlacedToken]:
         self._text_end += len(output.text)
-        for score, offset in zip(output.logprobs, output.offsets, strict=False):
-            self._held.append(Scored(score.token, score, self._start + offset))
-        held = self._held
-        may_be_cut = output.finish == "stop" or (self._request.stop and not output.finish)
-        shown = [each for each in held if each.offset < self._text_end] if may_be_cut else held
-        self._held = held[len(shown) :]
-        if self._keep_end_token and self._held and output.finish and held[-1].token in self._request.end_tokens:
-            shown.append(held[-1]._replace(offset=self._text_end))
+        for logprob, offset in zip(output.logprobs, output.offsets, strict=False):
+            self._held.append(PlacedToken(logprob.token, logprob, self._start + offset))
+        shown = self._held
+        if self._may_be_cut(output):
+            shown = [each for each in self._held if each.offset < self._text_end]
+        self._held = self._held[len(shown) :]
+        if self._keep_end_token and output.finish and self._held:
+            last = self._held[-1]
+            if last.token in self._request.end_tokens:
+                shown.append(last._replace(offset=self._text_end))
         return shown
 
+    def _may_be_cut(self, output: Output) -> bool:
+        """Whether the text may lack, for now or for good, what its last tokens spell."""
+        if output.finish:
+            return output.finish == "stop"
+        return bool(self._request.stop)
 
-class Spelling:
-    """Writes one request's scores. It remembers its tokens' texts, since most of them come again and again."""
+
+class LogprobWriter:
+    """Writes one request's logprobs. It remembers its tokens' texts, since most of them come again and again."""
 
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
-        self._bytes = functools.lru_cache(4096)(token_bytes)
+        self._bytes = functools.lru_cache(CACHED_TOKENS)(token_bytes)
 
-    def for_completion(self, tokens: Sequence[Scored]) -> Json:
+    def for_completion(self, tokens: Sequence[PlacedToken]) -> Json:
+        logprobs = [each.logprob for each in tokens]
         return {
             "tokens": [self._text(each.token) for each in tokens],
-            "token_logprobs": [each.score.logprob if each.score else None for each in tokens],
-            "top_logprobs": [self._alternatives(each.score) if each.score else None for each in tokens],
+            "token_logprobs": [each.logprob if each else None for each in logprobs],
+            "top_logprobs": [self._alternatives(each) if each else None for each in logprobs],
             "text_offset": [each.offset for each in tokens],
         }
 
-    def for_chat(self, tokens: Sequence[Scored]) -> Json:
-        content = []
-        for _, score, _ in tokens:
-            if score:
-                top = [self._entry(token, logprob) for token, logprob in score.top]
-                content.append(self._entry(score.token, score.logprob) | {"top_logprobs": top})
+    def for_chat(self, tokens: Sequence[PlacedToken]) -> Json:
+        content = [self._chat_entry(each.logprob) for each in tokens if each.logprob]
         return {"content": content, "refusal": None}
 
-    def _alternatives(self, score: "Logprob") -> dict[str, float]:
+    def _chat_entry(self, chosen: "Logprob") -> Json:
+        top = [self._entry(token, logprob) for token, logprob in chosen.top]
+        return self._entry(chosen.token, chosen.logprob) | {"top_logprobs": top}
+
+    def _alternatives(self, chosen: "Logprob") -> dict[str, float]:
         """Likeliest first, and with the token itself. Of two that are spelled alike, the likelier stays."""
         alternatives: dict[str, float] = {}
-        for token, logprob in [*score.top, (score.token, score.logprob)]:
+        for token, logprob in [*chosen.top, (chosen.token, chosen.logprob)]:
             alternatives.setdefault(self._text(token), logprob)
         return alternatives
 

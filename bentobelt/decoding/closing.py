@@ -10,19 +10,20 @@ from llguidance import LLMatcher, LLTokenizer
 CLOSERS = '"}]'
 # Tried in this order: what ends a value, then the shortest values, then filling for a string that may not end yet.
 OTHERS = ",0123456789n[{tf" + string.ascii_letters + "@.-_: " + string.punctuation
+NON_ASCII_BYTES = range(0x80, 0xF5)  # UTF-8 has none above these
 MAX_TOKENS = 512  # the search runs inside a step
 
 
 class Closer:
-    def __init__(self, tokens: LLTokenizer) -> None:
-        self._tokens = tokens
+    """Searches for endings in one vocabulary, with its tokens of a single byte."""
+
+    def __init__(self, vocabulary: LLTokenizer) -> None:
+        self._vocabulary = vocabulary
         self._string_endings: list[list[int]] = []
-        singles = [char.encode() for char in dict.fromkeys(CLOSERS + OTHERS)] + [
-            bytes([byte]) for byte in range(128, 245)
-        ]
-        found = map(self._single, singles)
-        self._singles = [token for token in found if token is not None]
-        self._closers = set(self._singles[: len(CLOSERS)])
+        characters = "".join(dict.fromkeys(CLOSERS + OTHERS))
+        self._candidates = self._byte_tokens(characters.encode() + bytes(NON_ASCII_BYTES))
+        self._closing_quote = self._candidates[:1]
+        self._closing_tokens = set(self._candidates[: len(CLOSERS)])
 
     def with_examples(self, examples: Iterable[bytes]) -> "Closer":
         """One that also tries to finish a string with the end of one of these, each a JSON string in its quotes.
@@ -33,48 +34,84 @@ class Closer:
         closer = copy.copy(self)
         closer._string_endings = []
         for tail in sorted(tails, key=lambda tail: (len(tail), tail)):
-            tokens = [self._single(bytes([byte])) for byte in tail]
-            if None not in tokens:
-                closer._string_endings.append([token for token in tokens if token is not None])
+            tokens = self._byte_tokens(tail)
+            if len(tokens) == len(tail):
+                closer._string_endings.append(tokens)
         return closer
 
-    def ending(self, matcher: LLMatcher, last: list[int] | None = None, room: int = 0) -> list[int] | None:
-        """Tokens after which the text is valid, or None if none were found. The `last` often still will do."""
+    def ending(self, matcher: LLMatcher, previous: list[int] | None = None, room: int = 0) -> list[int] | None:
+        """Tokens after which the text is valid, or None if none were found. The `previous` often still will do."""
         if matcher.is_accepting():
             return []
-        if last and len(last) <= room and matcher.validate_tokens(last) == len(last):
-            trial = matcher.deep_copy()
-            if trial.consume_tokens(last) and trial.is_accepting():
-                return last
+        if previous and len(previous) <= room and _completes(matcher, previous):
+            return previous
         path = self._search(matcher.deep_copy())
         if path is None:
             return None
-        merged = self._tokens.tokenize_bytes(self._tokens.decode_bytes(path))
-        exact = self._tokens.decode_bytes(merged) == self._tokens.decode_bytes(path)
-        return merged if exact and len(merged) < len(path) else path
+        return self._merged(path)
 
-    def _single(self, byte: bytes) -> int | None:
-        tokens = self._tokens.tokenize_bytes(byte)
-        return tokens[-1] if tokens and self._tokens.decode_bytes(tokens[-1:]) == byte else None
+    def _byte_tokens(self, text: bytes) -> list[int]:
+        """A token for each byte that has one of its own."""
+        found = []
+        for value in text:
+            byte = bytes([value])
+            last = self._vocabulary.tokenize_bytes(byte)[-1:]
+            if last and self._vocabulary.decode_bytes(last) == byte:
+                found += last
+        return found
 
-    def _string_ending(self, matcher: LLMatcher) -> list[int]:
-        if not self._string_endings or matcher.validate_tokens(self._singles[:1]):
-            return []  # the closing quote will do
-        return next((each for each in self._string_endings if matcher.validate_tokens(each) == len(each)), [])
+    def _merged(self, path: list[int]) -> list[int]:
+        """The same text in fewer tokens, if the tokenizer has them."""
+        text = self._vocabulary.decode_bytes(path)
+        merged = self._vocabulary.tokenize_bytes(text)
+        if len(merged) < len(path) and self._vocabulary.decode_bytes(merged) == text:
+            return merged
+        return path
 
     def _search(self, matcher: LLMatcher) -> list[int] | None:
         """Greedy, a byte at a time. Inside one value the least used byte goes first, which gets out of `a+@b`."""
         path: list[int] = []
-        used: Counter[int] = Counter()
+        uses: Counter[int] = Counter()
         while not matcher.is_accepting():
             tokens = matcher.compute_ff_tokens() or self._string_ending(matcher)
             if not tokens:
-                order = sorted(self._singles, key=lambda token: used[token]) if used else self._singles
-                tokens = next(([token] for token in order if matcher.validate_tokens([token])), [])
-                used.update(tokens)
+                tokens = self._least_used_byte(matcher, uses)
+                uses.update(tokens)
             if not tokens or len(path) > MAX_TOKENS or not matcher.consume_tokens(tokens):
                 return None
-            if not self._closers.isdisjoint(tokens) or b"," in self._tokens.decode_bytes(tokens):
-                used.clear()
+            if self._ends_a_value(tokens):
+                uses.clear()
             path += tokens
         return path
+
+    def _string_ending(self, matcher: LLMatcher) -> list[int]:
+        """The shortest end of an example that is allowed here, unless the closing quote will do."""
+        if not self._string_endings or matcher.validate_tokens(self._closing_quote):
+            return []
+        for ending in self._string_endings:
+            if _allows(matcher, ending):
+                return ending
+        return []
+
+    def _least_used_byte(self, matcher: LLMatcher, uses: Counter[int]) -> list[int]:
+        candidates = self._candidates
+        if uses:
+            candidates = sorted(candidates, key=lambda token: uses[token])
+        for token in candidates:
+            if matcher.validate_tokens([token]):
+                return [token]
+        return []
+
+    def _ends_a_value(self, tokens: list[int]) -> bool:
+        return not self._closing_tokens.isdisjoint(tokens) or b"," in self._vocabulary.decode_bytes(tokens)
+
+
+def _allows(matcher: LLMatcher, tokens: list[int]) -> bool:
+    return matcher.validate_tokens(tokens) == len(tokens)
+
+
+def _completes(matcher: LLMatcher, tokens: list[int]) -> bool:
+    if not _allows(matcher, tokens):
+        return False
+    trial = matcher.deep_copy()
+    return trial.consume_tokens(tokens) and trial.is_accepting()

@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-CONTEXT = 4  # tokens enough to tell whether a space comes before the next
+CONTEXT_TOKENS = 4  # enough to tell whether a space comes before the next
+SURROGATES = range(0xD800, 0xE000)
 
 
 class Detokenizer:
     """Gives whole characters only. `context` is the text's tokens so far, if it continues one."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int], keep_special: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, not keep_special
-        tail = list(context[-CONTEXT:])
-        if tokenizer.decode(tail).endswith("\ufffd"):
+        self._tokenizer = tokenizer
+        self._skip_special = not keep_special
+        tail = list(context[-CONTEXT_TOKENS:])
+        if tokenizer.decode(tail).endswith("\ufffd"):  # the context ends inside a character
             tail = []
-        self._stream = DecodeStream(tail, self._skip)
+        self._stream = DecodeStream(tail, self._skip_special)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
@@ -24,7 +26,7 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:  # the token changed text already given out, as one after invalid UTF-8 can
-            self._stream = DecodeStream([], self._skip)
+            self._stream = DecodeStream([], self._skip_special)
             return self.flush()
         if text:
             self._held.clear()
@@ -32,8 +34,11 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What is left at the end: part of a character becomes U+FFFD."""
-        held, self._held = self._held, []
-        return str(self._tokenizer.decode(held, self._skip)) if held else ""
+        if not self._held:
+            return ""
+        text = str(self._tokenizer.decode(self._held, self._skip_special))
+        self._held = []
+        return text
 
 
 class StopFilter:
@@ -47,15 +52,20 @@ class StopFilter:
 
     def add(self, text: str) -> str:
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, self.rest = True, "", text[min(found) :]
-            return text[: min(found)]
-        safe = min((_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        stop_starts = [text.index(stop) for stop in self._stops if stop in text]
+        if stop_starts:
+            end = min(stop_starts)
+            self.stopped = True
+            self.rest = text[end:]
+            self._held = ""
+        else:
+            end = min((_partial_stop_start(text, stop) for stop in self._stops), default=len(text))
+            self._held = text[end:]
+        return text[:end]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 
@@ -66,9 +76,9 @@ class TokenStopFilter(StopFilter):
     """
 
     def __init__(self, stops: Sequence[str], specials: Mapping[int, str]) -> None:
-        longest_first = sorted(specials, key=lambda token: -len(specials[token]))
-        self._marks = dict(zip(longest_first, map(chr, range(0xD800, 0xE000)), strict=False))
-        self._unmark = dict.fromkeys(map(ord, self._marks.values()))
+        longest_first = sorted(specials, key=lambda token: len(specials[token]), reverse=True)
+        self._marks = {token: chr(code) for token, code in zip(longest_first, SURROGATES, strict=False)}
+        self._delete_marks = {ord(mark): None for mark in self._marks.values()}  # for str.translate
         marked = list(stops)
         for token, mark in self._marks.items():
             marked = [stop.replace(specials[token], mark) for stop in marked]
@@ -78,13 +88,13 @@ class TokenStopFilter(StopFilter):
         return self.add(text + self._marks.get(token, ""))
 
     def add(self, text: str) -> str:
-        return super().add(text).translate(self._unmark)
+        return super().add(text).translate(self._delete_marks)
 
     def flush(self) -> str:
-        return super().flush().translate(self._unmark)
+        return super().flush().translate(self._delete_marks)
 
 
-def _partial(text: str, stop: str) -> int:
+def _partial_stop_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -21,9 +21,11 @@ def find_models(settings: Settings) -> list[Model]:
 
 def _find(entry: ExtraModel) -> Model:
     model = find(**entry.model_dump(exclude_none=True))
+    if model.task == "generation":
+        return model
     for name, value in model.own_settings.items():
-        is_met = name == "dtype" and value in ("auto", "float32")
-        if name in LANGUAGE_SETTINGS and model.task != "generation" and not is_met:
+        holds_anyway = name == "dtype" and value in ("auto", "float32")
+        if name in LANGUAGE_SETTINGS and not holds_anyway:
             raise StartupError(
                 f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"
             )

@@ -2,9 +2,10 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bentobelt.decoding.tools import CallPiece, CallReader, CallSyntax
+from bentobelt.decoding.call_reader import CallPiece, CallReader
+from bentobelt.decoding.tools import CallSyntax
 from bentobelt.engine.messages import Output, Request
 from bentobelt.generation.options import ChatOptions
 
@@ -28,38 +29,57 @@ class Completion:
     error: Exception | None = None
 
 
+class Delta(NamedTuple):
+    """What one output adds to a completion. The parts of calls are in the shape in which OpenAI streams them."""
+
+    text: str
+    tool_calls: list[dict[str, Any]]
+
+
 class Collector:
-    def __init__(self, request: Request, reader: CallReader | None = None, keep_scores: bool = True) -> None:
+    """Adds one request's outputs up to its `completion`."""
+
+    def __init__(self, request: Request, reader: CallReader | None = None, keep_logprobs: bool = True) -> None:
         self.completion = Completion(prompt_tokens=len(request.prompt))
-        self.outputs = 0
+        self.output_count = 0
         self._reader = reader
-        self._keep_scores = keep_scores
+        self._keep_logprobs = keep_logprobs
 
     @classmethod
     def for_chat(
-        cls, request: Request, options: ChatOptions, syntax: CallSyntax, keep_scores: bool = True
+        cls, request: Request, options: ChatOptions, syntax: CallSyntax, keep_logprobs: bool = True
     ) -> "Collector":
-        reader = CallReader(syntax, after_prose=options.json_schema is None) if options.callable_tools else None
-        return cls(request, reader, keep_scores)
+        reader = None
+        if options.callable_tools:
+            reader = CallReader(syntax, after_prose=options.json_schema is None)
+        return cls(request, reader, keep_logprobs)
 
-    def add(self, output: Output) -> tuple[str, list[dict[str, Any]]]:
-        """Returns what is new: text, and parts of tool calls in the shape in which OpenAI streams them."""
-        whole, text, parts = self.completion, output.text, []
-        if self._reader:
-            pieces = self._reader.add(text, last=bool(output.finish))
-            text = "".join(piece for piece in pieces if isinstance(piece, str))
-            parts = [self._add_call(piece) for piece in pieces if isinstance(piece, CallPiece)]
-        self.outputs += 1
-        whole.text += text
-        whole.tokens += output.tokens
-        if self._keep_scores:
-            whole.logprobs += output.logprobs
-            whole.prompt_logprobs += output.prompt_logprobs
-        whole.cached_tokens = output.cached_tokens
-        called = whole.tool_calls and self._reader and not self._reader.in_arguments  # a stop string can cut them
-        whole.finish_reason = "tool_calls" if output.finish == "stop" and called else output.finish
-        whole.error = output.error
-        return text, parts
+    def add(self, output: Output) -> Delta:
+        delta = self._read(output)
+        self.output_count += 1
+        completion = self.completion
+        completion.text += delta.text
+        completion.tokens += output.tokens
+        if self._keep_logprobs:
+            completion.logprobs += output.logprobs
+            completion.prompt_logprobs += output.prompt_logprobs
+        completion.cached_tokens = output.cached_tokens
+        completion.finish_reason = output.finish
+        if output.finish == "stop" and self._has_whole_calls():
+            completion.finish_reason = "tool_calls"
+        completion.error = output.error
+        return delta
+
+    def _read(self, output: Output) -> Delta:
+        if self._reader is None:
+            return Delta(output.text, [])
+        pieces = self._reader.add(output.text, last=output.finish is not None)
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
+        return Delta(text, [self._add_call(piece) for piece in pieces if isinstance(piece, CallPiece)])
+
+    def _has_whole_calls(self) -> bool:
+        """A stop string can cut a call's arguments short."""
+        return self._reader is not None and bool(self.completion.tool_calls) and not self._reader.in_arguments
 
     def _add_call(self, piece: CallPiece) -> dict[str, Any]:
         calls = self.completion.tool_calls

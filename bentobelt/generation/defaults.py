@@ -65,17 +65,23 @@ def read_defaults(checkpoint: Checkpoint) -> Defaults:
     except ValidationError as error:
         problem = error.errors()[0]
         raise StartupError(f"{FILE} of {checkpoint.location!r}: {problem['loc'][0]}: {problem['msg']}") from None
-    if ignored := sorted(key for key, value in stored.items() if _is_ignored(key, value)):
+    ignored = sorted(key for key, value in stored.items() if _is_ignored(key, value))
+    if ignored:
         logger.warning(
             "%s of %s has keys that are not applied, so answers may differ from transformers': %a",
             FILE,
             checkpoint.location,
             ", ".join(ignored),
         )
-    return defaults if defaults.do_sample else defaults.model_copy(update={"temperature": 0})
+    if not defaults.do_sample:
+        return defaults.model_copy(update={"temperature": 0})
+    return defaults
 
 
 def _is_ignored(key: str, value: Any) -> bool:
+    """Whether transformers would act on this key, where we do not."""
     if key in Defaults.model_fields or key in HINTS:
         return False
-    return bool(value != 1 if key in NEUTRAL_AT_ONE else value or key.endswith("_token_id"))
+    if key in NEUTRAL_AT_ONE:
+        return bool(value != 1)
+    return bool(value) or key.endswith("_token_id")  # 0 is a token too

@@ -35,5 +35,6 @@ class Inbox:
         """The paused requests, once all has been read. They then count as paused no more."""
         if not self._unread.empty():
             return []
-        paused, self.paused = self.paused, []
+        paused = self.paused
+        self.paused = []
         return paused

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, brief
 from bentobelt.generation.completion import Collector, Completion
-from bentobelt.generation.options import ChatOptions, TextOptions, parse
+from bentobelt.generation.options import ChatOptions, TextOptions
 from bentobelt.generation.runnable import LanguageModel
+from bentobelt.generation.validation import parse
 from bentobelt.runtime.runner import Runner
 from bentobelt.settings import Settings
 
@@ -29,8 +30,10 @@ class LLM:
     """Loads a model on one device, and runs lists of prompts as one batch. Keyword arguments are settings."""
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
-        self._settings = Settings(**OFFLINE | ({"model": str(model)} if model else {}) | settings)
-        self._resources, self._one_at_a_time = ExitStack(), threading.Lock()
+        named = {"model": str(model)} if model else {}
+        self._settings = Settings(**(OFFLINE | named | settings))
+        self._one_at_a_time = threading.Lock()
+        self._resources = ExitStack()
         self._runner = self._resources.enter_context(Runner(LanguageModel, settings=self._settings))
         self._prompter: Prompter = self._runner.prompter.run()
 
@@ -41,22 +44,25 @@ class LLM:
 
         Options are those of /v1/completions, and `response_format` may also be a pydantic class.
         """
-        shape = _take_class(options)
-        parsed, listed = parse(TextOptions, options), [prompts] if isinstance(prompts, str) else list(prompts)
-        requests = _each(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
-        results = self._run(requests, [Collector(request) for request in requests], shape, progress)
-        for index, result in enumerate(results if parsed.echo else ()):
-            prompt = listed[index // parsed.n]
-            result.text = (prompt if isinstance(prompt, str) else self._prompter.decode(prompt)) + result.text
+        response_class = _take_class(options)
+        parsed = parse(TextOptions, options)
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        requests = _prepare_all(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
+        results = self._run(requests, [Collector(request) for request in requests], response_class, progress)
+        if parsed.echo:
+            for index, result in enumerate(results):
+                result.text = self._prompter.prompt_text(listed[index // parsed.n]) + result.text
         return results
 
     def chat(
         self, conversations: Conversation | Iterable[Conversation], *, progress: bool = True, **options: Any
     ) -> list[Completion]:
         """Answer one list of messages, or each of several. Options are those of /v1/chat/completions."""
-        shape = _take_class(options)
+        response_class = _take_class(options)
         listed: list[Any] = list(conversations)
-        listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        is_one_conversation = bool(listed) and isinstance(listed[0], Mapping)
+        if is_one_conversation:
+            listed = [listed]
         collectors: list[Collector] = []
 
         def prepare(messages: Conversation) -> list[Request]:
@@ -65,7 +71,8 @@ class LLM:
             collectors.extend(Collector.for_chat(each, parsed, self._prompter.template.syntax) for each in requests)
             return requests
 
-        return self._run(_each(listed, prepare), collectors, shape, progress)
+        requests = _prepare_all(listed, prepare)
+        return self._run(requests, collectors, response_class, progress)
 
     def close(self) -> None:
         self._resources.close()
@@ -77,38 +84,56 @@ class LLM:
         self.close()
 
     def _run(
-        self, requests: list[Request], collectors: list[Collector], shape: type[BaseModel] | None, progress: bool
+        self,
+        requests: list[Request],
+        collectors: list[Collector],
+        response_class: type[BaseModel] | None,
+        progress: bool,
     ) -> list[Completion]:
-        size = self._settings.max_running + self._settings.max_waiting
-        with self._one_at_a_time, tqdm(total=len(requests), unit="text", disable=not progress) as bar:
-            for first in range(0, len(requests), size):
-                with closing(self._runner.outputs.stream(requests[first : first + size])) as outputs:
-                    for index, output in itertools.chain.from_iterable(outputs):
-                        collectors[first + index].add(output)
-                        bar.update(bool(output.finish or output.error))
+        self._collect(requests, collectors, progress)
         results = [collector.completion for collector in collectors]
-        for result in results:
-            if shape and result.finish_reason == "stop":
-                try:
-                    result.parsed = shape.model_validate_json(result.text)
-                except ValidationError as error:  # by a validator that no schema can express
-                    result.error = error
-        if failed := [result.error for result in results if result.error]:
-            warnings.warn(
-                f"{len(failed)} of {len(results)} results have an error, such as: {brief(failed[0])}", stacklevel=3
-            )
+        if response_class:
+            _parse_results(results, response_class)
+        errors = [result.error for result in results if result.error]
+        if errors:
+            message = f"{len(errors)} of {len(results)} results have an error, such as: {brief(errors[0])}"
+            warnings.warn(message, stacklevel=3)
         return results
+
+    def _collect(self, requests: list[Request], collectors: list[Collector], progress: bool) -> None:
+        """Runs as many requests at once as the engine has places for."""
+        places = self._settings.max_running + self._settings.max_waiting
+        with self._one_at_a_time, tqdm(total=len(requests), unit="text", disable=not progress) as bar:
+            for first in range(0, len(requests), places):
+                with closing(self._runner.outputs.stream(requests[first : first + places])) as stream:
+                    for index, output in itertools.chain.from_iterable(stream):
+                        collectors[first + index].add(output)
+                        if output.finish or output.error:
+                            bar.update()
+
+
+def _parse_results(results: list[Completion], response_class: type[BaseModel]) -> None:
+    for result in results:
+        if result.finish_reason == "stop":
+            try:
+                result.parsed = response_class.model_validate_json(result.text)
+            except ValidationError as error:  # by a validator that no schema can express
+                result.error = error
 
 
 def _take_class(options: dict[str, Any]) -> type[BaseModel] | None:
-    shape = options.get("response_format")
-    if not (isinstance(shape, type) and issubclass(shape, BaseModel)):
+    """If `response_format` is a pydantic class, returns it, and leaves its schema in its place."""
+    response_class = options.get("response_format")
+    if not (isinstance(response_class, type) and issubclass(response_class, BaseModel)):
         return None
-    options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _closed(shape.model_json_schema())}}
-    return shape
+    options["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"schema": _forbid_extra_fields(response_class.model_json_schema())},
+    }
+    return response_class
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+def _forbid_extra_fields(schema: dict[str, Any]) -> dict[str, Any]:
     """pydantic would drop fields that a class lacks, so the model may not write any."""
     for each in (schema, *schema.get("$defs", {}).values()):
         if "properties" in each:
@@ -116,7 +141,7 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _each(prompts: list[Any], prepare: Any) -> list[Request]:
+def _prepare_all(prompts: list[Any], prepare: Callable[[Any], list[Request]]) -> list[Request]:
     """All are checked before any runs."""
     requests = []
     for index, prompt in enumerate(prompts):

@@ -1,54 +1,17 @@
 """What a caller may ask of a language model, in OpenAI's and vLLM's spelling. Anything else is refused."""
 
-import itertools
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import Field, StrictInt, field_validator, model_validator
 from pydantic_core import from_json
 
-from bentobelt.errors import InvalidRequest
+from bentobelt.generation.validation import Fields
+from bentobelt.generation.validation import parse as parse
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
-MAX_FIELDS, MAX_ENTRIES = 64, 1024
 Name = Annotated[str, Field(max_length=512)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=20)]
-Parsed = TypeVar("Parsed", bound=BaseModel)
-
-
-class Fields(BaseModel):
-    """A null is the same as a field left out."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        # pydantic lists a complaint for every entry, which for millions of them takes gigabytes.
-        for name, value in (("an object", data), *itertools.islice(data.items(), MAX_ENTRIES)):
-            if isinstance(value, dict) and len(value) > (MAX_FIELDS if value is data else MAX_ENTRIES):
-                raise ValueError(f"{name} is over the limit of {MAX_FIELDS if value is data else MAX_ENTRIES} entries")
-        return {name: value for name, value in data.items() if value is not None}
-
-
-def parse(kind: type[Parsed], data: bytes | dict[str, Any]) -> Parsed:
-    try:
-        return kind.model_validate_json(data) if isinstance(data, bytes) else kind.model_validate(data)
-    except ValidationError as error:
-        # Of a union's complaints, the deepest that is not about the type is about the member that was meant.
-        problems = error.errors(include_url=False, include_input=False)[:16]
-        problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-        param = ".".join(
-            str(part) for part in problem["loc"] if "[" not in str(part) and "constrained-" not in str(part)
-        )
-        message = (
-            "this parameter is not supported"
-            if problem["type"] == "extra_forbidden"
-            else problem["msg"].removeprefix("Value error, ")
-        )
-        raise InvalidRequest(f"{param}: {message}" if param else message, param or None) from None
 
 
 class NamedSchema(Fields):
@@ -61,6 +24,12 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_object":
+            return {"type": "object"}
+        return self.json_schema.schema_ if self.json_schema else None
 
     @model_validator(mode="after")
     def _schema_goes_with_its_type(self) -> Self:
@@ -75,6 +44,10 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return {"type": "object"} if self.json_object else self.json_
 
     @field_validator("json_", mode="before")
     @classmethod
@@ -115,12 +88,15 @@ class Options(Fields):
     @property
     def json_schema(self) -> dict[str, Any] | None:
         """The schema that the output is held to, however it was asked for."""
-        shape, structure = self.response_format, self.structured_outputs
-        if shape and shape.json_schema:
-            return shape.json_schema.schema_
-        if (shape and shape.type == "json_object") or (structure and structure.json_object):
-            return {"type": "object"}
-        return structure.json_ if structure else None
+        if self.response_format and self.response_format.type != "text":
+            return self.response_format.output_schema
+        if self.structured_outputs:
+            return self.structured_outputs.output_schema
+        return None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
     @model_validator(mode="after")
     def _one_format(self) -> Self:
@@ -205,22 +181,35 @@ class ChatOptions(Options):
 
     @property
     def callable_tools(self) -> list[Function]:
-        choice = self.tool_choice
-        named = choice.function.name if isinstance(choice, NamedTool) else None
-        return [tool.function for tool in self.tools if choice != "none" and named in (None, tool.function.name)]
+        if self.tool_choice == "none":
+            return []
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def token_limit(self) -> int | None:
+        """By either of its names."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+        if self.max_tokens is not None and self.max_tokens != self.token_limit:
             raise ValueError("max_tokens and max_completion_tokens differ")
-        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+        self._check_tools()
+        return self
+
+    def _check_tools(self) -> None:
+        names = {tool.function.name for tool in self.tools}
+        if len(names) < len(self.tools):
             raise ValueError("two tools have the same name")
         if self.tool_choice not in ("none", "auto") and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that is not in tools")
-        if self.callable_tools and (self.close_json or (self.structured_outputs and self.json_schema is None)):
+        has_other_format = self.structured_outputs is not None and self.json_schema is None
+        if self.callable_tools and (self.close_json or has_other_format):
             raise ValueError(
                 "tools can go with a JSON response_format, but not with close_json, a regex, a choice or a grammar"
             )
-        return self

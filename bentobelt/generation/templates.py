@@ -2,11 +2,12 @@
 
 import inspect
 import json
+from contextlib import suppress
 from typing import Any
 
-from bentobelt.decoding import tools as tool_calls
+from bentobelt.decoding.tools import GENERIC, Call, discover
 from bentobelt.errors import InvalidRequest, brief
-from bentobelt.generation.options import ChatOptions, Message
+from bentobelt.generation.options import ChatOptions, Message, ToolCall
 
 Json = dict[str, Any]
 
@@ -28,43 +29,46 @@ class ChatTemplate:
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.special_tokens_map,
         }
-        self._native = tool_calls.discover(lambda messages, tools: self._apply(messages, tools=tools))
-        self.syntax = self._native or tool_calls.GENERIC
+        self._own_syntax = discover(lambda messages, tools: self._apply(messages, tools=tools))
+        self.syntax = self._own_syntax or GENERIC
 
     def render(self, options: ChatOptions) -> str:
         if not self._tokenizer.chat_template:
             raise InvalidRequest("this model has no chat template: use /v1/completions", "messages")
-        if reserved := self._reserved & options.chat_template_kwargs.keys():
+        reserved = self._reserved & options.chat_template_kwargs.keys()
+        if reserved:
             raise InvalidRequest(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
         messages = [_plain(message) for message in options.messages]
         shown = options.tools if options.tool_choice != "none" else []
         tools = [tool.model_dump(exclude={"function": {"strict"}}) for tool in shown]
-        extra: Json = {**options.chat_template_kwargs, "add_generation_prompt": True}
+        variables: Json = {**options.chat_template_kwargs, "add_generation_prompt": True}
         try:
-            if self._native:
-                return self._apply(messages, tools=tools or None, **extra)
-            return self._generic([_without_tools(message) for message in messages], tools, extra)
+            if self._own_syntax:
+                return self._apply(messages, tools=tools or None, **variables)
+            return self._generic([_without_tools(message) for message in messages], tools, variables)
         except Exception as error:
             raise InvalidRequest(
                 f"the model's chat template refuses these messages: {brief(error)}", "messages"
             ) from None
 
-    def _generic(self, messages: list[Json], tools: list[Json], extra: Json) -> str:
+    def _generic(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        """The tools are described in a system message, or else at the start of the first message."""
         if not tools:
-            return self._apply(messages, **extra)
+            return self._apply(messages, **variables)
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        text = GENERIC_PROMPT.format(tools=listing, example=self.syntax.write([("NAME", {"PARAMETER": "VALUE"})]))
+        example = self.syntax.write([Call("NAME", {"PARAMETER": "VALUE"})])
+        instructions = GENERIC_PROMPT.format(tools=listing, example=example)
         first, *rest = messages
         if first["role"] != "system":
-            try:
-                if text in (prompt := self._apply([{"role": "system", "content": text}, *messages], **extra)):
+            with suppress(Exception):  # the template has no system role
+                prompt = self._apply([{"role": "system", "content": instructions}, *messages], **variables)
+                if instructions in prompt:
                     return prompt
-            except Exception:  # the template has no system role
-                pass
-        return self._apply([first | {"content": f"{text}\n\n{first['content']}"}, *rest], **extra)
+        first = first | {"content": f"{instructions}\n\n{first['content']}"}
+        return self._apply([first, *rest], **variables)
 
-    def _apply(self, messages: list[Json], **extra: Any) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **extra))
+    def _apply(self, messages: list[Json], **variables: Any) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
 
 
 def _plain(message: Message) -> Json:
@@ -73,18 +77,24 @@ def _plain(message: Message) -> Json:
     plain = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     plain["role"] = "system" if message.role == "developer" else message.role
     plain["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    for call in message.tool_calls:
-        try:
-            arguments = json.loads(call.function.arguments or "{}")
-        except (ValueError, RecursionError):
-            raise InvalidRequest(f"the arguments of tool call {call.id!r} are not JSON", "messages") from None
-        function = {"name": call.function.name, "arguments": arguments}
-        plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    if message.tool_calls:
+        plain["tool_calls"] = [_plain_call(call) for call in message.tool_calls]
     return plain
 
 
+def _plain_call(call: ToolCall) -> Json:
+    try:
+        arguments = json.loads(call.function.arguments or "{}")
+    except (ValueError, RecursionError):
+        raise InvalidRequest(f"the arguments of tool call {call.id!r} are not JSON", "messages") from None
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
 def _without_tools(message: Json) -> Json:
+    """For a template that knows no tools: calls and their results as text."""
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-    return {"role": "assistant", "content": message["content"] + tool_calls.GENERIC.write(calls)} if calls else message
+    if "tool_calls" not in message:
+        return message
+    calls = [Call(**call["function"]) for call in message["tool_calls"]]
+    return {"role": "assistant", "content": message["content"] + GENERIC.write(calls)}

@@ -8,7 +8,7 @@ from tokenizers import processors
 import bentobelt
 from bentobelt.api import choices as replies
 from bentobelt.api.bodies import ChatBody, CompletionBody
-from bentobelt.generation.options import parse
+from bentobelt.generation.validation import parse
 from tests import tiny as models
 
 LETTERS = {"structured_outputs": {"regex": "the name of the user is here"}}
@@ -31,11 +31,11 @@ def complete(llm, **fields):
     body = parse(CompletionBody, json.dumps({"logprobs": 1, "temperature": 0, "max_tokens": 40} | fields).encode())
     whole, streamed = (replies.TextChoices(body, llm._prompter, "m", "") for _ in range(2))
     chunks = []
-    for news in llm._runner.outputs.stream(whole.requests):
-        for index, output in news:
+    for outputs in llm._runner.outputs.stream(whole.requests):
+        for index, output in outputs:
             whole.collect(index, output)
             chunks += streamed.chunks(index, output)
-    choice = whole.whole(0)
+    choice = whole.take_whole(0)
     assert "".join(chunk["text"] for chunk in chunks) == choice["text"]
     for name, values in choice["logprobs"].items():
         assert [value for chunk in chunks for value in chunk["logprobs"][name]] == values
@@ -43,7 +43,7 @@ def complete(llm, **fields):
 
 
 @pytest.mark.parametrize("stop", [" of", " user is", "ame of", "the", "never", "here!"])
-def test_scores_end_with_the_last_token_that_starts_in_the_text(llm, stop):
+def test_logprobs_end_with_the_last_token_that_starts_in_the_text(llm, stop):
     full, tokens, _ = complete(llm, prompt="Go:", **LETTERS)
     assert "".join(tokens) == full
     starts = [len("".join(tokens[:count])) for count in range(len(tokens))]
@@ -61,7 +61,7 @@ def test_a_bos_that_the_tokenizer_adds_takes_no_room_in_the_text(with_bos, promp
         assert text.startswith("🦊" if token.startswith("bytes:") else token, offset)
 
 
-def test_the_end_token_has_a_score_only_after_a_scored_prompt(llm):
+def test_the_end_token_has_a_logprob_only_after_an_echoed_prompt(llm):
     ending = {"prompt": "the", "logit_bias": {0: 100}, "max_tokens": 1}
     assert complete(llm, **ending) == ("", [], [])
     assert complete(llm, **ending, echo=True) == ("the", ["the", "<|end|>"], [0, 3])

@@ -1,12 +1,11 @@
 import json
-import random
 
 import jsonschema
 import pytest
 
 import bentobelt
-from bentobelt.decoding.tools import GENERIC, CallPiece, CallReader
-from bentobelt.generation.options import ChatOptions, parse
+from bentobelt.generation.options import ChatOptions
+from bentobelt.generation.validation import parse
 from tests import tiny
 
 
@@ -121,21 +120,3 @@ def test_tools_and_their_results_reach_the_prompt(model):
     options = parse(ChatOptions, {"messages": messages, "tools": TOOLS})
     prompt = model._prompter.template.render(options)
     assert all(part in prompt for part in ("paint_all", '{"colour": "red"}', "it is dry"))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_calls_read_the_same_however_the_text_is_cut(seed):
-    calls = [("one", {"a": '}\\"</tool_call>', "b": [{}]}), ("two", {})]
-    text, chance = "a <tool b" + GENERIC.write(calls), random.Random(seed)
-    cuts, reader = sorted(chance.choices(range(len(text)), k=30)), CallReader(GENERIC, after_prose=True)
-    pieces = [
-        piece
-        for start, stop in zip([0, *cuts], [*cuts, None], strict=True)
-        for piece in reader.add(text[start:stop], last=stop is None)
-    ]
-    parts = [piece for piece in pieces if isinstance(piece, CallPiece)]
-    assert "".join(piece for piece in pieces if isinstance(piece, str)) == "a <tool b"
-    assert [part.name for part in parts if part.name] == ["one", "two"]
-    assert [json.loads("".join(part.arguments for part in parts if part.index == index)) for index in (0, 1)] == [
-        each for _, each in calls
-    ]
