@@ -7,6 +7,13 @@ for name in [name for name in os.environ if name.startswith("BENTOBELT_") and na
     del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "client"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A folder with a random Llama and a small byte-level tokenizer."""

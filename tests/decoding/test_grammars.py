@@ -8,7 +8,8 @@ import pydantic
 import pytest
 
 from bentobelt import InvalidRequest
-from bentobelt.generation.options import TextOptions, parse
+from bentobelt.generation.options import TextOptions
+from bentobelt.generation.validation import parse
 from tests import tiny as models
 
 
@@ -46,7 +47,7 @@ def generate(llm, prompts="Go", **options):
     return llm.generate(prompts, progress=False, **options)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
 def test_every_finished_reply_validates_and_close_json_finishes_them_all(llm, seed):
     chance = random.Random(seed)
     schema = random_schema(chance)
@@ -148,11 +149,11 @@ def test_forced_tokens_take_one_step_and_change_nothing(llm):
 
     def steps(**more):
         requests = llm._prompter.text_requests("Go", parse(TextOptions, options | more))
-        return [output.tokens for news in llm._runner.outputs.stream(requests) for _, output in news]
+        return [output.tokens for taken in llm._runner.outputs.stream(requests) for _, output in taken]
 
-    quick, scored = steps(), steps(logprobs=0)
-    assert len(quick) <= 3 < len(scored)
-    assert sum(quick, []) == sum(scored, [])  # noqa: RUF017
+    quick, with_logprobs = steps(), steps(logprobs=0)
+    assert len(quick) <= 3 < len(with_logprobs)
+    assert sum(quick, []) == sum(with_logprobs, [])  # noqa: RUF017
 
 
 def test_a_grammar_that_fails_ends_only_its_own_request(tiny, llm):
