@@ -53,7 +53,11 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} 
 ASK = [{"role": "user", "content": "Paint it"}]
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
+# Each template loads a model, so the quick tests take only one.
+TEMPLATE_NAMES = [name if name == "tags" else pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES]
+
+
+@pytest.fixture(scope="module", params=TEMPLATE_NAMES)
 def model(request, tmp_path_factory):
     text, trigger = TEMPLATES[request.param]
     with bentobelt.LLM(
