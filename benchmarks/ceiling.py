@@ -10,11 +10,14 @@ import torch
 from llvmlite import binding
 
 from bentobelt.kernels.cpu import tile
-from bentobelt.kernels.cpu.backend import fastest, weight_kind
-from bentobelt.kernels.cpu.isa import ISA, TALL, WIDTH
+from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, ISA, TALL, WIDTH, round_up
+from bentobelt.kernels.cpu.tile import Input, Output, Panel
+from bentobelt.kernels.cpu.weights import PAIRED_KINDS, fastest, weight_kind
 from bentobelt.machine import cores
 
-DEPTH, REPEATS = 128, 200_000
+DEPTH = 128
+REPEATS = 200_000
+TRIES = 12
 
 
 def cpu() -> str:
@@ -31,14 +34,17 @@ def _read(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> np.floa
 
 @numba.njit(nogil=True)
 def _multiply(kind: int, zeros: int, out: int) -> None:
+    x = Input(zeros, DEPTH * FLOAT_BYTES)
+    panel = Panel(zeros, DEPTH, table=zeros, piece_stride=0, piece_depth=DEPTH, ahead=0)
+    output = Output(out, WIDTH * FLOAT_BYTES, add=0)
     for _ in range(REPEATS):
-        tile.multiply(kind, TALL, (zeros, DEPTH * 4), (zeros, DEPTH, zeros, 0, DEPTH, 0), (out, WIDTH * 4, 0))
+        tile.multiply(kind, TALL, x, panel, output)
 
 
-def _least_seconds(work: Callable[[int], object]) -> float:
+def _best_seconds(work: Callable[[int], object]) -> float:
     times = []
     with ThreadPoolExecutor(cores()) as pool:
-        for _ in range(12):
+        for _ in range(TRIES):
             started = time.perf_counter()
             list(pool.map(work, range(cores())))
             times.append(time.perf_counter() - started)
@@ -48,16 +54,21 @@ def _least_seconds(work: Callable[[int], object]) -> float:
 def bytes_per_second() -> float:
     """Every core reads four streams, far larger than the caches."""
     memory = np.ones((cores(), 4, 2**26 // cores()), np.float32)
-    return memory.nbytes / _least_seconds(lambda core: _read(*memory[core]))
+    return memory.nbytes / _best_seconds(lambda core: _read(*memory[core]))
 
 
 def flops() -> float:
     """Every core runs multiply-adds on operands in its L1 cache, in the kind that it does fastest."""
     kind = weight_kind(fastest(torch.bfloat16))
     memory = np.zeros((cores(), 2, 2**14), np.float32)
-    aligned = [[each.ctypes.data + -each.ctypes.data % 64 for each in own] for own in memory]
-    seconds = _least_seconds(lambda core: _multiply(kind, *aligned[core]))
-    return cores() * REPEATS * 2 * TALL * WIDTH * DEPTH * (2 if kind in (tile.PAIRS, tile.SCALED) else 1) / seconds
+
+    def work(core: int) -> None:
+        zeros, out = (round_up(each.ctypes.data, CACHE_LINE_BYTES) for each in memory[core])
+        _multiply(kind, zeros, out)
+
+    weights_per_entry = 2 if kind in PAIRED_KINDS else 1
+    multiply_adds = cores() * REPEATS * TALL * WIDTH * DEPTH * weights_per_entry
+    return 2 * multiply_adds / _best_seconds(work)
 
 
 if __name__ == "__main__":

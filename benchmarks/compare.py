@@ -10,20 +10,26 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoConfig
 
 from benchmarks import ceiling, servers
 from bentobelt.cli import bench
 from bentobelt.machine import cores
-from bentobelt.models import tuned
+from bentobelt.models import families
 
-FIGURES = dict.fromkeys(("solo", "chat", "burst", "prefix"), "tokens_per_s") | {
+FIGURES = {
+    "solo": "tokens_per_s",
+    "chat": "tokens_per_s",
+    "burst": "tokens_per_s",
+    "prefix": "tokens_per_s",
     "stall": "worst_gap_ms",
     "schema": "seconds",
 }
+SHARED_PREFIX_TOKENS = 1000  # in each prompt of the prefix workload
+WEIGHT_BYTES = 2
 # The best that were found for each workload, among slot counts, batch sizes and flash attention on or off.
 LLAMA_FLAGS = {
     "solo": "-np 1 -c 4096 -fa off",
@@ -35,70 +41,93 @@ LLAMA_FLAGS = {
 }
 
 
-def contenders(
-    options: argparse.Namespace, number: int
-) -> Iterator[tuple[str, AbstractContextManager[servers.Server], list[str], float]]:
-    """A name, a server, its workloads, and the seconds after which each is cut short."""
-    yield "bentobelt", servers.bentoml(BENTOBELT_MODEL=options.model), options.workloads, 900
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    server: AbstractContextManager[servers.Server]  # not yet started
+    workloads: list[str]
+    seconds: float = 900  # after which each workload is cut short
+
+
+def contenders(options: argparse.Namespace, round_number: int) -> Iterator[Contender]:
+    yield Contender("bentobelt", servers.bentoml(BENTOBELT_MODEL=options.model), options.workloads)
     if "stall" in options.workloads:  # our own way to trade throughput for short gaps
         steady = servers.bentoml(BENTOBELT_MODEL=options.model, BENTOBELT_TARGET_GAP_MS=20)
-        yield "bentobelt, target gap 20 ms", steady, ["stall"], 900
-    for name in options.workloads:
+        yield Contender("bentobelt, target gap 20 ms", steady, ["stall"])
+    for workload in options.workloads:
         if options.llama_server:
-            command = [options.llama_server, "-m", options.gguf, "-t", str(cores()), *LLAMA_FLAGS[name].split()]
-            yield "llama.cpp", servers.running(command, ready="/health"), [name], 900
-            if name == "stall":  # its short gaps come from a small batch, which costs throughput
-                yield (
-                    "llama.cpp, default batch",
-                    servers.running(command[: command.index("-b")], ready="/health"),
-                    [name],
-                    900,
-                )
-        if name != "schema" and number < options.slow_rounds:  # a new server each time, as work that is cut runs on
+            yield from llama_contenders(options, workload)
+        if workload != "schema" and round_number < options.slow_rounds:
+            # A new server each time, as work that is cut runs on.
             for peer, service in (("transformers", "Continuous"), ("stock BentoML", "Stock")):
-                yield (
-                    peer,
-                    servers.bentoml(f"benchmarks.peers:{service}", MODEL=options.model),
-                    [name],
-                    options.slow_seconds,
-                )
+                server = servers.bentoml(f"benchmarks.peers:{service}", MODEL=options.model)
+                yield Contender(peer, server, [workload], options.slow_seconds)
+
+
+def llama_contenders(options: argparse.Namespace, workload: str) -> Iterator[Contender]:
+    command = [options.llama_server, "-m", options.gguf, "-t", str(cores()), *LLAMA_FLAGS[workload].split()]
+    yield Contender("llama.cpp", servers.running(command, ready="/health"), [workload])
+    if workload == "stall":  # its short gaps come from a small batch, which costs throughput
+        default_batch = command[: command.index("-b")]
+        yield Contender("llama.cpp, default batch", servers.running(default_batch, ready="/health"), [workload])
 
 
 def ceilings(model: str, bytes_per_second: float, flops: float) -> dict[str, float]:
     """Tokens/s if solo only read the weights, and the others only did their matrix products, a shared prefix once."""
-    config = AutoConfig.from_pretrained(model)
-    head = config.vocab_size * config.hidden_size
-    body = tuned.sizes(config)[0] - head * (1 if config.tie_word_embeddings else 2)
-    best = {"solo": bytes_per_second / (2 * (body + head))}
-    for name in ("chat", "burst", "prefix"):
-        asks = bench.plans()[name][1]
-        out = sum(ask.body["max_tokens"] for ask in asks)
-        read = sum(len(ask.body["prompt"].split()) for ask in asks) - (
-            1000 * (len(asks) - 1) if name == "prefix" else 0
-        )
-        best[name] = out * flops / (2 * (body * (read + out - len(asks)) + head * out))
+    sizes = families.read_sizes(AutoConfig.from_pretrained(model))
+    best = {"solo": bytes_per_second / (WEIGHT_BYTES * (sizes.layer_weights + sizes.head_weights))}
+    for workload in ("chat", "burst", "prefix"):
+        asks = bench.plans()[workload][1]
+        output_tokens = sum(ask.body["max_tokens"] for ask in asks)
+        prompt_tokens = sum(len(ask.body["prompt"].split()) for ask in asks)
+        if workload == "prefix":
+            prompt_tokens -= SHARED_PREFIX_TOKENS * (len(asks) - 1)
+        rows = prompt_tokens + output_tokens - len(asks)  # a reply's last token is never fed back
+        multiply_adds = sizes.layer_weights * rows + sizes.head_weights * output_tokens
+        best[workload] = output_tokens * flops / (2 * multiply_adds)
     return best
 
 
-def draw(medians: dict[str, dict[str, float]], title: str, file: Path) -> None:
+def lead(workload: str, ours: float, theirs: float) -> float:
+    """How many times better our figure is."""
+    if FIGURES[workload] != "tokens_per_s":
+        return theirs / ours
+    return ours / theirs if theirs else float("inf")
+
+
+def summary(workload: str, figures: dict[str, list[float]], best: float | None) -> str:
+    ours = statistics.median(figures["bentobelt"])
+    cells = []
+    for peer, values in figures.items():
+        median = statistics.median(values)
+        cell = f"{peer} {median:g} ({min(values):g}-{max(values):g})"
+        if peer != "bentobelt":
+            cell += f" {lead(workload, ours, median):.2f}x"
+        cells.append(cell)
+    if best is not None:
+        cells.append(f"ceiling {best:.0f}, {ours / best:.0%} of it")
+    return f"{workload}, {FIGURES[workload]}: {' | '.join(cells)}"
+
+
+def draw(results: dict[str, dict[str, list[float]]], title: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [name for name in medians if FIGURES[name] == "tokens_per_s"]
+    workloads = [workload for workload in results if FIGURES[workload] == "tokens_per_s"]
     figure = Figure(figsize=(10, 2.3), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), sharey=True, squeeze=False)[0], names, strict=True):
-        colours = ["#2563eb" if peer == "bentobelt" else "#a8a29e" for peer in medians[name]]
-        axes.bar_label(
-            axes.barh(list(medians[name])[::-1], list(medians[name].values())[::-1], color=colours[::-1]),
-            fmt="%.0f",
-            padding=3,
-        )
-        axes.set(title=name, xticks=[], xlim=(0, 1.25 * max(medians[name].values())))
+    charts = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
+    for axes, workload in zip(charts, workloads, strict=True):
+        peers = list(reversed(results[workload]))  # bars are drawn from the bottom up
+        medians = [statistics.median(results[workload][peer]) for peer in peers]
+        colours = ["#2563eb" if peer == "bentobelt" else "#a8a29e" for peer in peers]
+        bars = axes.barh(peers, medians, color=colours)
+        axes.bar_label(bars, fmt="%.0f", padding=3)
+        axes.set(title=workload, xticks=[], xlim=(0, 1.25 * max(medians)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(title)
     figure.savefig(file, dpi=110)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=servers.SMOLLM)
     parser.add_argument("--llama-server", help="llama.cpp's server, built for this CPU")
@@ -111,36 +140,32 @@ def main() -> None:
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf):
         parser.error("--llama-server and --gguf go together")
+    return options
 
-    runs: dict[str, dict[str, list[Any]]] = {name: defaultdict(list) for name in options.workloads}
-    machine = []
-    for number in range(options.rounds):
-        machine.append((ceiling.bytes_per_second(), ceiling.flops()))
-        for peer, starting, names, seconds in contenders(options, number):
-            with starting as server:
-                for name in names:
-                    row = asyncio.run(bench.measure(server.url, name, seconds=seconds))
-                    print(json.dumps({"server": peer, **row}), flush=True)
-                    runs[name][peer].append(row[FIGURES[name]] or 0)
 
-    bandwidth, flops = map(statistics.median, zip(*machine, strict=True))
+def main() -> None:
+    options = parse_options()
+    results: dict[str, dict[str, list[float]]] = {workload: defaultdict(list) for workload in options.workloads}
+    bandwidths = []
+    flop_rates = []
+    for round_number in range(options.rounds):
+        bandwidths.append(ceiling.bytes_per_second())
+        flop_rates.append(ceiling.flops())
+        for contender in contenders(options, round_number):
+            with contender.server as server:
+                for workload in contender.workloads:
+                    row = asyncio.run(bench.measure(server.url, workload, seconds=contender.seconds))
+                    print(json.dumps({"server": contender.name, **row}), flush=True)
+                    results[workload][contender.name].append(row[FIGURES[workload]] or 0)
+
+    bandwidth = statistics.median(bandwidths)
+    flops = statistics.median(flop_rates)
     best = ceilings(options.model, bandwidth, flops)
-    medians = {
-        name: {peer: statistics.median(values) for peer, values in peers.items()} for name, peers in runs.items()
-    }
     print(f"\n{options.model} on {ceiling.cpu()}: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
-    for name, peers in runs.items():
-        ours, cells = medians[name]["bentobelt"], []
-        for peer, values in peers.items():
-            theirs = medians[name][peer]
-            lead = (ours / theirs if theirs else float("inf")) if name in best else theirs / ours
-            cells.append(
-                f"{peer} {theirs:g} ({min(values):g}-{max(values):g})" + f" {lead:.2f}x" * (peer != "bentobelt")
-            )
-        cells += [f"ceiling {best[name]:.0f}, {ours / best[name]:.0%} of it"] if name in best else []
-        print(f"{name}, {FIGURES[name]}: {' | '.join(cells)}")
+    for workload, figures in results.items():
+        print(summary(workload, figures, best.get(workload)))
     if options.chart:
-        draw(medians, f"Output tokens/s: {options.model.rpartition('/')[2]} on {ceiling.cpu()}", options.chart)
+        draw(results, f"Output tokens/s: {options.model.rpartition('/')[2]} on {ceiling.cpu()}", options.chart)
 
 
 if __name__ == "__main__":

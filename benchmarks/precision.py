@@ -27,20 +27,25 @@ def ours(model: str, dtype: str, texts: list[list[int]]) -> torch.Tensor:
     return torch.cat([decoder.forward([Span(0, text, 0, blocks, len(text))]).clone() for text in texts])
 
 
+def sample_texts(model: str) -> list[list[int]]:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    prose = " ".join((servers.ROOT / "LICENSE").read_text().split())
+    code = (servers.ROOT / "adaptive_batching/tokens/blocks.py").read_text()
+    page = (servers.ROOT / "docs/scheduling.md").read_text()
+    turn = tokenizer.apply_chat_template([{"role": "user", "content": page}], tokenize=False)
+    return [tokenizer.encode(text)[:TOKENS] for text in (prose, code, turn)]
+
+
 @torch.inference_mode()
 def main(model: str = servers.SMOLLM) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    prose, code, page = (
-        (servers.ROOT / name).read_text()
-        for name in ("LICENSE", "adaptive_batching/tokens/blocks.py", "docs/scheduling.md")
-    )
-    turn = tokenizer.apply_chat_template([{"role": "user", "content": page}], tokenize=False)
-    texts = [tokenizer.encode(text)[:TOKENS] for text in (" ".join(prose.split()), code, turn)]
+    texts = sample_texts(model)
     exact = reference(model, torch.float32, texts)
     results = {dtype: ours(model, dtype, texts) for dtype in ("int16", "bfloat16", "float16")}
+    results["transformers' bfloat16"] = reference(model, torch.bfloat16, texts)
     print(f"{model} on {ceiling.cpu()}")
-    for name, logits in (results | {"transformers' bfloat16": reference(model, torch.bfloat16, texts)}).items():
-        error, same = (logits - exact).abs(), (logits.argmax(1) == exact.argmax(1)).float().mean()
+    for name, logits in results.items():
+        error = (logits - exact).abs()
+        same = (logits.argmax(1) == exact.argmax(1)).float().mean()
         print(f"{name}: mean {error.mean():.3f}, worst {error.max():.2f}, same best token {same:.1%}")
 
 

@@ -1,6 +1,7 @@
 """Tiny random models, and an engine around one."""
 
 import functools
+import math
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -9,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from adaptive_batching.tokens.step import Limits
 from bentobelt.engine.loop import Engine
 from bentobelt.kernels.batch import Span
+from bentobelt.models import families
 from bentobelt.models.loading import LoadOptions, load
+from bentobelt.models.tuned import TunedDecoder
 
 VOCABULARY = 333  # not a multiple of any vector's width
 SHAPE = {
@@ -35,14 +38,15 @@ TEXT = 'the name of the user is "tool_call", and the assistant says: {"true": fa
 @functools.cache
 def backend():
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {
-        "special_tokens": ["<|end|>", "<|start|>", "[TOOL_CALLS]"],
-        "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
-    }
-    tokenizer.train_from_iterator(
-        [TEXT], trainers.BpeTrainer(vocab_size=VOCABULARY - 13, show_progress=False, **options)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 13,
+        show_progress=False,
+        special_tokens=["<|end|>", "<|start|>", "[TOOL_CALLS]"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )
+    tokenizer.train_from_iterator([TEXT], trainer)
     return tokenizer
 
 
@@ -55,9 +59,8 @@ def tokenizer(template=CHATML):
 
 def build(kind, **changes):
     """A change to None leaves that field of SHAPE out."""
-    config = AutoConfig.for_model(
-        kind, **{name: value for name, value in (SHAPE | changes).items() if value is not None}
-    )
+    fields = {name: value for name, value in (SHAPE | changes).items() if value is not None}
+    config = AutoConfig.for_model(kind, **fields)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for weight in model.parameters():
@@ -74,25 +77,42 @@ def save(model, folder, template=CHATML, **options):
 def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
     limits = Limits(**limits)
     options = LoadOptions(
-        torch.device(device), "float32", 2, False, cache_tokens, None, limits.step_tokens, limits.max_running
+        device=torch.device(device),
+        dtype="float32",
+        threads=2,
+        cache_tokens=cache_tokens,
+        step_tokens=limits.step_tokens,
+        sequences=limits.max_running,
     )
-    return Engine(load(str(folder), options), backend(), limits, *[clock] * bool(clock))
+    model = load(str(folder), options)
+    if clock is None:
+        return Engine(model, backend(), limits)
+    return Engine(model, backend(), limits, clock)
+
+
+def tuned(model, kernels, context):
+    return TunedDecoder(families.describe(model.config), model.state_dict().get, kernels, context)
 
 
 def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
     """Each text's logits, from steps that they all share: prompts in chunks, and the rest a token at a time."""
-    rows = [[] for _ in texts]
+    prompt_lengths = prompt_lengths or [len(text) for text in texts]
+    pieces = [[] for _ in texts]
     while True:
         spans = []
-        for index, (text, prompt) in enumerate(zip(texts, prompt_lengths or map(len, texts), strict=True)):
-            start = sum(map(len, rows[index]))
-            if tokens := text[start : min(start + chunk, prompt) if start < prompt else start + 1]:
-                blocks = range(index, len(texts) * -(-len(text) // decoder.block_size), len(texts))
-                spans.append(Span(index, tokens, start, blocks, len(tokens)))
+        for index, (text, prompt_length) in enumerate(zip(texts, prompt_lengths, strict=True)):
+            start = sum(len(piece) for piece in pieces[index])
+            end = min(start + chunk, prompt_length) if start < prompt_length else start + 1
+            tokens = text[start:end]
+            if tokens:
+                block_count = math.ceil(len(text) / decoder.block_size)
+                interleaved_blocks = range(index, len(texts) * block_count, len(texts))
+                spans.append(Span(index, tokens, start, interleaved_blocks, logit_rows=len(tokens)))
         if not spans:
-            return [torch.cat(row) for row in rows]
-        for span, logits in zip(spans, decoder.forward(spans).split([span.logit_rows for span in spans]), strict=True):
-            rows[span.sequence].append(logits.to("cpu", copy=True))
+            return [torch.cat(own) for own in pieces]
+        logits = decoder.forward(spans).split([span.logit_rows for span in spans])
+        for span, piece in zip(spans, logits, strict=True):
+            pieces[span.sequence].append(piece.to("cpu", copy=True))
 
 
 def texts(*lengths, vocabulary=VOCABULARY):

@@ -1,1 +1,1 @@
-"""The arithmetic of a step, behind the interface in `interface.py`: Numba on a CPU, Triton on a GPU."""
+"""The arithmetic of a step, behind `interface.py`: Numba on a CPU, Triton on a GPU, and plain PyTorch on either."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +19,27 @@ class Span:
     logit_rows: int  # logits are computed for this many of the span's last tokens
 
 
+class Run(NamedTuple):
+    """Consecutive rows of one span, which attend together."""
+
+    first_row: int
+    rows: int
+    position: int  # of its first row
+    table_start: int  # where its span's blocks start in `Batch.tables`
+
+
+RUN_FIELDS = len(Run._fields)
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The spans as index arrays. A run is up to `run_length` consecutive rows of one sequence."""
+    """The spans as index arrays, with a row for each token."""
 
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]
     slots: NDArray[np.int32]  # where each token's key and value go: block * block_size + offset
-    wanted: NDArray[np.int32]  # the rows that need logits
-    runs: NDArray[np.int32]  # [runs, 4]: first row, rows, first position, where its blocks start in `tables`
+    logit_rows: NDArray[np.int32]  # the rows that need logits
+    runs: NDArray[np.int32]  # [runs, RUN_FIELDS]
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
 
     @classmethod
@@ -34,17 +47,27 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        wanted: list[int] = []
-        runs: list[tuple[int, int, int, int]] = []
+        logit_rows: list[int] = []
+        runs: list[int] = []  # flat, since NumPy is slow to read named tuples
         tables: list[int] = []
         for span in spans:
-            row, count = len(tokens), len(span.tokens)
+            first_row = len(tokens)
+            count = len(span.tokens)
             places = range(span.start, span.start + count)
             tokens += span.tokens
             positions += places
             slots += [span.blocks[place // block_size] * block_size + place % block_size for place in places]
-            wanted += range(row + count - span.logit_rows, row + count)
-            for at in range(0, count, run_length):
-                runs.append((row + at, min(run_length, count - at), span.start + at, len(tables)))
+            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+            for offset in range(0, count, run_length):
+                rows = min(run_length, count - offset)
+                runs += Run(first_row + offset, rows, span.start + offset, len(tables))
             tables += span.blocks
-        return cls(*(np.array(each, np.int32) for each in (tokens, positions, slots, wanted, runs, [*tables, 0])))
+        tables.append(0)
+        return cls(
+            tokens=np.array(tokens, np.int32),
+            positions=np.array(positions, np.int32),
+            slots=np.array(slots, np.int32),
+            logit_rows=np.array(logit_rows, np.int32),
+            runs=np.array(runs, np.int32).reshape(-1, RUN_FIELDS),
+            tables=np.array(tables, np.int32),
+        )

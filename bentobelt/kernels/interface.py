@@ -14,7 +14,7 @@ from bentobelt.kernels.batch import Span
 Rows: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
-Layer: TypeAlias = Any
+AttentionState: TypeAlias = Any
 
 Forward: TypeAlias = Callable[[Sequence[Span]], torch.Tensor]
 
@@ -44,8 +44,8 @@ class Attention:
     dim: int
     window: int  # a token sees this many positions, its own included; 0 for all
     rotary: Vector | None  # [context, dim]: cosines, then sines
-    query_gain: Vector | None
-    key_gain: Vector | None
+    query_norm_weight: Vector | None
+    key_norm_weight: Vector | None
     eps: float
 
 
@@ -58,28 +58,31 @@ class Kernels(Protocol):
         """Keep `parts`, each [outputs, inputs], as one matrix. A gated one has two parts: gate and up."""
 
     def vector(self, values: torch.Tensor) -> Vector:
-        """Keep a gain or a rotary table, in float32."""
+        """Keep a norm's weight or a rotary table, in float32."""
 
-    def layer(self, attention: Attention) -> Layer:
-        """Allocate one layer's KV cache."""
+    def attention_state(self, attention: Attention) -> AttentionState:
+        """Keep one layer's attention, with a new KV cache for it."""
 
     def embed(self, table: Matrix) -> Rows:
         """The table's rows for the step's tokens."""
 
-    def norm(self, x: Rows, gain: Vector, eps: float) -> Rows:
+    def norm(self, x: Rows, norm_weight: Vector, eps: float) -> Rows:
         """RMS norm."""
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """x @ matrix.T + bias, or silu(gate) * up for a gated matrix. `add_to` may be overwritten with the sum."""
+        """x @ matrix.T + bias, or silu(gate) * up for a gated matrix.
 
-    def attend(self, qkv: Rows, layer: Layer) -> Rows:
+        With `add_to`, the result is their sum. It is made in place, so `add_to` must not be used again.
+        """
+
+    def attend(self, qkv: Rows, state: AttentionState) -> Rows:
         """Norm and rotate, store every row's key and value, and only then attend. So spans may share new blocks."""
 
-    def wanted(self, x: Rows) -> Rows:
+    def logit_rows(self, x: Rows) -> Rows:
         """Only the rows that need logits."""
 
     def compile(self, forward: Callable[[], Rows]) -> Forward:
-        """A function from spans to float32 logits [wanted rows, vocabulary], which are valid until its next call."""
+        """A function from spans to float32 logits [logit rows, vocabulary], which are valid until its next call."""
 
 
 class Sampler(Protocol):

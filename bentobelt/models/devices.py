@@ -1,21 +1,24 @@
-"""The kernels for a device. On a GPU they must first pass a check against the PyTorch reference."""
+"""The kernels for a device. On a GPU they must first pass a check against the PyTorch ones."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from bentobelt.kernels.interface import Capacity, Kernels, Sampler
-from bentobelt.kernels.reference import TorchKernels, TorchSampler
+from bentobelt.kernels.pytorch.backend import TorchKernels
+from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import probe, tuned
+from bentobelt.models.description import Description, LayerDescription, Rotary
 from bentobelt.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
-Build = Callable[[Any], Decoder]  # from kernels
+
+SPECIMEN_WIDTH = 96
+MakeDecoder = Callable[[TorchKernels], Decoder]
 
 
 def sampler(device: torch.device, vocabulary: int, threads: int) -> Sampler:
@@ -26,7 +29,7 @@ def sampler(device: torch.device, vocabulary: int, threads: int) -> Sampler:
     return CpuSampler(vocabulary, threads)
 
 
-def describe(device: torch.device) -> str:
+def hardware(device: torch.device) -> str:
     """All about the hardware that could change what the kernels compute."""
     if device.type != "cpu":
         return f"{device.type} {torch.cuda.get_device_name(device)}"
@@ -36,70 +39,76 @@ def describe(device: torch.device) -> str:
 
 
 def fastest_on_cpu(stored: torch.dtype) -> torch.dtype:
-    from bentobelt.kernels.cpu.backend import fastest
+    from bentobelt.kernels.cpu.weights import fastest
 
     return fastest(stored)
 
 
-def tuned_kernels(config: Any, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int) -> Kernels:
+def tuned_kernels(
+    description: Description, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int
+) -> Kernels:
     if device.type != "cpu":
-        return checked_kernels(specimen(config), dtype, capacity, device)
+        return checked_kernels(specimen(description), dtype, capacity, device)
     from bentobelt.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(dtype, capacity, threads)
 
 
-def paged_kernels(decoder: Build, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> TorchKernels:
+def paged_kernels(
+    make_decoder: MakeDecoder, dtype: torch.dtype, capacity: Capacity, device: torch.device
+) -> TorchKernels:
     if device.type == "cpu":
         return TorchKernels(dtype, capacity, device)
-    return checked_kernels(decoder, dtype, capacity, device, graphs=False)
+    return checked_kernels(make_decoder, dtype, capacity, device, graphs=False)
 
 
 def checked_kernels(
-    decoder: Build, dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool = True
+    make_decoder: MakeDecoder, dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool = True
 ) -> TorchKernels:
-    """Triton with graphs, or Triton alone, or the reference: the first that builds and agrees with the last."""
-    expected = probe.mixed_logits(decoder(TorchKernels(dtype, probe.CAPACITY, device)))
-    for capturing in (True, False) if graphs else (False,):
-        trial = partial(_triton, dtype, device=device, graphs=capturing)
-        reason = probe.disagreement(lambda: decoder(trial(probe.CAPACITY)), expected, dtype)  # noqa: B023
-        if not reason:
-            return trial(capacity)
-        name = "CUDA graphs" if capturing else "Triton kernels"
-        logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, reason)
+    """Triton with graphs, or Triton alone, or PyTorch: the first that builds and agrees with the last."""
+    expected = probe.mixed_logits(make_decoder(TorchKernels(dtype, probe.CAPACITY, device)))
+
+    def trial(graphs: bool) -> Decoder:
+        return make_decoder(_triton(dtype, probe.CAPACITY, device, graphs))
+
+    def passes(name: str, graphs: bool) -> bool:
+        objection = probe.disagreement(partial(trial, graphs), expected, dtype)
+        if objection is not None:
+            logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, objection)
+        return objection is None
+
+    if graphs and passes("CUDA graphs", graphs=True):
+        return _triton(dtype, capacity, device, graphs=True)
+    if passes("Triton kernels", graphs=False):
+        return _triton(dtype, capacity, device, graphs=False)
     return TorchKernels(dtype, capacity, device)
 
 
 def _triton(dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool) -> TorchKernels:
-    from bentobelt.kernels.cuda.backend import Recorder, TritonKernels
+    from bentobelt.kernels.cuda.backend import TritonKernels
+    from bentobelt.kernels.cuda.graphs import Recorder
 
     return TritonKernels(dtype, capacity, device, Recorder() if graphs else None)
 
 
-def specimen(config: Any) -> Build:
+def specimen(description: Description) -> MakeDecoder:
     """Two random layers with this model's heads, which are what the attention kernels are compiled for."""
-    heads, dim, hidden = config.num_attention_heads, tuned.head_dim(config), 96
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    small = SimpleNamespace(
-        model_type="qwen3" if config.model_type == "qwen3" else "qwen2",
-        **{"hidden_size": hidden, "intermediate_size": hidden, "vocab_size": hidden, "tie_word_embeddings": True},
-        **{"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim, "rms_norm_eps": 1e-5},
-        **{"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7},
-        rope_parameters={"rope_theta": 1e4},
+    width = SPECIMEN_WIDTH
+    layers = (LayerDescription(window=7, rotates=True), LayerDescription(window=0, rotates=True))
+    small = Description(
+        sizes=replace(
+            description.sizes, hidden=width, intermediate=width, vocabulary=width, layers=len(layers), tied_head=True
+        ),
+        layers=layers,
+        norm_eps=1e-5,
+        query_key_norm=description.query_key_norm,
+        rotary=Rotary.unscaled(theta=1e4, head_dim=description.sizes.head_dim),
     )
-    layer = {
-        **{f"self_attn.{part}_proj": ((heads if part == "q" else kv_heads) * dim, hidden) for part in "qkv"},
-        **{f"self_attn.{part}_norm": (dim,) for part in "qk"},
-        **{f"mlp.{part}_proj": (hidden, hidden) for part in ("gate", "up", "down")},
-        **{
-            "self_attn.o_proj": (hidden, heads * dim),
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
-        },
-    }
-    shapes = {f"layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
-    shapes |= {"embed_tokens": (hidden, hidden), "norm": (hidden,)}
     chance = torch.Generator().manual_seed(0)
-    noise = {name: torch.randn(shape, generator=chance) * shape[-1] ** -0.5 for name, shape in shapes.items()}
-    weights = {f"model.{name}.weight": each + (each.ndim == 1) for name, each in noise.items()}
+    weights = {}
+    for name, shape in tuned.weight_shapes(small).items():
+        noise = torch.randn(shape, generator=chance) * shape[-1] ** -0.5
+        is_norm_weight = len(shape) == 1
+        weights[f"{name}.weight"] = 1 + noise if is_norm_weight else noise
+    del weights["lm_head.weight"]  # it is tied
     return lambda kernels: tuned.TunedDecoder(small, weights.get, kernels, probe.CAPACITY.context)

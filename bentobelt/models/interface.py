@@ -13,7 +13,7 @@ class Decoder(Protocol):
     shares_blocks: bool  # whether a block computed for one sequence can serve another
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        """Float32 logits for the wanted rows, in order. Running a span again, or from position 0, is allowed."""
+        """Float32 logits for the spans' logit rows, in order. Running a span again, or from position 0, is allowed."""
 
     def forget(self, sequence: int) -> None:
         """The sequence has ended or was preempted."""

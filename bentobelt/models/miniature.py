@@ -10,11 +10,17 @@ from bentobelt.models.interface import Unsupported
 
 VOCABULARY = 256
 MAX_PARAMETERS = 200_000_000
+MAX_HEADS = 4
+MAX_KV_HEADS = 2
+MAX_INTERMEDIATE = 64
+SHORT_CONTEXT = 12  # shorter than the probe's prompts
 CEILINGS = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), VOCABULARY),
     **dict.fromkeys(("sliding_window", "window_size", "attention_window_size", "sliding_window_size"), 7),
-    **dict.fromkeys(("attention_chunk_size", "floor_scale", "index_topk", "chunk_size", "mamba_chunk_size"), 12),
-    **dict.fromkeys(("ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim", "encoder_ffn_dim"), 64),
+    **dict.fromkeys(
+        ("attention_chunk_size", "floor_scale", "index_topk", "chunk_size", "mamba_chunk_size"), SHORT_CONTEXT
+    ),
+    **dict.fromkeys(("ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim", "encoder_ffn_dim"), MAX_INTERMEDIATE),
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 32),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
     **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group", "moe_topk", "moe_k"), 2),
@@ -28,7 +34,8 @@ def build(config: Any) -> Any:
     """Every layer is kept, since layers differ. Heads are dropped if the architecture lets them be."""
     for fewer_heads in (True, False):
         try:
-            return _random(type(config).from_dict(_shrink(config.to_dict(), fewer_heads)))
+            small = _shrink(config.to_dict(), fewer_heads)
+            return _random(type(config).from_dict(small))
         except Exception as error:
             reason = brief(error)
     raise Unsupported(f"no small copy of it could be built ({reason})")
@@ -43,33 +50,57 @@ def _random(config: Any) -> Any:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
         # As initialized, attention is too even, and biases are too small, to show a fault.
         for weight in model.parameters():
-            weight += torch.randn_like(weight) * (0.1 if weight.ndim == 1 else 0.7 * max(weight.shape[-2:]) ** -0.5)
-        model(torch.arange(8)[None], use_cache=False)
+            deviation = 0.1 if weight.ndim == 1 else 0.7 * max(weight.shape[-2:]) ** -0.5
+            weight += torch.randn_like(weight) * deviation
+        model(torch.arange(8)[None], use_cache=False)  # a shrunken config may build and yet not run
     return model
 
 
 def _shrink(config: dict[str, Any], fewer_heads: bool) -> dict[str, Any]:
-    small: dict[str, Any] = {
-        name: _shrink(value, fewer_heads) if isinstance(value, dict) else value for name, value in config.items()
-    }
+    small: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            small[name] = _shrink(value, fewer_heads)
+        elif isinstance(name, str) and _is_number(value):
+            small[name] = _shrink_number(name, value, config)
+        else:
+            small[name] = value
     small.pop("quantization_config", None)
-    for name, value in small.items():
-        if not isinstance(name, str) or isinstance(value, bool) or not isinstance(value, int | float):
-            continue
-        if "intermediate_size" in name and "conv_kernel" not in config:
-            small[name] = min(value, 64)
-        elif name.endswith(("token_id", "token_index")) and value >= VOCABULARY:
-            small[name] = VOCABULARY - 1
-        elif name in CEILINGS:
-            small[name] = min(value, CEILINGS[name])
     if "n_inner" in small:  # None stands for four times the width
-        small["n_inner"] = 64
+        small["n_inner"] = MAX_INTERMEDIATE
     if "llama_4_scaling_beta" in small:
-        small["original_max_position_embeddings"] = 12
-    heads_name = next((name for name in HEADS if isinstance(small.get(name), int)), None)
-    if fewer_heads and heads_name and small[heads_name] > 4:
-        heads, small[heads_name] = small[heads_name], 4
-        if kv_heads := small.get("num_key_value_heads"):
-            small["num_key_value_heads"] = 4 if kv_heads == heads else min(kv_heads, 2)
-        small |= {name: small[name] // heads * 4 for name in WIDTHS if isinstance(small.get(name), int)}
+        small["original_max_position_embeddings"] = SHORT_CONTEXT
+    if fewer_heads:
+        _drop_heads(small)
     return small
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _shrink_number(name: str, value: float, config: dict[str, Any]) -> float:
+    if "intermediate_size" in name and "conv_kernel" not in config:
+        return min(value, MAX_INTERMEDIATE)
+    if name.endswith(("token_id", "token_index")) and value >= VOCABULARY:
+        return VOCABULARY - 1
+    if name in CEILINGS:
+        return min(value, CEILINGS[name])
+    return value
+
+
+def _drop_heads(config: dict[str, Any]) -> None:
+    """Each head stays as wide as it was, so the model's width shrinks with their number."""
+    heads_name = next((name for name in HEADS if isinstance(config.get(name), int)), None)
+    if heads_name is None or config[heads_name] <= MAX_HEADS:
+        return
+    heads = config[heads_name]
+    config[heads_name] = MAX_HEADS
+    kv_heads = config.get("num_key_value_heads")
+    if kv_heads == heads:
+        config["num_key_value_heads"] = MAX_HEADS
+    elif kv_heads:
+        config["num_key_value_heads"] = min(kv_heads, MAX_KV_HEADS)
+    for name in WIDTHS:
+        if isinstance(config.get(name), int):
+            config[name] = config[name] // heads * MAX_HEADS

@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.reference import AttentionOptions, Cache, TorchKernels
+from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
 from bentobelt.models.interface import Unsupported
 
 NAME = "bentobelt"
@@ -22,25 +22,36 @@ class _Mask:
     """Stands in for a mask. Some models tell of their windows in no other way."""
 
     window: int = 0
-    chunk: int = 0
+    segment: int = 0
 
 
 def _mask(local_size: int | None = None, config: Any = None, **_: Any) -> _Mask:
-    chunked = local_size == getattr(config, "attention_chunk_size", None)
-    return _Mask(chunk=local_size or 0) if chunked else _Mask(window=local_size or 0)
+    if not local_size:
+        return _Mask()
+    if local_size == getattr(config, "attention_chunk_size", None):
+        return _Mask(segment=local_size)
+    return _Mask(window=local_size)
 
 
 def _attention(
-    _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, **options: Any
+    _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, **given: Any
 ) -> tuple[torch.Tensor, None]:
+    """As transformers calls it: [1, heads, rows, dim] in, and out [1, rows, heads, dim] and no attention weights."""
     if not isinstance(attention_mask, _Mask):
         raise Unsupported("it makes its own attention mask")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = AttentionOptions(
-        scale, attention_mask.window, attention_mask.chunk, options.get("softcap") or 0, options.get("s_aux")
+    options = AttentionOptions(
+        scale=given.get("scaling") or query.shape[-1] ** -0.5,
+        window=attention_mask.window,
+        segment=attention_mask.segment,
+        softcap=given.get("softcap") or 0,
+        sinks=given.get("s_aux"),
     )
-    queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
-    return _running.get().attend(queries, keys, values, scoring)[None], None
+    out = _running.get().attend(_by_row(query), _by_row(key), _by_row(value), options)
+    return out[None], None
+
+
+def _by_row(heads: torch.Tensor) -> torch.Tensor:
+    return heads[0].transpose(0, 1)
 
 
 AttentionInterface.register(NAME, _attention)
@@ -53,7 +64,8 @@ class PagedDecoder:
     def __init__(self, model: Any, kernels: TorchKernels) -> None:
         model.set_attn_implementation(NAME)
         self.block_size = kernels.block_size
-        self._model, self._kernels = model, kernels
+        self._model = model
+        self._kernels = kernels
         self._caches: list[Cache] = []  # one for each call of attention in a pass, in order
         self._calls = 0
 
@@ -65,23 +77,33 @@ class PagedDecoder:
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         self._kernels.begin(spans)
-        indices, self._calls = self._kernels.indices, 0
-        inputs = {"input_ids": indices.tokens[None], "position_ids": indices.positions[None], "use_cache": False}
-        token = _running.set(self)
+        self._calls = 0
+        indices = self._kernels.indices
+        running = _running.set(self)
         try:
-            logits: torch.Tensor = self._model(**inputs, logits_to_keep=indices.wanted).logits[0]
+            output = self._model(
+                input_ids=indices.tokens[None],
+                position_ids=indices.positions[None],
+                use_cache=False,
+                logits_to_keep=indices.logit_rows,
+            )
         finally:
-            _running.reset(token)
-        return (logits if len(logits) == len(indices.wanted) else logits[indices.wanted]).float()
+            _running.reset(running)
+        logits: torch.Tensor = output.logits[0]
+        if len(logits) != len(indices.logit_rows):  # the model ignored `logits_to_keep`
+            logits = logits[indices.logit_rows]
+        return logits.float()
 
     def forget(self, sequence: int) -> None:
         """All state is in the blocks."""
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
         if self._calls == len(self._caches):
-            self._caches.append(self._kernels.cache(keys.shape[1], keys.shape[2], values.shape[2]))
-        cache, self._calls = self._caches[self._calls], self._calls + 1
+            _, kv_heads, key_dim = keys.shape
+            self._caches.append(self._kernels.cache(kv_heads, key_dim, value_dim=values.shape[2]))
+        cache = self._caches[self._calls]
+        self._calls += 1
         self._kernels.store(keys, values, cache)
-        return self._kernels.paged_attention(queries, cache, scoring)
+        return self._kernels.paged_attention(queries, cache, options)

@@ -17,7 +17,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 @dataclass
 class _State:
     tokens: list[int] = field(default_factory=list)
-    fed: int = 0
+    fed: int = 0  # how many of the tokens the model has seen
     cache: Any = None
 
 
@@ -28,7 +28,8 @@ class PlainDecoder:
     shares_blocks = False
 
     def __init__(self, model: Any, feed: str) -> None:
-        self._model, self._feed = model, feed
+        self._model = model
+        self._feed = feed
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
         # A recurrent model's mask covers only its new tokens, so it is given none.
@@ -37,34 +38,49 @@ class PlainDecoder:
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        rows = [logits for span in spans for logits in self._advance(span)]
+        rows = []
+        for span in spans:
+            rows += self._advance(span)
         return torch.cat(rows).float() if rows else torch.empty(0, 0)
 
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)
 
     def _advance(self, span: Span) -> list[torch.Tensor]:
+        """The logits of the span's logit rows, in pieces."""
         state = self._states.setdefault(span.sequence, _State())
         if span.start < len(state.tokens) or self._feed == "recompute":
-            state.fed, state.cache = 0, None
+            state.fed = 0
+            state.cache = None
         state.tokens[span.start :] = span.tokens
-        end, logits = len(state.tokens), []
-        while state.fed < end and (span.logit_rows or self._feed == "chunks"):
-            stop = state.fed + 1 if state.fed and self._feed == "tokens" else end
-            wanted = max(0, stop - max(state.fed, end - span.logit_rows))
-            rows = self._run(state, stop, max(1, wanted))
-            logits += [rows[-wanted:]] if wanted else []
-        return logits
+        if not span.logit_rows and self._feed != "chunks":
+            return []  # such a model takes many tokens only in its first call, so they are saved up for that
+        end = len(state.tokens)
+        first_logit_row = end - span.logit_rows
+        pieces = []
+        while state.fed < end:
+            one_at_a_time = self._feed == "tokens" and state.fed > 0
+            stop = state.fed + 1 if one_at_a_time else end
+            logit_rows = stop - max(state.fed, first_logit_row)
+            logits = self._run(state, stop, logits_to_keep=max(1, logit_rows))  # 0 would keep them all
+            if logit_rows > 0:
+                pieces.append(logits[-logit_rows:])
+        return pieces
 
-    def _run(self, state: _State, stop: int, wanted: int) -> torch.Tensor:
-        device, caching = self._model.device, self._feed != "recompute"
-        inputs = {"input_ids": torch.tensor([state.tokens[state.fed : stop]], device=device)}
-        optional: dict[str, Any] = {"logits_to_keep": wanted, "use_cache": caching}
+    def _run(self, state: _State, stop: int, logits_to_keep: int) -> torch.Tensor:
+        """Feed the model the tokens up to `stop`."""
+        device = self._model.device
+        use_cache = self._feed != "recompute"
+        optional: dict[str, Any] = {"logits_to_keep": logits_to_keep, "use_cache": use_cache}
         if not self._recurrent:
             optional["attention_mask"] = torch.ones(1, stop, dtype=torch.long, device=device)
+        inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        inputs["input_ids"] = torch.tensor([state.tokens[state.fed : stop]], device=device)
         if state.cache is not None:
             inputs[self._cache_name] = state.cache
-        output = self._model(**inputs, **{name: value for name, value in optional.items() if name in self._accepted})
-        state.fed, state.cache = stop, next((output[name] for name in CACHE_NAMES if caching and name in output), None)
+        output = self._model(**inputs)
+        state.fed = stop
+        if use_cache:
+            state.cache = next((output[name] for name in CACHE_NAMES if name in output), None)
         logits: torch.Tensor = output.logits[0]
         return logits

@@ -20,9 +20,10 @@ import torch
 from bentobelt.errors import brief
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Capacity, Kernels
-from bentobelt.kernels.reference import TorchKernels
+from bentobelt.kernels.pytorch.backend import TorchKernels
 from bentobelt.machine import cache_folder
-from bentobelt.models import tuned
+from bentobelt.models import families, tuned
+from bentobelt.models.description import Description
 from bentobelt.models.interface import Decoder, Unsupported
 from bentobelt.models.plain import FEEDS, PlainDecoder
 
@@ -30,6 +31,9 @@ PATHS = ("tuned", "paged", "plain")
 CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3)
 STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}  # shares of the largest logit
+DECIDING_PACKAGES = ("kernels", "models")  # an edit to their sources may change a verdict
+
+MakeKernels = Callable[[Description], Kernels]
 
 
 @dataclass(frozen=True)
@@ -57,23 +61,32 @@ def prompts() -> list[list[int]]:
 def mixed_logits(decoder: Decoder) -> torch.Tensor:
     """Logits for every token of `prompts`, computed in uneven chunks, side by side, in interleaved blocks."""
     texts = prompts()
-    rows: list[list[torch.Tensor]] = [[] for _ in texts]
+    done = [0] * len(texts)
+    pieces: list[list[torch.Tensor]] = [[] for _ in texts]
     for counts in STEPS:
-        spans = []
+        spans = {}
         for index, count in enumerate(counts):
-            start = sum(map(len, rows[index]))
-            blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
-            spans += [Span(-1 - index, texts[index][start : start + count], start, blocks, count)] if count else []
-        for span, logits in zip(
-            spans, decoder.forward(spans).split_with_sizes([each.logit_rows for each in spans]), strict=True
-        ):
-            rows[-1 - span.sequence].append(logits.to("cpu", copy=True))
-    return torch.cat([logits for row in rows for logits in row])
+            if count:
+                start = done[index]
+                blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
+                sequence = -1 - index  # no request has a negative number
+                spans[index] = Span(sequence, texts[index][start : start + count], start, blocks, logit_rows=count)
+                done[index] += count
+        logits = decoder.forward(list(spans.values()))
+        sizes = [span.logit_rows for span in spans.values()]
+        for index, piece in zip(spans, logits.split_with_sizes(sizes), strict=True):
+            pieces[index].append(piece.to("cpu", copy=True))
+    return torch.cat([torch.cat(own) for own in pieces])
 
 
 @torch.inference_mode()
 def reference_logits(model: Any) -> torch.Tensor:
-    return torch.cat([model(torch.tensor([text], device=model.device)).logits[0].float().cpu() for text in prompts()])
+    """The same logits by transformers, a whole prompt at a time."""
+    pieces = []
+    for text in prompts():
+        output = model(torch.tensor([text], device=model.device))
+        pieces.append(output.logits[0].float().cpu())
+    return torch.cat(pieces)
 
 
 def disagreement(
@@ -91,16 +104,14 @@ def disagreement(
     return Objection(f"its logits are off by {error:.2g}")
 
 
-def choose(config: Any, kernels: Callable[[], Kernels], hardware: str) -> Verdict:
+def choose(config: Any, make_kernels: MakeKernels, hardware: str) -> Verdict:
     """The verdict is cached, under everything that could change it. One that may be down to chance is not."""
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].glob("[km]*/**/*.py")))
-    facts = config.to_json_string(use_diff=False) + version("transformers") + version("torch") + hardware
-    file = cache_folder() / "verdicts" / f"{hashlib.sha256(sources + facts.encode()).hexdigest()[:32]}.json"
+    file = _verdict_file(config, hardware)
     with suppress(OSError, ValueError, TypeError):
         cached = Verdict(**json.loads(file.read_bytes()))
         if cached.path in PATHS and cached.feed in (None, *FEEDS):
             return cached
-    verdict = _try_paths(config, kernels)
+    verdict = _try_paths(config, make_kernels)
     if not verdict.by_chance:
         with suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -111,17 +122,30 @@ def choose(config: Any, kernels: Callable[[], Kernels], hardware: str) -> Verdic
 def choose_feed(model: Any) -> str:
     expected = reference_logits(model)
     for feed in FEEDS:
-        if not (objection := disagreement(partial(PlainDecoder, model, feed), expected, model.dtype)):
+        objection = disagreement(partial(PlainDecoder, model, feed), expected, model.dtype)
+        if objection is None:
             return feed
     raise Unsupported(f"it does not behave as a causal language model: token by token, {objection}")
 
 
-def _try_paths(config: Any, kernels: Callable[[], Kernels]) -> Verdict:
+def _verdict_file(config: Any, hardware: str) -> Path:
+    digest = hashlib.sha256()
+    root = Path(__file__).parents[1]
+    for package in DECIDING_PACKAGES:
+        for source in sorted((root / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+    for fact in (config.to_json_string(use_diff=False), version("transformers"), version("torch"), hardware):
+        digest.update(fact.encode())
+    return cache_folder() / "verdicts" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _try_paths(config: Any, make_kernels: MakeKernels) -> Verdict:
     from bentobelt.models import miniature, paged
 
     def tuned_decoder() -> Decoder:
-        tuned.check(config)
-        return tuned.TunedDecoder(model.config, model.state_dict().get, kernels(), CAPACITY.context)
+        families.check(config)  # the miniature is never quantized
+        description = families.describe(model.config)
+        return tuned.TunedDecoder(description, model.state_dict().get, make_kernels(description), CAPACITY.context)
 
     def paged_decoder() -> Decoder:
         return paged.PagedDecoder(model, TorchKernels(torch.float32, CAPACITY, torch.device("cpu")))
@@ -134,11 +158,13 @@ def _try_paths(config: Any, kernels: Callable[[], Kernels]) -> Verdict:
     reasons: list[str] = []
     by_chance = False
     for path, make in (("tuned", tuned_decoder), ("paged", paged_decoder)):
-        if not (objection := disagreement(make, expected)):
-            return Verdict(path, "; ".join([*reasons, "its logits agree with transformers"]), by_chance=by_chance)
+        objection = disagreement(make, expected)
+        if objection is None:
+            reasons.append("its logits agree with transformers")
+            return Verdict(path, "; ".join(reasons), by_chance=by_chance)
         reasons.append(f"not {path}, as {objection}")
         by_chance |= objection.by_chance
     feed = None
     with suppress(Unsupported):  # a deep random recurrence can be chaotic, so only the real model is refused
         feed = choose_feed(miniature.build(config))
-    return Verdict("plain", "; ".join(reasons), feed, by_chance or feed != FEEDS[0])
+    return Verdict("plain", "; ".join(reasons), feed, by_chance=by_chance or feed != FEEDS[0])

@@ -2,61 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Attention, Kernels, Layer, Matrix, Rows, Vector
+from bentobelt.kernels.interface import Attention, AttentionState, Kernels, Matrix, Rows, Vector
+from bentobelt.models import families
+from bentobelt.models.description import Description
 from bentobelt.models.interface import Unsupported
 
-FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-Weights = Callable[[str], torch.Tensor | None]
-
-
-def check(config: Any) -> None:
-    if config.model_type not in FAMILY:
-        raise Unsupported("it is not of the Llama family")
-    if getattr(config, "quantization_config", None):
-        raise Unsupported("its weights are quantized")
-    if config.hidden_act != "silu":
-        raise Unsupported(f"its activation is {config.hidden_act}")
-
-
-def head_dim(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def sizes(config: Any) -> tuple[int, int]:
-    """How many numbers are in the weights, and in one token's keys and values."""
-    heads, kv_heads, layers = config.num_attention_heads, config.num_key_value_heads, config.num_hidden_layers
-    layer = 2 * (heads + kv_heads) * head_dim(config) + 3 * config.intermediate_size
-    rows = layers * layer + config.vocab_size * (1 if config.tie_word_embeddings else 2)
-    return rows * config.hidden_size, 2 * layers * kv_heads * head_dim(config)
-
-
-def rotary_table(config: Any, context: int) -> torch.Tensor:
-    """[context, dim]: cosines, then sines, from the same float32 angles as transformers takes."""
-    rope, dim = config.rope_parameters, head_dim(config)
-    if rope.get("rope_type", "default") == "default":
-        frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
-    else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    if 2 * len(frequencies) != dim:
-        raise Unsupported("it rotates only a part of each head")
-    angles = torch.outer(torch.arange(context).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], 1) * gain
+Weights = Callable[[str], torch.Tensor | None]  # by transformers' names
 
 
 @dataclass(frozen=True)
-class Block:
-    attention_gain: Vector
+class Layer:
+    attention_norm_weight: Vector
     qkv: Matrix
-    attention: Layer
+    attention: AttentionState
     out: Matrix
-    mlp_gain: Vector
+    mlp_norm_weight: Vector
     gate_up: Matrix
     down: Matrix
 
@@ -64,18 +28,16 @@ class Block:
 class TunedDecoder:
     shares_blocks = True
 
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels, context: int) -> None:
+    def __init__(self, description: Description, weights: Weights, kernels: Kernels, context: int) -> None:
         self.block_size = kernels.block_size
-        self._config, self._kernels = config, kernels
-        hidden, vocabulary = config.hidden_size, config.vocab_size
-        rotary = kernels.vector(rotary_table(config, context))
-        self._blocks = [self._block(weights, index, rotary) for index in range(config.num_hidden_layers)]
-        self._gain = kernels.vector(_weight(weights, "model.norm", hidden))
-        self._embedding = self._head = self._matrix(weights, hidden, {"model.embed_tokens": vocabulary})
-        stored = weights("lm_head.weight")
-        differs = stored is not None and not stored.equal(_weight(weights, "model.embed_tokens", vocabulary, hidden))
-        if differs or not config.tie_word_embeddings:
-            self._head = self._matrix(weights, hidden, {"lm_head": vocabulary})
+        self._kernels = kernels
+        self._eps = description.norm_eps
+        loader = _Loader(description, weights, kernels)
+        rotary = kernels.vector(description.rotary.table(context))
+        self._layers = [loader.layer(index, rotary) for index in range(description.sizes.layers)]
+        self._norm_weight = loader.vector("model.norm")
+        self._embedding = loader.matrix("model.embed_tokens")
+        self._head = loader.matrix("lm_head") if loader.has_own_head() else self._embedding
         self._run = kernels.compile(self._logits)
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
@@ -85,62 +47,126 @@ class TunedDecoder:
         """All state is in the blocks."""
 
     def _logits(self) -> Rows:
-        kernels, eps = self._kernels, self._config.rms_norm_eps
+        kernels = self._kernels
         x = kernels.embed(self._embedding)
-        for block in self._blocks:
-            mixed = kernels.attend(
-                kernels.linear(kernels.norm(x, block.attention_gain, eps), block.qkv), block.attention
-            )
-            if block is self._blocks[-1]:  # the last keys and values are stored, so the other rows are done
-                x, mixed = kernels.wanted(x), kernels.wanted(mixed)
-            x = kernels.linear(mixed, block.out, add_to=x)
-            inner = kernels.linear(kernels.norm(x, block.mlp_gain, eps), block.gate_up)
-            x = kernels.linear(inner, block.down, add_to=x)
-        return kernels.linear(kernels.norm(x, self._gain, eps), self._head)
+        for layer in self._layers:
+            normed = kernels.norm(x, layer.attention_norm_weight, self._eps)
+            qkv = kernels.linear(normed, layer.qkv)
+            attended = kernels.attend(qkv, layer.attention)
+            if layer is self._layers[-1]:  # the last keys and values are stored, so the other rows are done
+                x = kernels.logit_rows(x)
+                attended = kernels.logit_rows(attended)
+            x = kernels.linear(attended, layer.out, add_to=x)
 
-    def _block(self, weights: Weights, index: int, rotary: Vector) -> Block:
-        config, kernels = self._config, self._kernels
-        hidden, inner, dim = config.hidden_size, config.intermediate_size, head_dim(config)
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        layer, kinds = f"model.layers.{index}", getattr(config, "layer_types", None)
-        slides = config.model_type == "mistral" or (kinds and kinds[index] == "sliding_attention")
-        rotates = config.model_type != "smollm3" or config.no_rope_layers[index]
-        query_gain, key_gain = (
-            kernels.vector(_weight(weights, f"{layer}.self_attn.{part}_norm", dim))
-            if config.model_type == "qwen3"
-            else None
-            for part in "qk"
-        )
-        window = (config.sliding_window or 0) if slides else 0
-        attention = Attention(
-            heads, kv_heads, dim, window, rotary if rotates else None, query_gain, key_gain, config.rms_norm_eps
-        )
-        qkv = {f"{layer}.self_attn.{part}_proj": (heads if part == "q" else kv_heads) * dim for part in "qkv"}
-        return Block(
-            attention_gain=kernels.vector(_weight(weights, f"{layer}.input_layernorm", hidden)),
-            qkv=self._matrix(weights, hidden, qkv),
-            attention=kernels.layer(attention),
-            out=self._matrix(weights, heads * dim, {f"{layer}.self_attn.o_proj": hidden}),
-            mlp_gain=kernels.vector(_weight(weights, f"{layer}.post_attention_layernorm", hidden)),
-            gate_up=self._matrix(
-                weights, hidden, {f"{layer}.mlp.{part}_proj": inner for part in ("gate", "up")}, gated=True
-            ),
-            down=self._matrix(weights, inner, {f"{layer}.mlp.down_proj": hidden}),
-        )
-
-    def _matrix(self, weights: Weights, inputs: int, parts: dict[str, int], gated: bool = False) -> Matrix:
-        biased = weights(f"{next(iter(parts))}.bias") is not None
-        bias = (
-            torch.cat([_weight(weights, name, size, part="bias") for name, size in parts.items()]) if biased else None
-        )
-        return self._kernels.matrix(
-            *(_weight(weights, name, size, inputs) for name, size in parts.items()), bias=bias, gated=gated
-        )
+            normed = kernels.norm(x, layer.mlp_norm_weight, self._eps)
+            gated = kernels.linear(normed, layer.gate_up)
+            x = kernels.linear(gated, layer.down, add_to=x)
+        normed = kernels.norm(x, self._norm_weight, self._eps)
+        return kernels.linear(normed, self._head)
 
 
-def _weight(weights: Weights, name: str, *shape: int, part: str = "weight") -> torch.Tensor:
-    """The kernels trust these shapes."""
-    tensor = weights(f"{name}.{part}")
-    if tensor is None or tensor.shape != shape:
-        raise Unsupported(f"its files have no {name}.{part} of shape {list(shape)}")
-    return tensor
+def weight_shapes(description: Description) -> dict[str, tuple[int, ...]]:
+    """The shape of every weight that a model may have, by the name of its module. A matrix is [outputs, inputs]."""
+    sizes = description.sizes
+    query_width = sizes.heads * sizes.head_dim
+    kv_width = sizes.kv_heads * sizes.head_dim
+    in_each_layer = {
+        "self_attn.q_proj": (query_width, sizes.hidden),
+        "self_attn.k_proj": (kv_width, sizes.hidden),
+        "self_attn.v_proj": (kv_width, sizes.hidden),
+        "self_attn.q_norm": (sizes.head_dim,),
+        "self_attn.k_norm": (sizes.head_dim,),
+        "mlp.gate_proj": (sizes.intermediate, sizes.hidden),
+        "mlp.up_proj": (sizes.intermediate, sizes.hidden),
+        "mlp.down_proj": (sizes.hidden, sizes.intermediate),
+        "self_attn.o_proj": (sizes.hidden, query_width),
+        "input_layernorm": (sizes.hidden,),
+        "post_attention_layernorm": (sizes.hidden,),
+    }
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index in range(sizes.layers):
+        for name, shape in in_each_layer.items():
+            shapes[f"model.layers.{index}.{name}"] = shape
+    shapes["model.embed_tokens"] = (sizes.vocabulary, sizes.hidden)
+    shapes["model.norm"] = (sizes.hidden,)
+    shapes["lm_head"] = (sizes.vocabulary, sizes.hidden)
+    return shapes
+
+
+def sizes(config: object) -> tuple[int, int]:
+    """How many numbers are in the weights, and in one token's keys and values."""
+    found = families.read_sizes(config)
+    return found.weights, found.cached_per_token
+
+
+class _Loader:
+    """Hands weights to the kernels, which trust their shapes, once it has checked those."""
+
+    def __init__(self, description: Description, weights: Weights, kernels: Kernels) -> None:
+        self._description = description
+        self._weights = weights
+        self._kernels = kernels
+        self._shapes = weight_shapes(description)
+
+    def layer(self, index: int, rotary: Vector) -> Layer:
+        layer = f"model.layers.{index}"
+        attention = self._attention(index, rotary)
+        return Layer(
+            attention_norm_weight=self.vector(f"{layer}.input_layernorm"),
+            qkv=self.matrix(f"{layer}.self_attn.q_proj", f"{layer}.self_attn.k_proj", f"{layer}.self_attn.v_proj"),
+            attention=self._kernels.attention_state(attention),
+            out=self.matrix(f"{layer}.self_attn.o_proj"),
+            mlp_norm_weight=self.vector(f"{layer}.post_attention_layernorm"),
+            gate_up=self.matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True),
+            down=self.matrix(f"{layer}.mlp.down_proj"),
+        )
+
+    def vector(self, module: str) -> Vector:
+        return self._kernels.vector(self._weight(module))
+
+    def matrix(self, *modules: str, gated: bool = False) -> Matrix:
+        """One matrix from several modules that take the same input."""
+        bias = None
+        if self._weights(f"{modules[0]}.bias") is not None:
+            bias = torch.cat([self._bias(module) for module in modules])
+        parts = [self._weight(module) for module in modules]
+        return self._kernels.matrix(*parts, bias=bias, gated=gated)
+
+    def has_own_head(self) -> bool:
+        """A stored head that differs from the embedding is used even if the model is said to tie them."""
+        if not self._description.sizes.tied_head:
+            return True
+        stored = self._weights("lm_head.weight")
+        return stored is not None and not stored.equal(self._weight("model.embed_tokens"))
+
+    def _attention(self, index: int, rotary: Vector) -> Attention:
+        description = self._description
+        layer = description.layers[index]
+        query_norm_weight = None
+        key_norm_weight = None
+        if description.query_key_norm:
+            query_norm_weight = self.vector(f"model.layers.{index}.self_attn.q_norm")
+            key_norm_weight = self.vector(f"model.layers.{index}.self_attn.k_norm")
+        return Attention(
+            heads=description.sizes.heads,
+            kv_heads=description.sizes.kv_heads,
+            dim=description.sizes.head_dim,
+            window=layer.window,
+            rotary=rotary if layer.rotates else None,
+            query_norm_weight=query_norm_weight,
+            key_norm_weight=key_norm_weight,
+            eps=description.norm_eps,
+        )
+
+    def _weight(self, module: str) -> torch.Tensor:
+        return self._checked(f"{module}.weight", self._shapes[module])
+
+    def _bias(self, module: str) -> torch.Tensor:
+        outputs, _ = self._shapes[module]
+        return self._checked(f"{module}.bias", (outputs,))
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self._weights(name)
+        if tensor is None or tensor.shape != shape:
+            raise Unsupported(f"its files have no {name} of shape {list(shape)}")
+        return tensor

@@ -1,123 +1,147 @@
 """On a GPU if there is one, and else under Triton's interpreter, which has no bfloat16."""
 
-import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Capacity
-from bentobelt.kernels.reference import AttentionOptions, TorchKernels
-from bentobelt.models import devices
+from bentobelt.kernels.pytorch.backend import AttentionOptions, TorchKernels
+from bentobelt.models import devices, families
 from bentobelt.models.paged import PagedDecoder
-from bentobelt.models.tuned import TunedDecoder
 from tests import tiny
+from tests.kernels import attention_checks as checks
+from tests.kernels.attention_checks import CAPACITY
 
 pytest.importorskip("triton")
-from bentobelt.kernels.cuda.backend import Recorder, TritonKernels
+from bentobelt.kernels.cuda.backend import TritonKernels
+from bentobelt.kernels.cuda.graphs import Recorder
+from tests.kernels import fake_graphs
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2} | ({torch.bfloat16: 8e-2} if ON_GPU else {})
-CAPACITY = Capacity(1024, 256, 256, 4)
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
+if ON_GPU:
+    TOLERANCES[torch.bfloat16] = 8e-2
+
+only_faked = pytest.mark.skipif(ON_GPU, reason="a real graph with this fault could read freed memory")
 
 
 def recorder():
-    """With no GPU, a "graph" runs the kernels again on the padded inputs."""
-    return Recorder() if ON_GPU else lambda function: function
+    return Recorder() if ON_GPU else fake_graphs.record
+
+
+def specimen(**changes):
+    return devices.specimen(families.describe(tiny.build("llama", **changes).config))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("options", [{}, {"window": 21}, {"chunk": 24}, {"softcap": 2.0, "sinks": True}])
-@pytest.mark.parametrize(("heads", "kv_heads", "key_dim", "value_dim"), [(6, 2, 64, 64), (2, 2, 24, 10)])
-def test_attention_agrees_with_the_reference(dtype, options, heads, kv_heads, key_dim, value_dim):
-    torch.manual_seed(0)
-    both = [kind(dtype, CAPACITY, DEVICE) for kind in (TorchKernels, TritonKernels)]
-    cache = both[0].cache(kv_heads, key_dim, value_dim)
-    cache.keys.normal_(), cache.values.normal_()
-    scoring = AttentionOptions(
-        0.2, **options | ({"sinks": torch.randn(heads, device=DEVICE)} if "sinks" in options else {})
-    )
-    for shapes in ([(70, 30), (1, 140), (5, 0)], [(1, 0), (1, 77)]):
-        spans = [
-            Span(0, [0] * count, start, range(60 - index, 0, -3), 1) for index, (count, start) in enumerate(shapes)
-        ]
-        queries, results = torch.randn(sum(count for count, _ in shapes), heads, key_dim).to(DEVICE, dtype), []
-        for kernels in both:
-            kernels.begin(spans)
-            results.append(kernels.paged_attention(queries, cache, scoring))
-        torch.testing.assert_close(*results, atol=TOLERANCES[dtype], rtol=0)
+@pytest.mark.parametrize("options", checks.OPTIONS)
+@pytest.mark.parametrize("shape", checks.HEAD_SHAPES)
+def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
+    checks.check_paged_attention(TritonKernels(dtype, CAPACITY, DEVICE), TOLERANCES[dtype], options, shape)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "smollm3"])
-def test_the_tuned_path_matches_transformers_through_padded_graphs(kind):
-    model, texts = tiny.build(kind, **{"no_rope_layers": [1, 0]} if kind == "smollm3" else {}), tiny.texts(21, 6, 9)
-    decoder = TunedDecoder(
-        model.config, model.state_dict().get, TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), 256
-    )
-    decoder.forward([Span(0, texts[0], 0, range(4), 0)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", checks.LAYERS)
+def test_a_layers_attention_agrees_with_the_oracle(layer):
+    checks.check_attend(TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), 1e-4, **checks.LAYERS[layer])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("qwen3", {}), ("smollm3", {"no_rope_layers": [1, 0]})])
+def test_the_tuned_path_matches_transformers_through_padded_graphs(kind, changes):
+    model = tiny.build(kind, **changes)
+    texts = tiny.texts(21, 6, 9)
+    decoder = tiny.tuned(model, TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), CAPACITY.context)
+    decoder.forward([Span(0, texts[0], 0, range(4), logit_rows=0)])
     for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 16, [19, 3, 7]), strict=True):
         torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-4, rtol=0)
 
 
+class ReallocatesIndices(TritonKernels):
+    def begin(self, spans, into=None):
+        super().begin(spans)
+
+
+class KeepsSlotsOnTheHost(TritonKernels):
+    def begin(self, spans, into=None):
+        super().begin(spans, into)
+        self.slots = self.indices.slots.tolist()
+
+    def rotate_and_store(self, qkv, attention, cache):
+        slots = torch.zeros_like(self.indices.slots)
+        for row, slot in enumerate(self.slots):
+            slots[row].fill_(slot)
+        self.indices = replace(self.indices, slots=slots)
+        return super().rotate_and_store(qkv, attention, cache)
+
+
+class ReadsIndicesBack(TritonKernels):
+    def logit_rows(self, x):
+        return x[self.indices.logit_rows.tolist()]
+
+
+def decode_error(kind, record):
+    model = tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    (text,) = tiny.texts(3)
+    kernels = kind(torch.float32, replace(CAPACITY, sequences=1), DEVICE, record)
+    (logits,) = tiny.chunked_logits(tiny.tuned(model, kernels, CAPACITY.context), [text], 1)
+    return (logits - tiny.reference(model, text)).nan_to_num(1).abs().max()
+
+
+def test_decoding_through_a_graph_matches_transformers():
+    assert decode_error(TritonKernels, recorder()) < 1e-4
+
+
+@only_faked
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes on a cache that was never written
+@pytest.mark.parametrize("faulty", [ReallocatesIndices, KeepsSlotsOnTheHost])
+def test_the_fake_graph_shows_a_fault_that_running_the_function_again_hides(faulty):
+    assert decode_error(faulty, lambda function: function) < 1e-4
+    assert decode_error(faulty, fake_graphs.record) > 1e-2
+
+
+@only_faked
+def test_the_fake_graph_refuses_to_wait_for_the_device():
+    assert decode_error(ReadsIndicesBack, lambda function: function) < 1e-4
+    with pytest.raises(fake_graphs.CaptureError, match="tolist"):
+        decode_error(ReadsIndicesBack, fake_graphs.record)
+
+
+@pytest.mark.slow
 def test_the_paged_path_matches_transformers():
-    model, texts = tiny.build("gemma2", sliding_window=5, attn_logit_softcapping=2.0).to(DEVICE), tiny.texts(21, 6)
+    model = tiny.build("gemma2", sliding_window=5, attn_logit_softcapping=2.0).to(DEVICE)
+    texts = tiny.texts(21, 6)
     expected = [tiny.reference(model, text) for text in texts]
-    found = tiny.chunked_logits(PagedDecoder(model, TritonKernels(torch.float32, CAPACITY, DEVICE)), texts, 16, [19, 5])
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    decoder = PagedDecoder(model, TritonKernels(torch.float32, CAPACITY, DEVICE))
+    torch.testing.assert_close(tiny.chunked_logits(decoder, texts, 16, [19, 5]), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_self_check_keeps_what_works(caplog):
-    kernels = devices.checked_kernels(
-        devices.specimen(tiny.build("llama", num_attention_heads=2).config), torch.float16, CAPACITY, DEVICE
-    )
+    kernels = devices.checked_kernels(specimen(num_attention_heads=2), torch.float16, CAPACITY, DEVICE)
     assert isinstance(kernels, TritonKernels)
     assert ("without CUDA graphs" in caplog.text) != ON_GPU
 
 
 def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
-    class Faulty(TorchKernels):
-        def paged_attention(self, queries, cache, scoring):
-            return super().paged_attention(queries, cache, AttentionOptions(scoring.scale))
+    class IgnoresWindows(TorchKernels):
+        def paged_attention(self, queries, cache, options):
+            return super().paged_attention(queries, cache, AttentionOptions(options.scale))
 
-    monkeypatch.setattr(devices, "_triton", lambda dtype, capacity, device, graphs: Faulty(dtype, capacity, device))
-    assert (
-        type(devices.checked_kernels(devices.specimen(tiny.build("llama").config), torch.bfloat16, CAPACITY, DEVICE))
-        is TorchKernels
+    monkeypatch.setattr(
+        devices, "_triton", lambda dtype, capacity, device, graphs: IgnoresWindows(dtype, capacity, device)
     )
+    kernels = devices.checked_kernels(specimen(), torch.bfloat16, CAPACITY, DEVICE)
+    assert type(kernels) is TorchKernels
     assert "without Triton kernels" in caplog.text
 
 
-def compile_all():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from bentobelt.kernels.cuda import fused
-    from bentobelt.kernels.cuda.attention import paged_attention
-
-    types = dict.fromkeys(("runs", "tables", "positions", "slots"), "*i64") | dict.fromkeys(("window", "chunk"), "i32")
-    types |= dict.fromkeys(("gain", "rotary", "query_gain", "key_gain"), "*fp32") | dict.fromkeys(
-        ("eps", "scale", "softcap"), "fp32"
-    )
-    sizes = dict.fromkeys(("DIM", "WIDTH", "KEY_DIM", "VALUE_DIM", "KEY_WIDTH", "VALUE_WIDTH"), 128)
-    sizes |= {"HEADS": 32, "KV_HEADS": 8, "GROUP": 4, "BLOCK": 16, "STRIDE": 64, "ROTATES": True, "NORMS": True}
-    for architecture, (dtype, rows) in itertools.product((80, 90), (("*bf16", 64), ("*fp16", 16))):
-        for kernel in (paged_attention, fused.rms_norm, fused.swiglu, fused.rotate_and_store):
-            constants = {
-                name: (sizes | {"ROWS": rows}).get(name, rows == 16) for name in kernel.arg_names if name.isupper()
-            }
-            signature = {
-                name: "constexpr" if name in constants else types.get(name, dtype) for name in kernel.arg_names
-            }
-            source = triton.compiler.ASTSource(kernel, signature, constants)
-            built = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_stages": 2})
-            assert built.asm["cubin"]
-            assert built.metadata.shared < 100_000
-
-
+@pytest.mark.slow
 def test_the_kernels_compile_for_sm_80_and_sm_90():
-    script = "import os, tests.kernels.test_cuda as tests; tests.compile_all()"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+    command = [sys.executable, "-m", "tests.kernels.compile_triton"]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)

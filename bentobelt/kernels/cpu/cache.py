@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextmanager
 def checked_folder(folder: Path) -> Iterator[None]:
-    """Empty it, unless it is just as its last user left it. Other processes wait until the block ends."""
+    """Empty it, unless it is just as its last user left it. Other processes wait until the context ends."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f"{folder.name}.digest").open("a+b") as record:
         fcntl.flock(record, fcntl.LOCK_EX)

@@ -43,19 +43,41 @@ FEATURES = {name for name, present in binding.get_host_cpu_features().items() if
 IS_X86 = binding.get_process_triple().startswith("x86")
 HAS_FLOAT16 = "f16c" in FEATURES or not IS_X86
 
+FLOAT_BYTES = 4
+HALF_BYTES = 2
+INT_BYTES = 4
+CACHE_LINE_BYTES = 64
+CACHE_LINE_FLOATS = CACHE_LINE_BYTES // FLOAT_BYTES
+
+
+def _best_variant() -> str:
+    if not IS_X86:
+        return "neon"
+    if "avx512bf16" in FEATURES:
+        return "avx512-bf16"
+    if "avx512f" in FEATURES:
+        return "avx512"
+    if "avx" in FEATURES:
+        return "avx2"
+    return "sse"
+
 
 def _choose() -> Isa:
     """By the CPU, never by the batch, since variants differ in their last bits. LLVM runs any variant anywhere."""
-    needs = {"avx512bf16": "avx512-bf16", "avx512f": "avx512", "avx": "avx2"}
-    best = next((name for feature, name in needs.items() if feature in FEATURES), "sse") if IS_X86 else "neon"
-    name = os.environ.get("BENTOBELT_CPU_VARIANT") or best
+    name = os.environ.get("BENTOBELT_CPU_VARIANT") or _best_variant()
     if name not in VARIANTS:
         raise StartupError(f"BENTOBELT_CPU_VARIANT must be one of {', '.join(VARIANTS)}, not {name!r}")
     return VARIANTS[name]
 
 
 ISA = _choose()
-WIDTH, TALL = ISA.width, ISA.rows
+WIDTH = ISA.width  # the tile's columns
+TALL = ISA.rows  # its rows, at most
+
+
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
 
 # No flag that assumes finite numbers: a NaN has to reach the logits to be noticed.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
@@ -74,7 +96,7 @@ def entry(function: Callable[..., Any], signature: Any) -> Any:
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     folder = cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(sources).hexdigest()[:16]}"
     config: Any = numba.config
-    before = config.CACHE_DIR
+    previous_folder = config.CACHE_DIR
     try:
         with checked_folder(folder):
             config.CACHE_DIR = str(folder)
@@ -82,4 +104,4 @@ def entry(function: Callable[..., Any], signature: Any) -> Any:
     except OSError:  # the folder cannot be written to, or the disk is full
         return numba.njit(signature, **_OPTIONS)(function)
     finally:
-        config.CACHE_DIR = before
+        config.CACHE_DIR = previous_folder

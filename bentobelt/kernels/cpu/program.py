@@ -7,22 +7,66 @@ from bentobelt.kernels.cpu.scalars import view
 
 END, EMBED, GATHER, NORM, NARROW, LINEAR, GATED, STORE, ATTEND, SAMPLE = range(10)
 
-# Addresses, with strides in bytes. An address of 0 means "none".
-_FIELDS = (
-    "code",
-    "step",  # address of the STEP
-    "rows",  # address of the row count, inside the STEP
-    "x x_stride out out_stride",
-    "depth width",  # columns in and out
-    "kind weights bias add",  # `weights` is a matrix or a gain
-    "heads kv_heads dim window rotary query_gain key_gain queries keys values",
-    "draws masks mask_stride",
-    "scratch scratch_stride",  # memory of each thread's own
+# One operation. Arrays are given by address, where 0 means "none", and strides are in bytes.
+OP = np.dtype(
+    [
+        ("code", "i8"),
+        ("step", "i8"),  # the address of the STEP
+        ("rows", "i8"),  # the address of the row count, which changes from step to step
+        ("x", "i8"),
+        ("x_stride", "i8"),
+        ("out", "i8"),
+        ("out_stride", "i8"),
+        ("width", "i8"),  # columns of `out`; for SAMPLE, of `x`
+        ("scratch", "i8"),  # memory of each thread's own
+        ("scratch_stride", "i8"),
+        # Matrices and norms
+        ("kind", "i8"),  # how the weights or the KV cache are stored: one of the kinds in `tile`
+        ("weights", "i8"),
+        ("depth", "i8"),  # lines in each panel
+        ("bias", "i8"),
+        ("add", "i8"),  # whether the product is added to `out`
+        ("eps", "f4"),
+        # Attention
+        ("heads", "i8"),
+        ("kv_heads", "i8"),
+        ("dim", "i8"),
+        ("window", "i8"),
+        ("rotary", "i8"),
+        ("query_norm_weight", "i8"),
+        ("key_norm_weight", "i8"),
+        ("keys", "i8"),
+        ("values", "i8"),
+        # Sampling
+        ("draws", "i8"),
+        ("masks", "i8"),
+        ("mask_stride", "i8"),
+    ],
+    align=True,
 )
-OP = np.dtype([*((name, "i8") for name in " ".join(_FIELDS).split()), ("eps", "f4")], align=True)
 
 # What changes from step to step: three counts, and the addresses of a Batch's arrays.
-STEP_ARRAYS = ("tokens", "positions", "slots", "wanted", "runs", "tables")
-STEP = np.dtype([(name, "i8") for name in ("row_count", "wanted_count", "run_count", *STEP_ARRAYS)], align=True)
+STEP = np.dtype(
+    [
+        ("row_count", "i8"),
+        ("logit_row_count", "i8"),
+        ("run_count", "i8"),
+        ("tokens", "i8"),
+        ("positions", "i8"),
+        ("slots", "i8"),
+        ("logit_rows", "i8"),
+        ("runs", "i8"),
+        ("tables", "i8"),
+    ],
+    align=True,
+)
 
-op_at, step_at = view(numba.from_dtype(OP)), view(numba.from_dtype(STEP))
+# One row of `Batch.runs`, with the fields of `batch.Run`.
+RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table_start", "i4")], align=True)
+
+OP_BYTES = OP.itemsize
+RUN_BYTES = RUN.itemsize
+
+op_at = view(numba.from_dtype(OP))
+step_at = view(numba.from_dtype(STEP))
+run_at = view(numba.from_dtype(RUN))

@@ -5,11 +5,13 @@ from typing import Any
 import numba
 import numpy as np
 
-from bentobelt.kernels.cpu.isa import kernel
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, peak, rank, unrank, view
 from bentobelt.kernels.interface import DRAW, NO_TOKEN
 
 GROUP = 32  # tokens that share one word of a mask, and one maximum
+GROUP_BYTES = GROUP * FLOAT_BYTES
+SCRATCH_ROWS = 5  # each as long as the vocabulary; see `_draw`
 DRAW_BYTES = DRAW.itemsize
 draw_at = view(numba.from_dtype(DRAW))
 
@@ -17,14 +19,19 @@ draw_at = view(numba.from_dtype(DRAW))
 @kernel
 def _cut_off(logits: Any, weights: Any, count: int, target: float) -> Any:
     """The highest logit such that the weights of those at or above it reach `target`."""
-    low, high = np.int64(rank(f32(-np.inf))), np.int64(rank(peak(logits, count)))
+    low = np.int64(rank(f32(-np.inf)))
+    high = np.int64(rank(peak(logits, count)))
     while low < high:
         middle = (low + high + 1) >> 1
-        bound, total = unrank(middle), f32(0)
+        bound = unrank(middle)
+        total = f32(0)
         for i in range(count):
-            weight = weights[i]
+            weight = weights[i]  # loaded whether it is needed or not, so that the loop vectorizes
             total += weight if logits[i] >= bound else f32(0)
-        low, high = (middle, high) if total >= target else (low, middle - 1)
+        if total >= target:
+            low = middle
+        else:
+            high = middle - 1
     return unrank(low)
 
 
@@ -36,87 +43,127 @@ def _kth_largest(logits: Any, ones: Any, count: int, k: int) -> Any:
 
 
 @kernel
+def _collect(row: Any, peaks: Any, vocabulary: int, bound: float, tokens: Any, logits: Any) -> int:
+    """List the tokens at or above `bound`, in order, and return how many they are.
+
+    Every token is written, and only the count moves on or not. That leaves no branch to mispredict.
+    """
+    count = 0
+    for group in range((vocabulary + GROUP - 1) // GROUP):
+        if peaks[group] >= bound:
+            for token in range(group * GROUP, min(vocabulary, (group + 1) * GROUP)):
+                tokens[count] = token
+                logits[count] = row[token]
+                count += 1 if row[token] >= bound else 0
+    return count
+
+
+@kernel
 def _keep(tokens: Any, logits: Any, count: int, bound: float) -> int:
+    """Drop the candidates under `bound`, with no branch, as `_collect` does. Returns how many are left."""
     kept = 0
     for i in range(count):
-        tokens[kept], logits[kept] = tokens[i], logits[i]
-        kept += logits[i] >= bound
+        logit = logits[i]
+        tokens[kept] = tokens[i]
+        logits[kept] = logit
+        kept += 1 if logit >= bound else 0
     return kept
 
 
 @kernel
-def _weigh(logits: Any, weights: Any, count: int, top: float, sharpness: float) -> Any:
+def _weigh(logits: Any, weights: Any, count: int, top: float, inverse_temperature: float) -> Any:
     total = f32(0)
     for i in range(count):
-        weights[i] = exp((logits[i] - top) * sharpness)
+        weights[i] = exp((logits[i] - top) * inverse_temperature)
         total += weights[i]
     return total
 
 
 @kernel
-def _masked(source: int, mask: int, target: int, vocabulary: int) -> None:
+def _invert_cdf(weights: Any, count: int, target: float) -> int:
+    """Where the running sum passes `target`, or the last with any weight if rounding keeps it from that."""
+    left = target
+    chosen = 0
+    for i in range(count):
+        if weights[i] > 0:
+            chosen = i
+            left -= weights[i]
+            if left < 0:
+                break
+    return chosen
+
+
+@kernel
+def _apply_mask(source: int, mask: int, target: int, vocabulary: int) -> None:
     for group in range((vocabulary + GROUP - 1) // GROUP):
-        word, row, out = ints(mask)[group], floats(source + group * GROUP * 4), floats(target + group * GROUP * 4)
+        word = ints(mask)[group]
+        row = floats(source + group * GROUP_BYTES)
+        out = floats(target + group * GROUP_BYTES)
         for i in range(min(GROUP, vocabulary - group * GROUP)):
-            logit = row[i]
+            logit = row[i]  # loaded whether it is needed or not, so that the loop vectorizes
             out[i] = logit if word & np.int32(1 << i) else f32(-np.inf)
 
 
 @kernel
+def _has_nan_or_infinity(row: Any, count: int) -> bool:
+    """Minus infinity does not count. There is no early exit, so that the loop vectorizes."""
+    found = False
+    for i in range(count):
+        found |= not row[i] < f32(np.inf)
+    return found
+
+
+@kernel
 def _draw(address: int, vocabulary: int, draw: Any, mask: int, scratch: int) -> Any:
-    groups, size = (vocabulary + GROUP - 1) // GROUP, vocabulary * 4
-    tokens, logits, weights = ints(scratch), floats(scratch + size), floats(scratch + 2 * size)
-    row, peaks, bad = floats(address), floats(scratch + 3 * size), False
-    for i in range(vocabulary):
-        bad |= not row[i] < f32(np.inf)
-    if mask:
-        _masked(address, mask, scratch + 4 * size, vocabulary)
-        address = scratch + 4 * size
-        row = floats(address)
-    for group in range(groups):
-        peaks[group] = peak(floats(address + group * GROUP * 4), min(GROUP, vocabulary - group * GROUP))
-    top = peak(peaks, groups)
-    if bad or top == -np.inf:
+    row_bytes = vocabulary * FLOAT_BYTES
+    tokens = ints(scratch)  # the candidates, with their logits and weights
+    logits = floats(scratch + row_bytes)
+    weights = floats(scratch + 2 * row_bytes)
+    peaks = floats(scratch + 3 * row_bytes)  # each group's largest logit
+    masked = scratch + 4 * row_bytes
+
+    if _has_nan_or_infinity(floats(address), vocabulary):
         return NO_TOKEN
+    if mask:
+        _apply_mask(address, mask, masked, vocabulary)
+        address = masked
+    row = floats(address)
+    groups = (vocabulary + GROUP - 1) // GROUP
+    for group in range(groups):
+        peaks[group] = peak(floats(address + group * GROUP_BYTES), min(GROUP, vocabulary - group * GROUP))
+    top = peak(peaks, groups)
+    if top == -np.inf:
+        return NO_TOKEN
+    if draw.temperature == 0:
+        _collect(row, peaks, vocabulary, top, tokens, logits)
+        return np.int64(tokens[0])
 
     # Collect, in token order, a few candidates that are sure to include all that will be kept.
-    greedy, top_k = draw.temperature == 0, draw.top_k if draw.top_k < vocabulary else 0
-    sharpness, total, bound = f32(1) / draw.temperature, f32(0), f32(-np.inf)
-    if greedy:
-        bound = top
-    elif top_k:
+    top_k = draw.top_k if draw.top_k < vocabulary else 0
+    inverse_temperature = f32(1) / draw.temperature
+    total = f32(0)
+    bound = f32(-np.inf)
+    if top_k:
         bound = _kth_largest(peaks, weights, groups, top_k)
     elif draw.top_p < 1:  # tokens under this bound weigh too little, all together, to be in the nucleus
-        total = _weigh(row, weights, vocabulary, top, sharpness)
+        total = _weigh(row, weights, vocabulary, top, inverse_temperature)
         bound = min(top, f32(top + draw.temperature * np.log((1 - draw.top_p) * total / vocabulary)))
-    count = 0
-    for group in range(groups):
-        if peaks[group] >= bound:
-            for token in range(group * GROUP, min(vocabulary, (group + 1) * GROUP)):
-                tokens[count], logits[count] = token, row[token]
-                count += row[token] >= bound
-    if greedy:
-        return np.int64(tokens[0])
+    count = _collect(row, peaks, vocabulary, bound, tokens, logits)
 
     if top_k:
         count = _keep(tokens, logits, count, _kth_largest(logits, weights, count, top_k))
     if draw.top_p < 1:
-        total = max(total, _weigh(logits, weights, count, top, sharpness))
+        total = max(total, _weigh(logits, weights, count, top, inverse_temperature))
         count = _keep(tokens, logits, count, _cut_off(logits, weights, count, total * draw.top_p))
     if draw.min_p > 0:
         count = _keep(tokens, logits, count, f32(top + draw.temperature * np.log(draw.min_p)))
-    left, chosen = np.float64(_weigh(logits, weights, count, top, sharpness)) * draw.uniform, 0
-    for i in range(count):
-        if weights[i] > 0:
-            left, chosen = left - weights[i], i
-            if left < 0:
-                break
-    return np.int64(tokens[chosen])
+    total = _weigh(logits, weights, count, top, inverse_temperature)
+    return np.int64(tokens[_invert_cdf(weights, count, np.float64(total) * draw.uniform)])
 
 
 @kernel
 def sample(op: Any, first: int, last: int, scratch: int) -> None:
-    """A task is a row. Scratch is five rows of logits."""
+    """A task is a row."""
     for row in range(first, last):
         draw = draw_at(op.draws + row * DRAW_BYTES)
         mask = op.masks + draw.mask * op.mask_stride if draw.mask >= 0 else 0

@@ -13,14 +13,33 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, F32, FLOAT16, FLOAT32, I16, I32, I64
+from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I16, I32, I64
 
-F16 = ir.HalfType()
 f32 = np.float32
+
+MIN_INT32 = -(2**31)
+BFLOAT16_NAN = 0x7FC0
+MANTISSA_BITS = 23
+EXPONENT_BIAS = 127
+EXP_MIN = -87.0  # outside these two, the result is no normal float32
+EXP_MAX = 88.0
+EXP_DEGREE = 6
+# Added to a small whole number, this leaves that number and the exponent's bias in the low bits of the sum.
+TO_BIASED_EXPONENT = 1.5 * 2**MANTISSA_BITS + EXPONENT_BIAS
 
 
 def _unary(result: Any, operand: Any, build: Callable[[Any, Any], Any]) -> Any:
-    return intrinsic(lambda _, x: (result(operand), lambda _, builder, __, values: build(builder, values[0])))
+    """A function that kernels can call, from one that writes its LLVM IR with a builder."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return build(builder, values[0])
+
+    return intrinsic(lambda _, x: (result(operand), emit))
+
+
+def _call_float(b: Any, name: str, *arguments: Any) -> Any:
+    signature = ir.FunctionType(F32, [F32] * len(arguments))
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
 def view(kind: Any) -> Any:
@@ -32,34 +51,45 @@ def view(kind: Any) -> Any:
     return intrinsic(lambda _, address: (kind(types.int64), emit))
 
 
-floats, ints, shorts = (view(types.CPointer(each)) for each in (types.float32, types.int32, types.int16))
+floats = view(types.CPointer(types.float32))
+ints = view(types.CPointer(types.int32))
+shorts = view(types.CPointer(types.int16))
+longs = view(types.CPointer(types.int64))
 
 
 def _to_bfloat16(b: Any, x: Any) -> Any:
     """Round to nearest, ties to even."""
     word = b.bitcast(x, I32)
-    rounded = b.add(word, b.add(I32(0x7FFF), b.and_(b.lshr(word, I32(16)), I32(1))))
-    return b.select(b.fcmp_unordered("uno", x, x), I16(0x7FC0), b.trunc(b.lshr(rounded, I32(16)), I16))
+    last_kept_bit = b.and_(b.lshr(word, I32(16)), I32(1))
+    rounded = b.add(word, b.add(I32(0x7FFF), last_kept_bit))
+    is_nan = b.fcmp_unordered("uno", x, x)
+    return b.select(is_nan, I16(BFLOAT16_NAN), b.trunc(b.lshr(rounded, I32(16)), I16))
 
 
 def _flip(b: Any, word: Any) -> Any:
-    return b.xor(word, b.lshr(b.ashr(word, I32(31)), I32(1)))
+    """Invert all but the sign of a negative word, since negative floats sort backwards. It is its own inverse."""
+    ones_if_negative = b.ashr(word, I32(31))
+    return b.xor(word, b.lshr(ones_if_negative, I32(1)))
 
 
 def _exp(b: Any, x: Any) -> Any:
-    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below -87; NaN stays NaN."""
-    clipped = b.select(b.fcmp_ordered(">", x, F32(88.0)), F32(88.0), x)
+    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below EXP_MIN; NaN stays NaN."""
+    clipped = b.select(b.fcmp_ordered(">", x, F32(EXP_MAX)), F32(EXP_MAX), x)
     power = b.fmul(clipped, F32(float(1 / np.log(2))))
-    whole = b.call(cgutils.get_or_insert_function(b.module, ir.FunctionType(F32, [F32]), "llvm.rint.f32"), [power])
+    whole = _call_float(b, "llvm.rint.f32", power)
     fraction = b.fsub(power, whole)
-    shifted = b.fadd(whole, F32(1.5 * 2**23 + 127))  # leaves n + 127 in the low bits
-    multiply_add = cgutils.get_or_insert_function(b.module, ir.FunctionType(F32, [F32] * 3), "llvm.fmuladd.f32")
-    terms = [F32(float(term)) for term in np.cumprod([1, *(np.log(2) / np.arange(1, 7))])]
-    series = terms.pop()
-    while terms:
-        series = b.call(multiply_add, [series, fraction, terms.pop()])
-    scaled = b.fmul(series, b.bitcast(b.shl(b.bitcast(shifted, I32), I32(23)), F32))
-    return b.select(b.fcmp_ordered("<", x, F32(-87.0)), F32(0.0), scaled)
+    exponent = b.fadd(whole, F32(TO_BIASED_EXPONENT))
+
+    coefficients = [1.0]  # ln(2)^k / k!
+    for k in range(1, EXP_DEGREE + 1):
+        coefficients.append(coefficients[-1] * float(np.log(2) / k))
+    series = F32(coefficients.pop())
+    for coefficient in reversed(coefficients):
+        series = _call_float(b, "llvm.fmuladd.f32", series, fraction, F32(coefficient))
+
+    two_to_whole = b.bitcast(b.shl(b.bitcast(exponent, I32), I32(MANTISSA_BITS)), F32)
+    result = b.fmul(series, two_to_whole)
+    return b.select(b.fcmp_ordered("<", x, F32(EXP_MIN)), F32(0.0), result)
 
 
 exp = _unary(types.float32, types.float32, _exp)
@@ -93,7 +123,8 @@ def read(kind: int, address: int, index: int) -> Any:
 
 @kernel
 def peak(values: Any, count: int) -> Any:
-    top = np.int32(-(2**31))
+    """The largest of these floats."""
+    top = np.int32(MIN_INT32)
     for i in range(count):
         top = max(top, rank(values[i]))
     return unrank(top)
@@ -111,7 +142,9 @@ def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Returns the sum."""
 
     def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        return b.add(b.atomic_rmw("add", _word(b, values[0]), values[1], "seq_cst"), values[1])
+        address, amount = values
+        before = b.atomic_rmw("add", _word(b, address), amount, "seq_cst")
+        return b.add(before, amount)
 
     return types.int64(types.int64, types.int64), emit
 
@@ -121,16 +154,26 @@ def atomic_replace(_: Any, address: Any, old: Any, new: Any) -> Any:
     """Store `new` if `old` is there, and say whether it was."""
 
     def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        return b.extract_value(b.cmpxchg(_word(b, values[0]), values[1], values[2], "seq_cst"), 1)
+        address, old, new = values
+        found_and_replaced = b.cmpxchg(_word(b, address), old, new, "seq_cst")
+        return b.extract_value(found_and_replaced, 1)
 
     return types.boolean(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic
 def pause(_: Any) -> Any:
+    """Tell the core that this thread is spinning."""
+
     def emit(context: Any, b: Any, *_: Any) -> Any:
-        name, hint = ("llvm.x86.sse2.pause", []) if IS_X86 else ("llvm.aarch64.hint", [I32(1)])
-        b.call(cgutils.get_or_insert_function(b.module, ir.FunctionType(ir.VoidType(), [I32] * len(hint)), name), hint)
+        if IS_X86:
+            name = "llvm.x86.sse2.pause"
+            arguments = []
+        else:
+            name = "llvm.aarch64.hint"
+            arguments = [I32(1)]  # YIELD
+        signature = ir.FunctionType(ir.VoidType(), [I32] * len(arguments))
+        b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
         return context.get_dummy_value()
 
     return types.void(), emit

@@ -2,23 +2,32 @@
 
 A panel is [depth, WIDTH] weights, contiguous. In a panel of PAIRS or SCALED each entry is two 16-bit weights that
 follow each other in depth, and so is each activation. PAIRS are bfloat16. SCALED are integers: one more line holds
-each column's step as a float32, and one more entry holds each row's. See `dense.scale` for why no sum overflows.
+each column's scale as a float32, and one more entry holds each row's. See `dense.quantize` for why no sum overflows.
 """
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, TALL, WIDTH, Isa, kernel
+from bentobelt.kernels.cpu.isa import (
+    CACHE_LINE_BYTES,
+    FEATURES,
+    FLOAT_BYTES,
+    HALF_BYTES,
+    HAS_FLOAT16,
+    ISA,
+    TALL,
+    WIDTH,
+    Isa,
+    kernel,
+)
 
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED = range(5)
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-# By lanes: the CPU feature, and its instruction that multiplies pairs of int16 and adds each two products.
-PAIR_PRODUCTS = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
+CASES_PER_KIND = 16  # more than any tile has rows, so that a kind and a row count make one number to switch on
 
 
 class _BFloat(ir.Type):
@@ -26,113 +35,226 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F16 = ir.HalfType()
 BF16 = _BFloat()  # llvmlite has no such type
+F32 = ir.FloatType()
+
+HIGH_HALF = -(1 << 16)  # 0xFFFF0000, as an int32
+# The arguments of llvm.prefetch
+FOR_READING = I32(0)
+INTO_EVERY_CACHE = I32(3)
+AS_DATA = I32(1)
+
+
+class PairProduct(NamedTuple):
+    """An x86 instruction that multiplies pairs of int16 and adds each two products."""
+
+    feature: str
+    intrinsic: str
+
+
+PAIR_PRODUCTS = {  # by lanes
+    4: PairProduct("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: PairProduct("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: PairProduct("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+# The tile's operands. Every field is an int64, and addresses and strides are in bytes.
+class Input(NamedTuple):
+    address: int
+    stride: int
+
+
+class Panel(NamedTuple):
+    """It comes in pieces, as the KV cache does: piece i is at address + table[i] * piece_stride."""
+
+    address: int
+    depth: int
+    table: int  # the address of int32s, with a spare one at the end
+    piece_stride: int
+    piece_depth: int
+    ahead: int  # while one piece is read, the next is prefetched from this many bytes on
+
+
+class Output(NamedTuple):
+    address: int
+    stride: int
+    add: int  # unless 0, the finished sums are added to what is there
 
 
 class Emitter:
-    """Writes the tile's loops for every kind of weight and every row count into one function."""
+    """Writes the tile's loops for every kind of weight and every row count into one function.
+
+    Here the operands' fields are LLVM values. `pace` is the bytes that are prefetched for each line that is read.
+    """
 
     def __init__(self, builder: ir.IRBuilder, isa: Isa, features: Container[str]) -> None:
-        self.b, self.isa, self.features = builder, isa, features
-        self.floats, self.words = ir.VectorType(F32, isa.lanes), ir.VectorType(I32, isa.lanes)
+        self.b = builder
+        self.isa = isa
+        self.features = features
+        self.floats = ir.VectorType(F32, isa.lanes)
+        self.words = ir.VectorType(I32, isa.lanes)
 
-    def emit(self, kind: Any, rows: Any, *arguments: Any) -> None:
-        b, done = self.b, self.b.append_basic_block()
-        switch = b.switch(b.add(b.mul(kind, I64(16)), rows), done)
-        for each in [FLOAT32, BFLOAT16, SCALED] + [FLOAT16] * HAS_FLOAT16 + [PAIRS] * self.isa.pairs:
-            for count in range(1, self.isa.rows + 1):
+    def emit(self, kind: Any, rows: Any, pace: Any, x: Input, panel: Panel, out: Output) -> None:
+        b = self.b
+        done = b.append_basic_block()
+        switch = b.switch(b.add(b.mul(kind, I64(CASES_PER_KIND)), rows), done)
+        for case_kind in self._kinds():
+            for case_rows in range(1, self.isa.rows + 1):
                 case = b.append_basic_block()
-                switch.add_case(I64(each * 16 + count), case)
+                switch.add_case(I64(case_kind * CASES_PER_KIND + case_rows), case)
                 b.position_at_end(case)
-                self._tile(each, count, *arguments)
+                sums = self._accumulate(case_kind, case_rows, pace, x, panel)
+                self._finish(case_kind, sums, x, panel, out)
                 b.branch(done)
         b.position_at_end(done)
 
-    def _tile(self, kind: int, rows: int, *arguments: Any) -> None:
-        pace, x, x_stride, w, depth, blocks, block_stride, block_depth, ahead, out, out_stride, add = arguments
+    def _kinds(self) -> list[int]:
+        kinds = [FLOAT32, BFLOAT16, SCALED]
+        if HAS_FLOAT16:
+            kinds.append(FLOAT16)
+        if self.isa.pairs:
+            kinds.append(PAIRS)
+        return kinds
+
+    def _accumulate(self, kind: int, rows: int, pace: Any, x: Input, panel: Panel) -> list[list[Any]]:
+        """The loop over depth. Returns where the sums are: two vectors for each row."""
         b = self.b
-        step = self.isa.width * (2 if kind in (BFLOAT16, FLOAT16) else 4)
-        zero = (self.words if kind == SCALED else self.floats)(None)
+        zero = self.words(None) if kind == SCALED else self.floats(None)
         sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
-
-        def piece(index: Any) -> Any:
-            return b.add(w, b.mul(b.sext(b.load(self._at(blocks, I32, index)), I64), block_stride))
-
-        with cgutils.for_range_slice(b, I64(0), depth, block_depth) as (first, index):
-            here, following = piece(index), piece(b.add(index, I64(1)))
-            left = b.sub(depth, first)
-            xs = [self._at(b.add(x, b.mul(x_stride, I64(row))), F32, first) for row in range(rows)]
-            with cgutils.for_range(b, b.select(b.icmp_signed("<", left, block_depth), left, block_depth)) as loop:
-                for line in range(0, step, 64):
-                    soon = self._at(b.add(following, ahead), I8, b.add(b.mul(loop.index, pace), I64(line)))
-                    self._call("llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(3), I32(1))
-                columns = self._load(kind, self._at(here, I8, b.mul(loop.index, I64(step))))
+        with cgutils.for_range_slice(b, I64(0), panel.depth, panel.piece_depth) as (first, index):
+            piece = self._piece(panel, index)
+            next_piece = self._piece(panel, b.add(index, I64(1)))
+            left = b.sub(panel.depth, first)
+            entries = [self._at(self._row(x, row), F32, first) for row in range(rows)]
+            lines = b.select(b.icmp_signed("<", left, panel.piece_depth), left, panel.piece_depth)
+            with cgutils.for_range(b, lines) as line:
+                self._prefetch(kind, b.add(next_piece, panel.ahead), b.mul(line.index, pace))
+                columns = self._load_line(kind, piece, line.index)
                 for row in range(rows):
-                    spread = self._spread(b.gep(xs[row], [loop.index]))
+                    entry = self._broadcast(b.gep(entries[row], [line.index]))
                     for column, total in zip(columns, sums[row], strict=True):
-                        b.store(self._multiply_add(kind, spread, column, b.load(total)), total)
+                        b.store(self._multiply_add(kind, entry, column, b.load(total)), total)
                     # An empty asm holds this order. LLVM would load every row first, and run out of registers.
                     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        if kind == SCALED:  # its panel is in one piece
-            steps = self._load(kind, self._at(w, I8, b.mul(depth, I64(step))))
-        for row in range(rows):
-            totals = [b.load(total) for total in sums[row]]
-            if kind == SCALED:
-                own = self._spread(self._at(b.add(x, b.mul(x_stride, I64(row))), F32, depth))
-                totals = [b.fmul(b.sitofp(totals[half], self.floats), b.fmul(steps[half], own)) for half in (0, 1)]
-            self._store(kind, totals, b.add(out, b.mul(out_stride, I64(row))), add)
+        return sums
 
-    def _spread(self, place: Any) -> Any:
+    def _finish(self, kind: int, sums: list[list[Any]], x: Input, panel: Panel, out: Output) -> None:
+        """Turn integer sums back into floats, and write every row out."""
+        b = self.b
+        if kind == SCALED:  # its panel is in one piece
+            column_scales = self._load_line(kind, panel.address, panel.depth)
+        for row, places in enumerate(sums):
+            totals = [b.load(place) for place in places]
+            if kind == SCALED:
+                row_scale = self._broadcast(self._at(self._row(x, row), F32, panel.depth))
+                totals = [
+                    b.fmul(b.sitofp(total, self.floats), b.fmul(column_scale, row_scale))
+                    for total, column_scale in zip(totals, column_scales, strict=True)
+                ]
+            self._store(kind, totals, self._row(out, row), out.add)
+
+    def _piece(self, panel: Panel, index: Any) -> Any:
+        b = self.b
+        number = b.sext(b.load(self._at(panel.table, I32, index)), I64)
+        return b.add(panel.address, b.mul(number, panel.piece_stride))
+
+    def _row(self, operand: Input | Output, row: int) -> Any:
+        return self.b.add(operand.address, self.b.mul(operand.stride, I64(row)))
+
+    def _line_bytes(self, kind: int) -> int:
+        entry_bytes = HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
+        return self.isa.width * entry_bytes
+
+    def _prefetch(self, kind: int, address: Any, offset: Any) -> None:
+        for cache_line in range(0, self._line_bytes(kind), CACHE_LINE_BYTES):
+            place = self._at(address, I8, self.b.add(offset, I64(cache_line)))
+            self._call("llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
+
+    def _broadcast(self, place: Any) -> Any:
         one = self.b.insert_element(self.floats(None), self.b.load(place), I32(0))
         return self.b.shuffle_vector(one, one, self.words(None))
 
-    def _load(self, kind: int, place: Any) -> list[Any]:
+    def _load_line(self, kind: int, piece: Any, line: Any) -> list[Any]:
         """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
         b = self.b
-        stored = ir.VectorType(ir.HalfType(), self.isa.lanes) if kind == FLOAT16 else self.floats
-        place = b.bitcast(place, stored.as_pointer())
+        stored = ir.VectorType(F16, self.isa.lanes) if kind == FLOAT16 else self.floats
+        start = self._at(piece, I8, b.mul(line, I64(self._line_bytes(kind))))
+        place = b.bitcast(start, stored.as_pointer())
         if kind == BFLOAT16:
-            return self._widen(b.load(place, align=2))
-        halves = [b.load(b.gep(place, [I64(half)]), align=2) for half in (0, 1)]
-        return [b.fpext(half, self.floats) for half in halves] if kind == FLOAT16 else halves
+            return self._widen_bfloat16(b.load(place, align=HALF_BYTES))
+        halves = [b.load(b.gep(place, [I64(half)]), align=HALF_BYTES) for half in (0, 1)]
+        if kind == FLOAT16:
+            return [b.fpext(half, self.floats) for half in halves]
+        return halves
 
-    def _widen(self, pairs: Any) -> list[Any]:
-        b, lanes, words = self.b, self.isa.lanes, self.b.bitcast(pairs, self.words)
-        both = b.shl(words, self.words([16] * lanes)), b.and_(words, self.words([-65536] * lanes))
-        return [b.bitcast(each, self.floats) for each in both]
+    def _widen_bfloat16(self, pairs: Any) -> list[Any]:
+        """The first of each pair, and the second. A bfloat16 is the high half of a float32."""
+        b = self.b
+        words = b.bitcast(pairs, self.words)
+        first = b.shl(words, self._constant(16))
+        second = b.and_(words, self._constant(HIGH_HALF))
+        return [b.bitcast(first, self.floats), b.bitcast(second, self.floats)]
+
+    def _widen_int16(self, pairs: Any) -> list[Any]:
+        """The first of each pair, and the second, with their signs."""
+        b = self.b
+        words = b.bitcast(pairs, self.words)
+        shift = self._constant(16)
+        return [b.ashr(b.shl(words, shift), shift), b.ashr(words, shift)]
 
     def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
         if kind == SCALED:
-            return self._add_pair_products(x, w, total)
-        if kind == PAIRS and "avx512bf16" in self.features:
+            return self._add_int16_pairs(x, w, total)
+        if kind == PAIRS:
+            return self._add_bfloat16_pairs(x, w, total)
+        return self._add_floats(x, w, total)
+
+    def _add_floats(self, x: Any, w: Any, total: Any) -> Any:
+        return self._call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, x, w, total)
+
+    def _add_bfloat16_pairs(self, x: Any, w: Any, total: Any) -> Any:
+        b = self.b
+        if "avx512bf16" in self.features:
             halves = ir.VectorType(BF16, self.isa.width)
-            operands = (self.b.bitcast(each, halves) for each in (w, x))
-            return self._call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *operands)
-        factors = zip(self._widen(x)[::-1], self._widen(w)[::-1], strict=True) if kind == PAIRS else [(x, w)]
-        for left, right in factors:
-            total = self._call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, left, right, total)
-        return total
+            name = "llvm.x86.avx512bf16.dpbf16ps.512"
+            return self._call(name, self.floats, total, b.bitcast(w, halves), b.bitcast(x, halves))
+        x_first, x_second = self._widen_bfloat16(x)
+        w_first, w_second = self._widen_bfloat16(w)
+        total = self._add_floats(x_second, w_second, total)  # in the instruction's order
+        return self._add_floats(x_first, w_first, total)
 
-    def _add_pair_products(self, x: Any, w: Any, total: Any) -> Any:
-        b, lanes, (feature, name) = self.b, self.isa.lanes, PAIR_PRODUCTS[self.isa.lanes]
-        if feature in self.features:
-            halves = ir.VectorType(I16, 2 * lanes)
-            products = self._call(f"llvm.x86.{name}", self.words, b.bitcast(x, halves), b.bitcast(w, halves))
+    def _add_int16_pairs(self, x: Any, w: Any, total: Any) -> Any:
+        b = self.b
+        instruction = PAIR_PRODUCTS[self.isa.lanes]
+        if instruction.feature in self.features:
+            halves = ir.VectorType(I16, self.isa.width)
+            products = self._call(instruction.intrinsic, self.words, b.bitcast(x, halves), b.bitcast(w, halves))
             return b.add(total, products)
-        words, shift = [b.bitcast(each, self.words) for each in (x, w)], self.words([16] * lanes)
-        low, high = (b.ashr(b.shl(each, shift), shift) for each in words), (b.ashr(each, shift) for each in words)
-        return b.add(total, b.add(b.mul(*low), b.mul(*high)))
+        x_first, x_second = self._widen_int16(x)
+        w_first, w_second = self._widen_int16(w)
+        return b.add(total, b.add(b.mul(x_first, w_first), b.mul(x_second, w_second)))
 
-    def _store(self, kind: int, sums: list[Any], out: Any, add: Any) -> None:
-        b, lanes, width = self.b, self.isa.lanes, self.isa.width
-        order = [column // 2 + column % 2 * lanes if kind == BFLOAT16 else column for column in range(width)]
-        line = b.shuffle_vector(*sums, ir.VectorType(I32, width)(order))
-        place = b.inttoptr(out, line.type.as_pointer())
+    def _store(self, kind: int, sums: list[Any], address: Any, add: Any) -> None:
+        b = self.b
+        order = list(range(self.isa.width))
+        if kind == BFLOAT16:  # interleave the even columns and the odd ones again
+            order = [column // 2 + column % 2 * self.isa.lanes for column in order]
+        line = b.shuffle_vector(sums[0], sums[1], ir.VectorType(I32, self.isa.width)(order))
+        place = b.inttoptr(address, line.type.as_pointer())
         with b.if_else(b.icmp_signed("!=", add, I64(0))) as (adding, replacing):
             with adding:
-                b.store(b.fadd(b.load(place, align=4), line), place, align=4)
+                b.store(b.fadd(b.load(place, align=FLOAT_BYTES), line), place, align=FLOAT_BYTES)
             with replacing:
-                b.store(line, place, align=4)
+                b.store(line, place, align=FLOAT_BYTES)
+
+    def _constant(self, value: int) -> Any:
+        return self.words([value] * self.isa.lanes)
 
     def _at(self, address: Any, element: Any, index: Any) -> Any:
         return self.b.gep(self.b.inttoptr(address, element.as_pointer()), [index])
@@ -142,41 +264,48 @@ class Emitter:
         return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
 
 
+def _numba_type(operand: Any) -> Any:
+    return types.NamedUniTuple(types.int64, len(operand._fields), operand)
+
+
 @intrinsic
-def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, w: Any, out: Any) -> Any:
+def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        parts = [part for value in values[3:] for part in cgutils.unpack_tuple(builder, value)]
-        Emitter(builder, ISA, FEATURES).emit(*values[:3], *parts)
+        kind, rows, pace, x, panel, out = values
+        x = Input._make(cgutils.unpack_tuple(builder, x))
+        panel = Panel._make(cgutils.unpack_tuple(builder, panel))
+        out = Output._make(cgutils.unpack_tuple(builder, out))
+        Emitter(builder, ISA, FEATURES).emit(kind, rows, pace, x, panel, out)
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 3, *(types.UniTuple(types.int64, size) for size in (2, 6, 3))), emit
+    integer = types.int64
+    return types.void(integer, integer, integer, _numba_type(Input), _numba_type(Panel), _numba_type(Output)), emit
 
 
 @kernel
 def line_bytes(kind: int) -> int:
-    return WIDTH * (2 if kind in (BFLOAT16, FLOAT16) else 4)
+    entry_bytes = HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
+    return WIDTH * entry_bytes
 
 
 @kernel
 def panel_bytes(kind: int, depth: int) -> int:
-    return int((depth + (kind == SCALED)) * line_bytes(kind))
+    lines = depth + 1 if kind == SCALED else depth
+    return int(lines * line_bytes(kind))
 
 
 @kernel
-def multiply(kind: int, rows: int, x: tuple[int, int], w: tuple[int, ...], out: tuple[int, int, int]) -> None:
-    """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth, from zero.
-
-    Addresses and strides are in bytes.
-    x:   address, stride.
-    w:   address, depth, blocks, block_stride, block_depth, ahead. The panel comes in pieces of `block_depth`
-         lines, piece i at address + blocks[i] * block_stride. While one is read, the next is prefetched,
-         `ahead` bytes on.
-    out: address, stride, and whether to add the finished sums to what is there.
-    """
-    row, tiles = 0, (rows + TALL - 1) // TALL
+def multiply(kind: int, rows: int, x: Input, panel: Panel, out: Output) -> None:
+    """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth, from zero."""
+    tiles = (rows + TALL - 1) // TALL
     pace = (line_bytes(kind) + tiles - 1) // tiles  # each tile prefetches its share, so memory is busy throughout
+    row = 0
     for index in range(tiles):
-        count = (rows - row + tiles - index - 1) // (tiles - index)
-        panel = (w[0], w[1], w[2], w[3], w[4], w[5] + index * pace * w[4])
-        _tile(kind, count, pace, (x[0] + row * x[1], x[1]), panel, (out[0] + row * out[1], out[1], out[2]))
+        tiles_left = tiles - index
+        count = (rows - row + tiles_left - 1) // tiles_left  # the rows are shared evenly
+        ahead = panel.ahead + index * pace * panel.piece_depth
+        tile_x = Input(x.address + row * x.stride, x.stride)
+        tile_panel = Panel(panel.address, panel.depth, panel.table, panel.piece_stride, panel.piece_depth, ahead)
+        tile_out = Output(out.address + row * out.stride, out.stride, out.add)
+        _tile(kind, count, pace, tile_x, tile_panel, tile_out)
         row += count

@@ -1,22 +1,27 @@
-"""The steps between the matrix products. Each reads its row once, and computes in float32."""
+"""The operations between the matrix products. Each reads its row once, and computes in float32."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def rms_norm(x: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def rms_norm(
+    x: tl.tensor, norm_weight: tl.tensor, out: tl.tensor, eps: float, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     """[rows, DIM] to the same. A program takes a row."""
     columns = tl.arange(0, WIDTH)
-    places, real = tl.program_id(0).to(tl.int64) * DIM + columns, columns < DIM
+    places = tl.program_id(0).to(tl.int64) * DIM + columns
+    real = columns < DIM
     row = tl.load(x + places, real, other=0.0).to(tl.float32)
-    tl.store(out + places, row * tl.rsqrt(tl.sum(row * row, 0) / DIM + eps) * tl.load(gain + columns, real), real)
+    inverse_rms = tl.rsqrt(tl.sum(row * row, 0) / DIM + eps)
+    tl.store(out + places, row * inverse_rms * tl.load(norm_weight + columns, real), real)
 
 
 @triton.jit
 def swiglu(both: tl.tensor, out: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """[rows, gate and up] to [rows, DIM]. A program takes WIDTH columns of a row."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     real = columns < DIM
     gate = tl.load(both + 2 * row * DIM + columns, real, other=0.0).to(tl.float32)
     up = tl.load(both + (2 * row + 1) * DIM + columns, real, other=0.0).to(tl.float32)
@@ -32,8 +37,8 @@ def rotate_and_store(
     positions: tl.tensor,
     slots: tl.tensor,
     rotary: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    query_norm_weight: tl.tensor,
+    key_norm_weight: tl.tensor,
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -43,18 +48,26 @@ def rotate_and_store(
     NORMS: tl.constexpr,
 ) -> None:
     """A program takes one query head of a row, or one key head and its value. The key and value go to the cache."""
-    row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, WIDTH)
-    real, partners = dims < DIM, (dims + DIM // 2) % DIM
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    dims = tl.arange(0, WIDTH)
+    real = dims < DIM
+    partners = (dims + DIM // 2) % DIM  # each dim is rotated with the one half a head away
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     x = tl.load(source + dims, real, other=0.0).to(tl.float32)
     partner = tl.load(source + partners, real, other=0.0).to(tl.float32)
     if NORMS:
-        scale = tl.rsqrt(tl.sum(x * x, 0) / DIM + eps)
-        x *= scale * tl.where(head < HEADS, tl.load(query_gain + dims, real), tl.load(key_gain + dims, real))
-        partner *= scale * tl.where(head < HEADS, tl.load(query_gain + partners), tl.load(key_gain + partners))
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 0) / DIM + eps)
+        is_query = head < HEADS
+        weight = tl.where(is_query, tl.load(query_norm_weight + dims, real), tl.load(key_norm_weight + dims, real))
+        x *= inverse_rms * weight
+        partner_weight = tl.where(is_query, tl.load(query_norm_weight + partners), tl.load(key_norm_weight + partners))
+        partner *= inverse_rms * partner_weight
     if ROTATES:
         turn = rotary + tl.load(positions + row) * DIM + dims % (DIM // 2)
-        x = x * tl.load(turn) + tl.where(dims < DIM // 2, -partner, partner) * tl.load(turn + DIM // 2)
+        cos = tl.load(turn)
+        sin = tl.load(turn + DIM // 2)
+        x = x * cos + tl.where(dims < DIM // 2, -partner, partner) * sin
     if head < HEADS:
         tl.store(queries + (row * HEADS + head) * DIM + dims, x, real)
     else:

@@ -1,0 +1,210 @@
+"""The kernel interface in plain PyTorch."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bentobelt.kernels.batch import RUN_FIELDS, Batch, Run, Span
+from bentobelt.kernels.interface import Attention, Capacity, Forward
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Each is [slots, kv_heads, dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class AttentionState:
+    attention: Attention
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """How queries meet keys."""
+
+    scale: float
+    window: int = 0
+    segment: int = 0  # a token sees only its own segment of this many positions: transformers' "chunked attention"
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [heads]: a score that takes weight and gives no value
+
+
+@dataclass(frozen=True)
+class Indices:
+    """A Batch on the device, with its runs flattened."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    logit_rows: Tensor
+    runs: Tensor
+    tables: Tensor
+
+
+class _RunSlots(NamedTuple):
+    rows: slice
+    position: int  # of its first row
+    slots: Tensor  # of every position up to its last row's
+
+
+class TorchKernels:
+    block_size = 16
+    run_length = 256
+
+    def __init__(self, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> None:
+        self.dtype = dtype
+        self.capacity = capacity
+        self.device = device
+        self.spare_block = math.ceil(capacity.cache_tokens / self.block_size)  # unknown to the scheduler
+        self.indices: Indices
+        self._run_slots: list[_RunSlots] = []  # found once a step, when first needed
+
+    def matrix(self, *parts: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
+        if bias is not None:
+            bias = bias.to(weight)
+        return Matrix(weight, bias, gated)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device, torch.float32, copy=True).contiguous()
+
+    def cache(self, kv_heads: int, key_dim: int, value_dim: int) -> Cache:
+        """It ends with the spare block, where padding rows write."""
+        slots = (self.spare_block + 1) * self.block_size
+        keys = torch.empty(slots, kv_heads, key_dim, dtype=self.dtype, device=self.device)
+        values = torch.empty(slots, kv_heads, value_dim, dtype=self.dtype, device=self.device)
+        return Cache(keys, values)
+
+    def attention_state(self, attention: Attention) -> AttentionState:
+        return AttentionState(attention, self.cache(attention.kv_heads, attention.dim, attention.dim))
+
+    def embed(self, table: Matrix) -> Tensor:
+        return functional.embedding(self.indices.tokens, table.weight)
+
+    def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), norm_weight.shape, norm_weight, eps).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
+        if add_to is not None:
+            if matrix.bias is not None:
+                add_to = add_to + matrix.bias
+            return add_to.addmm_(x, matrix.weight.T)
+        out = functional.linear(x, matrix.weight, matrix.bias)
+        return self.swiglu(out) if matrix.gated else out
+
+    def swiglu(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        return functional.silu(gate) * up
+
+    def attend(self, qkv: Tensor, state: AttentionState) -> Tensor:
+        attention = state.attention
+        queries = self.rotate_and_store(qkv, attention, state.cache)
+        options = AttentionOptions(scale=attention.dim**-0.5, window=attention.window)
+        return self.paged_attention(queries, state.cache, options).flatten(1)
+
+    def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Cache) -> Tensor:
+        """Returns the queries, [rows, heads, dim]."""
+        heads = qkv.unflatten(1, (-1, attention.dim))
+        queries, keys, values = heads.split_with_sizes([attention.heads, attention.kv_heads, attention.kv_heads], 1)
+        self.store(self._norm_and_rotate(keys, attention.key_norm_weight, attention), values, cache)
+        return self._norm_and_rotate(queries, attention.query_norm_weight, attention)
+
+    def store(self, keys: Tensor, values: Tensor, cache: Cache) -> None:
+        cache.keys[self.indices.slots] = keys.to(self.dtype)
+        cache.values[self.indices.slots] = values.to(self.dtype)
+
+    def paged_attention(self, queries: Tensor, cache: Cache, options: AttentionOptions) -> Tensor:
+        """[rows, heads, dim] against the cache, to [rows, heads, the values' dim]."""
+        rows, heads, _ = queries.shape
+        out = queries.new_empty(rows, heads, cache.values.shape[2])
+        if not self._run_slots:
+            self._run_slots = self._find_run_slots()
+        for run in self._run_slots:
+            keys = cache.keys.index_select(0, run.slots).float()
+            values = cache.values.index_select(0, run.slots).float()
+            out[run.rows] = _attend_run(queries[run.rows].float(), keys, values, run.position, options)
+        return out
+
+    def logit_rows(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.indices.logit_rows)
+
+    def compile(self, forward: Callable[[], Tensor]) -> Forward:
+        @torch.inference_mode()
+        def run(spans: Sequence[Span]) -> Tensor:
+            self.begin(spans)
+            return forward().float()
+
+        return run
+
+    def begin(self, spans: Sequence[Span], into: Tensor | None = None) -> None:
+        """Send a step's indices to the device, in one piece. With `into`, equal row counts give equal addresses."""
+        batch = Batch.pack(spans, self.block_size, self.run_length)
+        arrays = [batch.tokens, batch.positions, batch.slots, batch.logit_rows, batch.runs.ravel(), batch.tables]
+        on_host = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
+        joined = on_host.to(self.device) if into is None else into[: len(on_host)].copy_(on_host)
+        tokens, positions, slots, logit_rows, runs, tables = joined.split_with_sizes([len(each) for each in arrays])
+        self.indices = Indices(tokens, positions, slots, logit_rows, runs, tables)
+        self._run_slots = []
+
+    def _norm_and_rotate(self, heads: Tensor, norm_weight: Tensor | None, attention: Attention) -> Tensor:
+        x = heads.float()
+        if norm_weight is not None:
+            x = functional.rms_norm(x, norm_weight.shape, norm_weight, attention.eps)
+        if attention.rotary is not None:
+            cos, sin = attention.rotary[self.indices.positions, None].chunk(2, -1)
+            low, high = x.chunk(2, -1)
+            x = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        return x.to(heads.dtype)
+
+    def _find_run_slots(self) -> list[_RunSlots]:
+        found = []
+        for run in map(Run._make, self.indices.runs.view(-1, RUN_FIELDS).tolist()):
+            positions = torch.arange(run.position + run.rows, device=self.device)
+            blocks = self.indices.tables[run.table_start + positions // self.block_size]
+            slots = blocks * self.block_size + positions % self.block_size
+            found.append(_RunSlots(slice(run.first_row, run.first_row + run.rows), run.position, slots))
+        return found
+
+
+def _attend_run(queries: Tensor, keys: Tensor, values: Tensor, position: int, options: AttentionOptions) -> Tensor:
+    """In the sums, r is a row, h a kv_head, g a head in its group, t a position and d the dim."""
+    length, kv_heads, _ = keys.shape
+    grouped = queries.unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("rhgd,thd->hgrt", grouped, keys) * options.scale
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    scores = scores.masked_fill(_hidden(position, length, options, keys.device), -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights = scores.softmax(-1)[..., :length]
+    return torch.einsum("hgrt,thd->rhgd", weights, values).flatten(1, 2)
+
+
+def _hidden(position: int, length: int, options: AttentionOptions, device: torch.device) -> Tensor:
+    """[rows, length]: what each row must not see, for the rows from `position` on."""
+    seen = torch.arange(length, device=device)
+    own = seen[position:, None]
+    hidden = seen > own
+    if options.window:
+        hidden |= seen <= own - options.window
+    if options.segment:
+        hidden |= seen < own - own % options.segment
+    return hidden

@@ -1,0 +1,19 @@
+"""What the caller decides about how a model is loaded."""
+
+from dataclasses import dataclass
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: torch.device = CPU
+    dtype: str = "auto"
+    threads: int = 1
+    trust_remote_code: bool = False
+    cache_tokens: int | None = None
+    context: int | None = None
+    step_tokens: int = 512
+    sequences: int = 64

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from llvmlite import binding, ir
+
+from bentobelt.kernels.cpu import isa, tile
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in isa.VARIANTS if name not in (isa.ISA.name, "neon")])
+def test_the_other_tile_shapes_pass_too(name):
+    """LLVM splits vectors that are too wide for this CPU, and pairs are emulated. Neon has the shape of AVX2."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k", "test_variant"]
+    done = subprocess.run(command, env=os.environ | {"BENTOBELT_CPU_VARIANT": name}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "features", "instructions"),
+    [
+        ("avx512-bf16", "x86_64-linux-gnu", "znver4", ["avx512bw", "avx512bf16"], ["vdpbf16ps", "vpdpwssd"]),
+        ("avx512", "x86_64-linux-gnu", "skylake-avx512", ["avx512bw"], ["zmm", "vpmaddwd"]),
+        ("avx2", "x86_64-linux-gnu", "haswell", ["avx2"], ["vfmadd", "vpmaddwd"]),
+        ("neon", "aarch64-linux-gnu", "neoverse-n1", [], ["fmla"]),
+    ],
+)
+def test_each_tile_compiles_to_its_own_instructions(name, triple, cpu, features, instructions):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 14), "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    kind, rows, pace, *fields = function.args
+    x = tile.Input._make(fields[:2])
+    panel = tile.Panel._make(fields[2:8])
+    out = tile.Output._make(fields[8:])
+    tile.Emitter(builder, isa.VARIANTS[name], features).emit(kind, rows, pace, x, panel, out)
+    builder.ret_void()
+    target = binding.Target.from_triple(triple).create_target_machine(cpu)
+    assembly = target.emit_assembly(binding.parse_assembly(str(module)))
+    assert [each for each in instructions if each not in assembly] == []

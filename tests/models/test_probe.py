@@ -1,0 +1,30 @@
+from bentobelt.kernels.cpu import isa
+from bentobelt.models import devices, families, probe
+from bentobelt.models.description import Rotary
+from tests import tiny as models
+from tests.models.architectures import ARCHITECTURES
+from tests.models.checks import loaded
+
+
+def test_the_probe_notices_a_tuned_path_that_is_subtly_wrong(tmp_path, monkeypatch):
+    model = models.build("llama", **ARCHITECTURES["llama/llama3"][1])
+    monkeypatch.setattr(families, "_rotary", lambda config, head_dim: Rotary.unscaled(100.0, head_dim))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert loaded(models.save(model, tmp_path)).path == "paged"
+    monkeypatch.setattr(probe, "_try_paths", None)
+    assert loaded(tmp_path).path == "paged", "the verdict is cached"
+
+
+def test_a_probe_that_failed_by_chance_is_tried_again_and_other_hardware_has_its_own_verdict(tmp_path, monkeypatch):
+    def no_threads(*_):
+        raise RuntimeError("can't start new thread")
+
+    folder = models.save(models.build("llama"), tmp_path / "model")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with monkeypatch.context() as failing:
+        failing.setattr(devices, "tuned_kernels", no_threads)
+        assert loaded(folder).path == "paged"
+    assert loaded(folder).path == "tuned"
+    monkeypatch.setattr(isa, "FEATURES", isa.FEATURES | {"one more"})
+    assert loaded(folder).path == "tuned"
+    assert len(list(tmp_path.rglob("verdicts/*"))) == 2
