@@ -43,6 +43,8 @@ F16 = ir.HalfType()
 BF16 = _BFloat()  # llvmlite has no such type
 F32 = ir.FloatType()
 
+# Numba lets LLVM regroup any product that has no flags of its own, and each row count could be grouped differently.
+IN_ORDER = ("contract", "nsz")
 HIGH_HALF = -(1 << 16)  # 0xFFFF0000, as an int32
 # The arguments of llvm.prefetch
 FOR_READING = I32(0)
@@ -153,10 +155,10 @@ class Emitter:
             totals = [b.load(place) for place in places]
             if kind == SCALED:
                 row_scale = self._broadcast(self._at(self._row(x, row), F32, panel.depth))
-                totals = [
-                    b.fmul(b.sitofp(total, self.floats), b.fmul(column_scale, row_scale))
-                    for total, column_scale in zip(totals, column_scales, strict=True)
-                ]
+                for half, column_scale in enumerate(column_scales):
+                    total = b.sitofp(totals[half], self.floats)
+                    total = b.fmul(total, column_scale, flags=IN_ORDER)
+                    totals[half] = b.fmul(total, row_scale, flags=IN_ORDER)
             self._store(kind, totals, self._row(out, row), out.add)
 
     def _piece(self, panel: Panel, index: Any) -> Any:
