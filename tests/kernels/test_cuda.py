@@ -38,6 +38,7 @@ def specimen(**changes):
     return devices.specimen(families.describe(tiny.build("llama", **changes).config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("options", checks.OPTIONS)
 @pytest.mark.parametrize("shape", checks.HEAD_SHAPES)
