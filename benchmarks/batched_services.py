@@ -9,6 +9,7 @@ import bentobelt
 from runners.embedding import Embedded, Embedding
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODEL = bentobelt.Model(MINILM, MINILM, "embedding")
 
 
 def fake(texts: list[str]) -> list[int]:
@@ -34,7 +35,7 @@ class StockMiniLM:
     def __init__(self) -> None:
         self.model: Any = object.__new__(Embedding)  # the runner's own code, with nothing around it
         vars(self.model).update(device="cpu", settings=bentobelt.Settings())
-        self.model.__init__(bentobelt.Model(MINILM, MINILM, "embedding"))
+        self.model.__init__(MODEL)
         self.model.network.requires_grad_(False)
 
     @bentoml.api(batchable=True, max_batch_size=64)
@@ -43,4 +44,4 @@ class StockMiniLM:
 
 
 OurFake = bentobelt.service(Fake)
-OurMiniLM = bentobelt.service(bentobelt.Runner(Embedding, init={"model": bentobelt.Model(MINILM, MINILM, "embedding")}))
+OurMiniLM = bentobelt.service(bentobelt.Runner(Embedding, init={"model": MODEL}))

@@ -5,22 +5,30 @@ import random
 import statistics
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import aiohttp
 
 from benchmarks import ceiling, servers
 from bentobelt.cli.bench import words
 
-ROUNDS, SECONDS = 5, 2
+ROUNDS = 5  # after one to warm up
+SECONDS = 2
 
 
-async def rate(url: str, clients: int, seconds: float) -> tuple[float, int]:
-    """Answers a second, and errors. Texts have a median of 33 words, and one in twenty has over 170."""
+class Round(NamedTuple):
+    answers_per_s: float
+    errors: int
+
+
+async def run_round(url: str, clients: int) -> Round:
+    """Texts have a median of 33 words, and one in twenty has over 170."""
     statuses: Counter[int] = Counter()
-    chance, started = random.Random(0), time.perf_counter()
+    chance = random.Random(0)
+    started = time.perf_counter()
 
     async def client() -> None:
-        while time.perf_counter() - started < seconds:
+        while time.perf_counter() - started < SECONDS:
             text = words(min(250, 1 + int(chance.lognormvariate(3.5, 1))))
             async with session.post(f"{url}/embed", json={"texts": [text]}) as reply:
                 await reply.read()
@@ -28,26 +36,35 @@ async def rate(url: str, clients: int, seconds: float) -> tuple[float, int]:
 
     async with aiohttp.ClientSession() as session:
         await asyncio.gather(*(client() for _ in range(clients)))
-    return statuses[200] / (time.perf_counter() - started), statuses.total() - statuses[200]
+    seconds = time.perf_counter() - started
+    return Round(statuses[200] / seconds, errors=statuses.total() - statuses[200])
+
+
+def median_rate(rounds: list[Round]) -> float:
+    return statistics.median(each.answers_per_s for each in rounds[1:])
+
+
+def compare(ours: servers.Server, stock: servers.Server, clients: int) -> str:
+    our_rounds = []
+    stock_rounds = []
+    for _ in range(1 + ROUNDS):
+        our_rounds.append(asyncio.run(run_round(ours.url, clients)))
+        stock_rounds.append(asyncio.run(run_round(stock.url, clients)))
+    our_rate = median_rate(our_rounds)
+    stock_rate = median_rate(stock_rounds)
+    errors = [sum(each.errors for each in rounds) for rounds in (our_rounds, stock_rounds)]
+    return f"{our_rate:.0f} requests/s, stock {stock_rate:.0f}, ratio {our_rate / stock_rate:.2f}, errors {errors}"
 
 
 def main() -> None:
     print(ceiling.cpu())
     for model in ("Fake", "MiniLM"):
-        ours, stock = (servers.bentoml(f"benchmarks.batched_services:{side}{model}") for side in ("Our", "Stock"))
-        with ours as first, stock as second:
+        with (
+            servers.bentoml(f"benchmarks.batched_services:Our{model}") as ours,
+            servers.bentoml(f"benchmarks.batched_services:Stock{model}") as stock,
+        ):
             for clients in (1, 8, 64):
-                runs = [
-                    [asyncio.run(rate(each.url, clients, seconds)) for each in (first, second)]
-                    for seconds in [2] + [SECONDS] * ROUNDS
-                ]
-                rates = [statistics.median(run[side][0] for run in runs[1:]) for side in (0, 1)]
-                errors = [sum(run[side][1] for run in runs) for side in (0, 1)]
-                print(
-                    f"{model}, {clients} clients: {rates[0]:.0f} requests/s, stock {rates[1]:.0f}, "
-                    f"ratio {rates[0] / rates[1]:.2f}, errors {errors}",
-                    flush=True,
-                )
+                print(f"{model}, {clients} clients: {compare(ours, stock, clients)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from bentobelt.models import tuned
 
 # Its strings never end within the token limit, so every token is sampled under a mask, and none is forced.
 ENDLESS = {"type": "array", "items": {"type": "string", "minLength": 4000}, "minItems": 1}
+CACHE_TOKENS = 8192
+BYTES_PER_NUMBER = 2  # of the weights, and of the KV cache
 
 
 def load(server: servers.Server, users: int, asks: list[bench.Ask]) -> float:
@@ -35,32 +37,42 @@ def grammar_ratio(server: servers.Server, asks: list[bench.Ask]) -> float:
     return load(server, 16, plain) / with_schemas
 
 
+def share_outside_forward(server: servers.Server, streams: int) -> float:
+    before = server.engine()["forward_seconds"]
+    seconds = load(server, streams, [bench.completion(bench.words(16), 96) for _ in range(streams)])
+    forward_seconds = server.engine()["forward_seconds"] - before
+    return 1 - forward_seconds / seconds
+
+
+def record_asks() -> list[bench.Ask]:
+    return bench.plans()["schema"].asks
+
+
+def endless_asks() -> list[bench.Ask]:
+    return [bench.Ask(bench.extraction({"text": ENDLESS}).body | {"max_tokens": 48}) for _ in range(16)]
+
+
+def model_bytes(model: str) -> int:
+    """Of the weights and a full KV cache."""
+    weights, per_token = tuned.sizes(AutoConfig.from_pretrained(model))
+    return BYTES_PER_NUMBER * (weights + CACHE_TOKENS * per_token)
+
+
 def main(model: str = servers.SMOLLM) -> None:
-    weights, per_token = (2 * count for count in tuned.sizes(AutoConfig.from_pretrained(model)))
     print(f"{model} on {ceiling.cpu()}")
     with servers.bentoml(BENTOBELT_MODEL=model):
         pass  # fills the caches
-    started, cache_tokens = time.perf_counter(), 8192
-    with servers.bentoml(BENTOBELT_MODEL=model, BENTOBELT_KV_CACHE_TOKENS=cache_tokens) as server:
+    started = time.perf_counter()
+    with servers.bentoml(BENTOBELT_MODEL=model, BENTOBELT_KV_CACHE_TOKENS=CACHE_TOKENS) as server:
         load(server, 1, [bench.completion("Hello", 1)])
         print(f"second start, to the first token: {time.perf_counter() - started:.1f} s")
+        print(f"outside the forward pass at 64 streams: {share_outside_forward(server, 64):.1%}")
 
-        before = server.engine()["forward_seconds"]
-        seconds = load(server, 64, [bench.completion(bench.words(16), 96) for _ in range(64)])
-        print(
-            f"outside the forward pass at 64 streams: {1 - (server.engine()['forward_seconds'] - before) / seconds:.1%}"
-        )
-
-        records = [[bench.extraction(bench.RECORDS[index % 4]) for index in range(48)] for _ in range(3)]
-        endless = [
-            [bench.Ask(bench.extraction({"text": ENDLESS}).body | {"max_tokens": 48}) for _ in range(16)]
-            for _ in range(3)
-        ]
-        for name, rounds in (("the schema workload", records), ("no forced tokens", endless)):
-            ratio = statistics.median(grammar_ratio(server, each) for each in rounds)
+        for name, make_asks in (("the schema workload", record_asks), ("no forced tokens", endless_asks)):
+            ratio = statistics.median(grammar_ratio(server, make_asks()) for _ in range(3))
             print(f"tokens/s with schemas over without, {name}: {ratio:.0%}")
 
-        beyond = server.memory() - weights - cache_tokens * per_token
+        beyond = server.memory() - model_bytes(model)
         print(f"memory beyond the weights and a full KV cache: {beyond / 1e6:.0f} MB")
         worker = psutil.Process(server.process.pid).children()[-1]
         print(f"CPU use when idle: {worker.cpu_percent(3):.1f}%")

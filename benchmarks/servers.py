@@ -60,14 +60,10 @@ def running(
         process = subprocess.Popen(
             [*command, "--port", str(port)], cwd=cwd, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
-        server, deadline = Server(f"http://127.0.0.1:{port}", process, Path(log.name)), time.monotonic() + 600
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
-            while ready:
-                with contextlib.suppress(OSError), urllib.request.urlopen(server.url + ready, timeout=5):
-                    break
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"the server did not start:\n{server.log}")
-                time.sleep(0.1)
+            if ready:
+                _wait_for(server, ready)
             yield server
         finally:
             _stop(process)
@@ -77,8 +73,20 @@ def bentoml(service: str = "service:Service", **options: Any) -> contextlib.Abst
     return running([sys.executable, "-m", "bentoml", "serve", service], **options)
 
 
+def _wait_for(server: Server, route: str) -> None:
+    deadline = time.monotonic() + 600
+    while True:
+        with contextlib.suppress(OSError), urllib.request.urlopen(server.url + route, timeout=5):
+            return
+        if server.process.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"the server did not start:\n{server.log}")
+        time.sleep(0.1)
+
+
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    children = []
+    if process.poll() is None:
+        children = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10)

@@ -27,9 +27,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "Batching": "adaptive_batching",
     "openai_app": "bentobelt.api.app",
-    **dict.fromkeys(
-        ("BentobeltError", "InvalidRequest", "Overloaded", "StartupError", "Unavailable"), "bentobelt.errors"
-    ),
+    "BentobeltError": "bentobelt.errors",
+    "InvalidRequest": "bentobelt.errors",
+    "Overloaded": "bentobelt.errors",
+    "StartupError": "bentobelt.errors",
+    "Unavailable": "bentobelt.errors",
     "configured_models": "bentobelt.generation.catalog",
     "LLM": "bentobelt.generation.llm",
     "LanguageModel": "bentobelt.generation.runnable",
@@ -37,7 +39,8 @@ _HOMES = {
     "stream_callbacks": "bentobelt.runtime.callbacks",
     "fan_out": "bentobelt.runtime.pipelines",
     "ray_app": "bentobelt.serving.ray_serve",
-    **dict.fromkeys(("Runnable", "method"), "bentobelt.runtime.runnable"),
+    "Runnable": "bentobelt.runtime.runnable",
+    "method": "bentobelt.runtime.runnable",
     "Runner": "bentobelt.runtime.runner",
     "service": "bentobelt.serving.service",
     "Settings": "bentobelt.settings",

@@ -67,4 +67,6 @@ class StartupError(BentobeltError):
 
 def brief(error: BaseException) -> str:
     """The first line of a foreign exception, for a message of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    lines = str(error).strip().splitlines()
+    first = lines[0] if lines else type(error).__name__
+    return first[:300]

@@ -1,7 +1,6 @@
 """What this process may use: cores and memory within the quotas of its cgroups, and a folder for caches."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,24 +10,25 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 def cores(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
     """Physical cores that can be kept busy. A quota is rounded down, since a throttled thread holds up the rest."""
-    count = os.cpu_count() or 1
-    with suppress(AttributeError, OSError):
-        count = len(allowed := os.sched_getaffinity(0))
-        count = len({Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus").read_text() for cpu in allowed})
+    count = _physical_cores()
     for group in _groups("cpu", cgroup, membership):
-        if quota := _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
-            count = min(count, quota[0] // quota[1])
+        version_2 = _numbers(group / "cpu.max")
+        version_1 = _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if version_2 or version_1:
+            quota, period = version_2 or version_1
+            count = min(count, quota // period)
     return max(1, count)
 
 
 def free_memory(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
     """Bytes that can still be allocated."""
-    available = 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")
-    free = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    own = 1024 * _field(Path("/proc/self/status"), "VmRSS:")
+    import psutil  # here, so that the engine runs on a GPU without it
+
+    free = psutil.virtual_memory().available
+    own = psutil.Process().memory_info().rss
     for group in _groups("memory", cgroup, membership):
         # Other processes may share the limit. Cached files count against it too, but make way.
-        used = max(own, _field(group / "memory.stat", "anon"), _field(group / "memory.stat", "total_rss"))
+        used = max(own, _anonymous_bytes(group))
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit in _numbers(group / name):
                 free = min(free, max(0, limit - used))
@@ -40,29 +40,54 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bentobelt"
 
 
+def _physical_cores() -> int:
+    """Among the CPUs that this process may run on. Hyperthreads of one core count once."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0)
+    try:
+        siblings = {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus").read_text() for cpu in allowed}
+    except OSError:
+        return len(allowed)
+    return len(siblings)
+
+
 def _groups(controller: str, cgroup: Path, membership: Path) -> set[Path]:
     """The folders of this process's cgroup and of all above it, in version 2 and in version 1. Each may set a limit."""
     groups = {cgroup, cgroup / controller}
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                root = cgroup / controller if controllers else cgroup
-                own = Path(path.lstrip("/"))
-                groups |= {root / each for each in (own, *own.parents)}
+            if not controllers:  # version 2
+                root = cgroup
+            elif controller in controllers.split(","):
+                root = cgroup / controller
+            else:
+                continue
+            own = Path(path.lstrip("/"))
+            groups.add(root / own)
+            groups.update(root / parent for parent in own.parents)
     return groups
 
 
 def _numbers(*files: Path) -> list[int]:
     """The numbers in these files, or none if a file is missing or says that there is no limit."""
+    numbers: list[int] = []
     try:
-        numbers = [int(word) for file in files for word in file.read_text().split()]
-    except (OSError, ValueError):
+        for file in files:
+            numbers += [int(word) for word in file.read_text().split()]
+    except (OSError, ValueError):  # version 2 says "max"
         return []
-    return numbers if all(number >= 0 for number in numbers) else []
+    if any(number < 0 for number in numbers):  # and version 1 says -1
+        return []
+    return numbers
 
 
-def _field(file: Path, name: str) -> int:
-    with suppress(OSError, IndexError):
-        return int(re.findall(rf"^{name}\s+(\d+)", file.read_text(), re.MULTILINE)[0])
+def _anonymous_bytes(group: Path) -> int:
+    """What the processes of a cgroup hold, apart from cached files."""
+    with suppress(OSError):
+        for line in (group / "memory.stat").read_text().splitlines():
+            name, _, value = line.partition(" ")
+            if name in ("anon", "total_rss"):  # in version 2, and in version 1
+                return int(value)
     return 0

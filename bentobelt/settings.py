@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from dotenv.parser import parse_stream
+from dotenv.parser import Binding, parse_stream
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -43,17 +43,20 @@ def _as_list(value: Any) -> Any:
         return value
     if value.lstrip().startswith("["):
         return json.loads(value)
-    return [each.strip() for each in value.split(",") if each.strip()] or [value.strip(", ")]  # "," is not "no keys"
+    items = [each.strip() for each in value.split(",") if each.strip()]
+    return items or [value.strip(", ")]  # "," is not "no keys"
 
 
 def _as_mapping(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return (
-        json.loads(value)
-        if value.lstrip().startswith("{")
-        else {name.strip(): count for name, _, count in (each.partition("=") for each in _as_list(value))}
-    )
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    counts = {}
+    for item in _as_list(value):
+        name, _, count = item.partition("=")
+        counts[name.strip()] = count
+    return counts
 
 
 class ExtraModel(BaseModel):
@@ -76,9 +79,9 @@ class ExtraModel(BaseModel):
     def _drop_blanks(cls, entry: Any) -> Any:
         if isinstance(entry, str):
             return {"model": entry}
-        return (
-            {name: value for name, value in entry.items() if value not in BLANKS} if isinstance(entry, dict) else entry
-        )
+        if isinstance(entry, dict):
+            return _without_blanks(entry)
+        return entry
 
 
 class Settings(BaseSettings):
@@ -136,57 +139,81 @@ class Settings(BaseSettings):
     drain_s: PositiveFloat = Field(30, description="After SIGTERM, how long running requests get to finish")
 
     def __init__(self, **values: Any) -> None:
-        _refuse_unknown(values, "")
+        _refuse_unknown(values)
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problem = error.errors()[0]
-            given = "" if problem["loc"][0] == "api_keys" else f" (it is {problem['input']!r})"
-            raise StartupError(f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg']}{given}") from None
+            raise StartupError(_first_problem(error)) from None
         if self.fill > self.max_running + self.max_waiting:
             raise StartupError(
                 "setting fill: it is more than max_running and max_waiting together, so can never be met"
             )
 
     def _models(self) -> list[ExtraModel]:
-        return [
-            ExtraModel(model=self.model, task=self.task, name=self.name, revision=self.revision),
-            *self.extra_models,
-        ]
+        first = ExtraModel(model=self.model, task=self.task, name=self.name, revision=self.revision)
+        return [first, *self.extra_models]
 
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         """pydantic-settings' own readers pass over mistyped names, and read UTF-8 alone."""
-        variables = _variables(_dotenv(Path(".env")), " in .env") | _variables(os.environ, "")
-        file = variables.get("config") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
-        if "config" not in variables and (misnamed := Path(DEFAULT_FILE).with_suffix(".yml")).exists():
-            raise StartupError(f"{misnamed} would not be read: name it {DEFAULT_FILE}")
-        layers = (
-            {name: value for name, value in variables.items() if name not in NOT_SETTINGS},
-            _yaml(Path(file)) if file else {},
+        variables = _variables(_dotenv(Path(".env")), where=" in .env") | _variables(os.environ)
+        from_variables = {name: value for name, value in variables.items() if name not in NOT_SETTINGS}
+        file = _yaml_file(variables)
+        from_file = _yaml(file) if file else {}
+        return (
+            init_settings,
+            InitSettingsSource(settings_cls, from_variables),
+            InitSettingsSource(settings_cls, from_file),
         )
-        return init_settings, *(InitSettingsSource(settings_cls, layer) for layer in layers)
 
 
-def _refuse_unknown(names: Iterable[Any], where: str, prefix: str = "") -> None:
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    name = ".".join(str(part) for part in problem["loc"])
+    message = f"setting {name}: {problem['msg']}"
+    if problem["loc"][0] == "api_keys":  # which are secret
+        return message
+    return f"{message} (it is {problem['input']!r})"
+
+
+def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in BLANKS}
+
+
+def _refuse_unknown(names: Iterable[Any], where: str = "", as_variables: bool = False) -> None:
     for name in names:
-        if name not in Settings.model_fields and not (prefix and name in NOT_SETTINGS):
-            nearest = difflib.get_close_matches(str(name).lower(), Settings.model_fields, 1, 0)[0]
-            given, meant = ((prefix + each).upper() if prefix else each for each in (str(name), nearest))
-            raise StartupError(f"unknown setting {given!r}{where}: did you mean {meant}?")
+        if name in Settings.model_fields:
+            continue
+        given = str(name)
+        [meant] = difflib.get_close_matches(given.lower(), Settings.model_fields, n=1, cutoff=0)
+        if as_variables:
+            given = PREFIX + given.upper()
+            meant = PREFIX + meant.upper()
+        raise StartupError(f"unknown setting {given!r}{where}: did you mean {meant}?")
 
 
-def _variables(environment: Mapping[str, str], where: str) -> dict[str, str]:
+def _variables(environment: Mapping[str, str], where: str = "") -> dict[str, str]:
     """An empty variable counts as unset. Those that Kubernetes makes for a service named bentobelt are passed over."""
-    ours = {
-        name[len(PREFIX) :].lower(): value for name, value in environment.items() if name.upper().startswith(PREFIX)
-    }
+    ours = {}
+    for variable, value in environment.items():
+        if variable.upper().startswith(PREFIX):
+            ours[variable[len(PREFIX) :].lower()] = value
     if "service_host" in ours:
         ours = {name: value for name, value in ours.items() if not name.startswith(("service_", "port"))}
-    _refuse_unknown(ours, where, PREFIX)
+    _refuse_unknown([name for name in ours if name not in NOT_SETTINGS], where, as_variables=True)
     return {name: value for name, value in ours.items() if value.strip()}
+
+
+def _yaml_file(variables: Mapping[str, str]) -> Path | None:
+    if "config" in variables:
+        return Path(variables["config"])
+    default = Path(DEFAULT_FILE)
+    misnamed = default.with_suffix(".yml")
+    if misnamed.exists():
+        raise StartupError(f"{misnamed} would not be read: name it {DEFAULT_FILE}")
+    return default if default.exists() else None
 
 
 def _read(path: Path) -> str:
@@ -198,31 +225,41 @@ def _read(path: Path) -> str:
 
 
 def _dotenv(path: Path) -> dict[str, str]:
+    """Only our own lines. Those of other programs may be in any form."""
+    if not path.is_file():
+        return {}
     found = {}
-    for line in parse_stream(io.StringIO(_read(path))) if path.is_file() else ():
-        if PREFIX in (line.key or line.original.string * line.error).upper():
-            if (
-                line.key is None
-                or line.value is None
-                or not line.key.upper().startswith(PREFIX)
-                or not is_text(line.value)
-            ):
-                raise StartupError(f"line {line.original.line} of .env is not NAME=value in UTF-8 or UTF-16")
-            found[line.key] = line.value
+    for line in parse_stream(io.StringIO(_read(path))):
+        if not _is_meant_for_us(line):
+            continue
+        name = line.key or ""
+        if not name.upper().startswith(PREFIX) or line.value is None or not is_text(line.value):
+            raise StartupError(f"line {line.original.line} of .env is not NAME=value in UTF-8 or UTF-16")
+        found[name] = line.value
     return found
+
+
+def _is_meant_for_us(line: Binding) -> bool:
+    if line.key:
+        return PREFIX in line.key.upper()
+    return line.error and PREFIX in line.original.string.upper()  # with no error, it is a comment
 
 
 def _yaml(path: Path) -> dict[str, Any]:
     """Every value is read as text, and typed by its setting: a key such as 0123 or `no` stays as it is written."""
+    text = _read(path)
     try:
-        text = _read(path)
-        tree, values = yaml.compose(text, yaml.BaseLoader), yaml.load(text, yaml.BaseLoader) or {}
+        tree = yaml.compose(text, yaml.BaseLoader)  # in which a name that is given twice still shows
+        values = yaml.load(text, yaml.BaseLoader) or {}
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise StartupError(f"{path} must hold lines of the form 'name: value'")
-    names = [name.value for name, _ in tree.value] if tree and values else []
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise StartupError(f"{path} sets {repeated} twice")
-    _refuse_unknown(values, f" in {path}")
-    return {name: value for name, value in values.items() if value not in BLANKS}
+    if tree is None or not values:
+        return {}
+    names = [name.value for name, _ in tree.value]
+    for name in names:
+        if names.count(name) > 1:
+            raise StartupError(f"{path} sets {name} twice")
+    _refuse_unknown(values, where=f" in {path}")
+    return _without_blanks(values)

@@ -2,25 +2,23 @@
 
 import codecs
 import io
+import json
 from pathlib import Path
 from typing import TextIO
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Python's own handlers either raise on some bytes of UTF-16 and UTF-32, or leave what could be real text.
+MARK_INVALID = "bentobelt.mark_invalid"
+codecs.register_error(MARK_INVALID, lambda error: ("\udcff", error.end))
 
 
 def open_text(path: Path) -> TextIO:
-    """UTF-8, UTF-16 or UTF-32, with any line ending. Bytes that are not valid become lone surrogates: see `is_text`."""
+    """UTF-8, UTF-16 or UTF-32, with any line ending. Bytes that are not valid become lone surrogates: see `is_text`.
+
+    With no byte order mark, UTF-16 is told by its first character, which must be Latin-1.
+    """
     file = path.open("rb")
-    head = file.peek(256)[:256]
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:  # UTF-16 with no mark
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
+    encoding = json.detect_encoding(file.peek(4))
+    return io.TextIOWrapper(file, encoding, MARK_INVALID)
 
 
 def is_text(text: str) -> bool:

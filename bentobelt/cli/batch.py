@@ -1,23 +1,37 @@
-"""Running a bulk job, in this process or on a server."""
+"""The `batch` command: a bulk job from its flags, with a progress bar and a last word."""
 
 import asyncio
-import json
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import aiohttp
 import click
 from tqdm import tqdm
 
-from bentobelt.cli.client import Json, connect, message
-from bentobelt.errors import BentobeltError, InvalidRequest
+from bentobelt.cli import senders
+from bentobelt.cli.client import Json, message
+from bentobelt.errors import InvalidRequest
 from bentobelt.generation import bulk
 
 TEXT_TOKENS = 256
-TRIES = 8  # for a server that is away or unwell. One that is merely full is waited for
+
+
+@dataclass
+class Tally:
+    """Counts of requests."""
+
+    total: int
+    done_before: int = 0
+    failed: int = 0
+
+    def summary(self, out: Path) -> str:
+        text = f"{self.total} requests are in {out}, {self.failed} of them errors"
+        if self.done_before:
+            text += f"; {self.done_before} were done before"
+        return text
 
 
 def run(
@@ -25,100 +39,82 @@ def run(
     out: Path,
     url: str | None,
     model: str | None,
-    kind: str | None,
+    file_format: str | None,
     raw: bool,
     in_flight: int,
     api_key: str | None,
-    **flags: Any,
+    max_tokens: int | None,
+    temperature: float | None,
+    seed: int | None,
+    **settings: Any,
 ) -> None:
+    _check_files(source, out)
+    if url:
+        _refuse_settings(settings)
+        sender = senders.remote(url, api_key, model)
+    else:
+        sender = senders.local(settings | {"model": model})
+    job = _job(source, file_format, raw, model, {"max_tokens": max_tokens, "temperature": temperature, "seed": seed})
+    tally = Tally(total=sum(1 for _ in bulk.texts(source)))
+    can_resume = out.is_file() or not out.exists()  # and is no device or pipe
+    with out.open("a+b" if can_resume else "ab") as file:
+        if can_resume:
+            lines, tally.done_before, tally.failed = bulk.resume(job, file)
+        else:
+            lines = job.lines()
+        if tally.done_before < tally.total:
+            asyncio.run(_send_all(lines, sender, file, in_flight, tally))
+    click.echo(tally.summary(out), err=True)
+    if tally.total > 0 and tally.failed == tally.total:
+        sys.exit(1)
+
+
+def _check_files(source: Path, out: Path) -> None:
     if out.exists() and out.samefile(source):
         raise InvalidRequest("the output would overwrite the input")
     if not source.is_file():
         raise InvalidRequest(f"{source} must be a file, since it is read again to resume")
-    jsonl = kind == "jsonl" if kind else _looks_like_jsonl(source)
-    defaults = {name: value for name in ("max_tokens", "temperature", "seed") if (value := flags.pop(name)) is not None}
-    if url and (unused := [name for name, value in flags.items() if value is not None]):
-        raise InvalidRequest(f"--{unused[0].replace('_', '-')} is the server's to set, so it cannot go with --url")
+
+
+def _refuse_settings(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            raise InvalidRequest(f"--{name.replace('_', '-')} is the server's to set, so it cannot go with --url")
+
+
+def _job(source: Path, file_format: str | None, raw: bool, model: str | None, body_flags: Json) -> bulk.Job:
+    is_jsonl = _is_jsonl(source, file_format)
     route = "/v1/completions" if raw else "/v1/chat/completions"
-    job = bulk.Job(source, jsonl, route, defaults if jsonl else {"max_tokens": TEXT_TOKENS} | defaults, model)
-    total = sum(1 for _ in bulk.texts(source))
-    can_resume = out.is_file() or not out.exists()  # and is no device or pipe
-    with out.open("a+b" if can_resume else "ab") as file:
-        lines, done, failed = bulk.resume(job, file) if can_resume else (job.lines(), 0, 0)
-
-        async def work() -> None:
-            async with _remote(url, api_key, model) if url else _local(flags | {"model": model}) as send:
-                with tqdm(total=total, initial=done, unit="request", disable=None) as bar:
-
-                    def count(record: Json) -> None:
-                        nonlocal failed
-                        if record["error"] is not None and not failed:
-                            bar.write(f"The first error: {message(record)!r}", file=sys.stderr)
-                        failed += record["error"] is not None
-                        bar.update()
-
-                    await bulk.run(lines, send, file, in_flight, count)
-
-        if done < total:
-            asyncio.run(work())
-    click.echo(
-        f"{total} requests are in {out}, {failed} of them errors" + (f"; {done} were done before" if done else ""),
-        err=True,
-    )
-    if 0 < total == failed:
-        sys.exit(1)
+    defaults = {name: value for name, value in body_flags.items() if value is not None}
+    if not is_jsonl:
+        defaults = {"max_tokens": TEXT_TOKENS} | defaults
+    return bulk.Job(source, is_jsonl, route, defaults, model)
 
 
-def _looks_like_jsonl(source: Path) -> bool:
+def _is_jsonl(source: Path, file_format: str | None) -> bool:
+    if file_format:
+        return file_format == "jsonl"
+    if source.suffix.lower() in (".jsonl", ".ndjson"):
+        return True
     first = next(bulk.texts(source), "")
-    return source.suffix.lower() in (".jsonl", ".ndjson") or (first.startswith("{") and '"body"' in first)
+    return first.startswith("{") and '"body"' in first
 
 
-@asynccontextmanager
-async def _remote(url: str, api_key: str | None, model: str | None) -> AsyncIterator[bulk.Send]:
-    async def send(route: str, body: Json) -> tuple[int, str, Json]:
-        body = body | ({"service_tier": "flex"} if "completions" in route else {})
-        failures, status = 0, 0
-        while failures < TRIES:
-            status = 0
-            with suppress(aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
-                status, request_id, reply = await client.post(route, body)
-            if status == 401:
-                break
-            if status not in (0, 429, 502, 503, 504):
-                return status, request_id, reply
-            failures += status != 429
-            await asyncio.sleep(2**failures / 4 + (status == 429))
-        raise BentobeltError(f"{url} answers {status or 'no more'}. Run the same command again to resume")
+async def _send_all(
+    lines: Iterator[bulk.Line],
+    sender: AbstractAsyncContextManager[bulk.Send],
+    out: BinaryIO,
+    in_flight: int,
+    tally: Tally,
+) -> None:
+    async with sender as send:
+        with tqdm(total=tally.total, initial=tally.done_before, unit="request", disable=None) as bar:
 
-    async with connect(url, api_key) as client:
-        served = await client.models()  # a wrong address, key or model shows at once
-        if model and model not in served:
-            raise InvalidRequest(f"{url} does not serve {model!r}, only {', '.join(served)}")
-        yield send
+            def count(record: Json) -> None:
+                if record["error"] is not None:
+                    if tally.failed == 0:
+                        bar.write(f"The first error: {message(record)!r}", file=sys.stderr)
+                    tally.failed += 1
+                bar.update()
 
-
-@asynccontextmanager
-async def _local(flags: dict[str, Any]) -> AsyncIterator[bulk.Send]:
-    from bentobelt.api.app import endpoints
-    from bentobelt.cli import project
-    from bentobelt.generation.llm import OFFLINE
-    from bentobelt.runtime.group import RunnerGroup
-
-    settings = project.export(flags | {"target_gap_ms": flags["target_gap_ms"] or OFFLINE["target_gap_ms"]})
-    group = RunnerGroup(project.template_runners(), settings)
-    routes = {endpoint.path: endpoint for endpoint in endpoints(group.runners)}
-
-    async def send(route: str, body: Json) -> tuple[int, str, Json]:
-        encoded = json.dumps(body | ({"model": settings.name} if flags["model"] else {})).encode()
-        while (reply := await routes[route].answer(encoded)).status_code == 429:
-            await asyncio.sleep(1)
-        if reply.status_code == 503:
-            raise BentobeltError("the model has stopped. Run the same command again to resume")
-        return reply.status_code, "", json.loads(bytes(reply.body))
-
-    group.start()
-    try:
-        yield send
-    finally:
-        group.close()
+            await bulk.run(lines, send, out, in_flight, count)

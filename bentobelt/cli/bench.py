@@ -10,10 +10,10 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import click
 
@@ -45,6 +45,11 @@ class Ask:
     usage: Json | None = None
 
 
+class Workload(NamedTuple):
+    users: int
+    asks: list[Ask]  # which the users share out
+
+
 def words(count: int) -> str:
     return " ".join(random.choices(WORDS, k=count))
 
@@ -55,44 +60,49 @@ def completion(prompt: str, tokens: int, delay: float = 0) -> Ask:
 
 def extraction(properties: Json) -> Ask:
     schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-    shape = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
-    return Ask(
-        {
-            "messages": [{"role": "user", "content": f"Describe as JSON: {words(16)}"}],
-            "max_tokens": 96,
-            "response_format": shape,
-        }
-    )
+    response_format = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
+    messages = [{"role": "user", "content": f"Describe as JSON: {words(16)}"}]
+    return Ask({"messages": messages, "max_tokens": 96, "response_format": response_format})
 
 
-def plans() -> dict[str, tuple[int, list[Ask]]]:
-    """For each, how many users there are, and the requests that they share out."""
-    length, shared = random.Random(0).randint, words(1000)
+def plans() -> dict[str, Workload]:
+    length = random.Random(0).randint
+    prefix = words(1000)
+    streams = [completion(words(16), 192) for _ in range(4)]
+    long_prompt = completion(words(2000), 4, delay=0.5)
     return {
-        "solo": (1, [completion(words(32), 128) for _ in range(3)]),
-        "chat": (16, [completion(words(length(32, 224)), length(32, 128)) for _ in range(48)]),
-        "burst": (256, [completion(words(16), 48) for _ in range(256)]),
-        "prefix": (16, [completion(f"{shared} {words(16)}", 32) for _ in range(32)]),
-        "stall": (5, [*(completion(words(16), 192) for _ in range(4)), completion(words(2000), 4, delay=0.5)]),
-        "schema": (16, [extraction(RECORDS[index % 4]) for index in range(48)]),
+        "solo": Workload(1, [completion(words(32), 128) for _ in range(3)]),
+        "chat": Workload(16, [completion(words(length(32, 224)), length(32, 128)) for _ in range(48)]),
+        "burst": Workload(256, [completion(words(16), 48) for _ in range(256)]),
+        "prefix": Workload(16, [completion(f"{prefix} {words(16)}", 32) for _ in range(32)]),
+        "stall": Workload(5, [*streams, long_prompt]),
+        "schema": Workload(16, [extraction(RECORDS[index % 4]) for index in range(48)]),
     }
+
+
+async def _send(client: Client, model: str, ask: Ask) -> None:
+    await asyncio.sleep(ask.delay)
+    ask.sent = time.perf_counter()
+    route = "/v1/chat/completions" if "messages" in ask.body else "/v1/completions"
+    async for text, event in client.stream(route, {"model": model, **SAMPLING, **ask.body}):
+        if text:
+            ask.arrivals.append(time.perf_counter())
+            ask.text += text
+        if event.get("usage"):
+            ask.usage = event["usage"]
+    got = ask.usage["completion_tokens"] if ask.usage else None
+    if ask.body.get("ignore_eos") and got != ask.body["max_tokens"]:
+        raise BentobeltError(f"asked for {ask.body['max_tokens']} tokens with ignore_eos, and got {got}")
 
 
 async def load(client: Client, model: str, users: int, asks: list[Ask], seconds: float) -> float:
     """Returns the seconds taken."""
-    pending, started = iter(asks), time.perf_counter()
+    started = time.perf_counter()
+    pending = iter(asks)
 
     async def user() -> None:
         for ask in pending:
-            await asyncio.sleep(ask.delay)
-            ask.sent = time.perf_counter()
-            route = "/v1/chat/completions" if "messages" in ask.body else "/v1/completions"
-            async for text, event in client.stream(route, {"model": model, **SAMPLING, **ask.body}):
-                ask.arrivals += [time.perf_counter()] * bool(text)
-                ask.text, ask.usage = ask.text + text, event.get("usage") or ask.usage
-            got = ask.usage and ask.usage["completion_tokens"]
-            if ask.body.get("ignore_eos") and got != ask.body["max_tokens"]:
-                raise BentobeltError(f"asked for {ask.body['max_tokens']} tokens with ignore_eos, and got {got}")
+            await _send(client, model, ask)
 
     tasks = [asyncio.create_task(user()) for _ in range(users)]
     try:
@@ -107,26 +117,43 @@ async def load(client: Client, model: str, users: int, asks: list[Ask], seconds:
 async def measure(
     url: str, name: str, model: str | None = None, api_key: str | None = None, seconds: float = 900
 ) -> Json:
-    """In a request that was cut short, each piece of text counts as one token."""
     async with connect(url, api_key) as client:
         model = model or await client.first_model()
-        await load(client, model, 4, [completion(words(16), 8) for _ in range(4)], seconds)
-        users, asks = plans()[name]
-        taken = await load(client, model, users, asks, seconds)
-    tokens = sum(ask.usage["completion_tokens"] if ask.usage else len(ask.arrivals) for ask in asks)
-    firsts = sorted(ask.arrivals[0] - ask.sent for ask in asks if ask.arrivals)
-    gaps = sorted(later - earlier for ask in asks for earlier, later in itertools.pairwise(ask.arrivals))
+        warm_up = [completion(words(16), 8) for _ in range(4)]
+        await load(client, model, len(warm_up), warm_up, seconds)
+        workload = plans()[name]
+        taken = await load(client, model, workload.users, workload.asks, seconds)
+    return _figures(name, workload.asks, taken)
+
+
+def _figures(name: str, asks: list[Ask], seconds: float) -> Json:
+    finished = [ask for ask in asks if ask.usage is not None]
+    valid = [ask for ask in asks if _is_json(ask.text)]
+    tokens = sum(_token_count(ask) for ask in asks)
+    first_token_times = [ask.arrivals[0] - ask.sent for ask in asks if ask.arrivals]
+    gaps = []
+    for ask in asks:
+        gaps += [later - earlier for earlier, later in itertools.pairwise(ask.arrivals)]
     return {
         "workload": name,
-        "finished": f"{sum(ask.usage is not None for ask in asks)}/{len(asks)}",
-        "seconds": round(taken, 2),
-        "tokens_per_s": round(tokens / taken, 1),
-        "median_first_token_ms": round(1000 * statistics.median(firsts)) if firsts else None,
-        "worst_first_token_ms": round(1000 * firsts[-1]) if firsts else None,
-        "median_gap_ms": round(1000 * statistics.median(gaps)) if gaps else None,
-        "worst_gap_ms": round(1000 * gaps[-1]) if gaps else None,
-        "valid_json": sum(_is_json(ask.text) for ask in asks) if name == "schema" else None,
+        "finished": f"{len(finished)}/{len(asks)}",
+        "seconds": round(seconds, 2),
+        "tokens_per_s": round(tokens / seconds, 1),
+        "median_first_token_ms": _milliseconds(statistics.median, first_token_times),
+        "worst_first_token_ms": _milliseconds(max, first_token_times),
+        "median_gap_ms": _milliseconds(statistics.median, gaps),
+        "worst_gap_ms": _milliseconds(max, gaps),
+        "valid_json": len(valid) if name == "schema" else None,
     }
+
+
+def _token_count(ask: Ask) -> int:
+    """In a request that was cut short, each piece of text counts as one token."""
+    return ask.usage["completion_tokens"] if ask.usage else len(ask.arrivals)
+
+
+def _milliseconds(statistic: Callable[[list[float]], float], seconds: list[float]) -> int | None:
+    return round(1000 * statistic(seconds)) if seconds else None
 
 
 def _is_json(text: str) -> bool:
@@ -136,13 +163,21 @@ def _is_json(text: str) -> bool:
 
 
 def report(workloads: Sequence[str], url: str, json_file: TextIO | None, **options: Any) -> None:
+    json_has_stdout = json_file is not None and json_file.name == "<stdout>"
     rows: list[Json] = []
     for name in workloads or plans():
-        rows.append(row := asyncio.run(measure(url, name, **options)))
-        for cells in ([row.keys()] if len(rows) == 1 else []) + [row.values()]:
-            line = "  ".join(
-                str("-" if cell is None else cell).rjust(len(key)) for key, cell in zip(row, cells, strict=True)
-            )
-            click.echo(line, err=json_file is not None and json_file.name == "<stdout>")
+        row = asyncio.run(measure(url, name, **options))
+        if not rows:
+            click.echo("  ".join(row.keys()), err=json_has_stdout)
+        click.echo(_table_line(row), err=json_has_stdout)
+        rows.append(row)
     if json_file:
         json_file.write(json.dumps(rows, indent=2) + "\n")
+
+
+def _table_line(row: Json) -> str:
+    cells = []
+    for heading, value in row.items():
+        text = "-" if value is None else str(value)
+        cells.append(text.rjust(len(heading)))
+    return "  ".join(cells)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -12,45 +12,71 @@ from bentobelt.errors import BentobeltError, Unavailable, brief
 Json = dict[str, Any]
 
 
+class Reply(NamedTuple):
+    status: int
+    request_id: str
+    body: Json
+
+
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url
+        self._session = session
+        self._url = url
 
     async def models(self) -> list[str]:
         async with self._session.get(f"{self._url}/v1/models") as reply:
             await _check(reply)
-            return [str(each["id"]) for each in (await reply.json(content_type=None))["data"]]
+            listing = await reply.json(content_type=None)
+            return [str(model["id"]) for model in listing["data"]]
 
     async def first_model(self) -> str:
-        return (await self.models())[0]
+        models = await self.models()
+        return models[0]
 
-    async def post(self, route: str, body: Json) -> tuple[int, str, Json]:
-        """The status, the request's id and the reply."""
+    async def post(self, route: str, body: Json) -> Reply:
         async with self._session.post(self._url + route, json=body) as reply:
-            return reply.status, reply.headers.get("x-request-id", ""), await _body(reply)
+            return Reply(reply.status, reply.headers.get("x-request-id", ""), await _body(reply))
 
     async def stream(self, route: str, body: Json) -> AsyncIterator[tuple[str, Json]]:
         """Each event, with the text that it adds."""
         async with self._session.post(self._url + route, json=body | {"stream": True}) as reply:
             await _check(reply)
             async for line in reply.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    event = json.loads(data)
-                    if "error" in event:
-                        raise BentobeltError(f"the stream failed: {message(event)}")
-                    choice = (event.get("choices") or [{}])[0]
-                    yield choice.get("text") or choice.get("delta", {}).get("content") or "", event
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    continue
+                event = json.loads(data)
+                if "error" in event:
+                    raise BentobeltError(f"the stream failed: {message(event)}")
+                yield _new_text(event), event
+
+
+def _new_text(event: Json) -> str:
+    """Of a completion's event, or of a chat's."""
+    if not event.get("choices"):
+        return ""
+    choice = event["choices"][0]
+    return choice.get("text") or choice.get("delta", {}).get("content") or ""
 
 
 @asynccontextmanager
 async def connect(url: str, api_key: str | None) -> AsyncIterator[Client]:
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    timeout, connector = aiohttp.ClientTimeout(sock_connect=30), aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(sock_connect=30)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     try:
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
-            yield Client(session, (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
+            yield Client(session, _root(url))
     except aiohttp.ClientError as error:
         raise Unavailable(f"no answer from {url}: {brief(error)}") from None
+
+
+def _root(url: str) -> str:
+    if "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/v1")
 
 
 async def _body(reply: aiohttp.ClientResponse) -> Json:
@@ -69,5 +95,6 @@ async def _check(reply: aiohttp.ClientResponse) -> None:
 
 
 def message(body: Json) -> Any:
+    """What an error's body says, in OpenAI's shape or in another server's."""
     error = body.get("error", body)
     return error.get("message", error) if isinstance(error, dict) else error

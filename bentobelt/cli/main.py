@@ -13,6 +13,8 @@ api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's 
 
 
 class Command(click.Command):
+    """Shows our errors as one line."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -29,12 +31,18 @@ class CommandWithSettings(Command):
         taken = {param.name for param in self.params}
         for name, field in Settings.model_fields.items():
             if name not in taken:
-                kind: dict[str, Any] = {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
-                flag = "--" + name.replace("_", "-")
-                self.params.append(click.Option([flag], default=None, help=field.description, **kind))
+                self.params.append(_flag(name, field.description, is_switch=field.annotation is bool))
         if "config" not in taken:
             self.params.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings"))
         return super().get_params(ctx)
+
+
+def _flag(setting: str, description: str | None, is_switch: bool) -> click.Option:
+    """It is None unless given, so that variables and files can speak."""
+    names = ["--" + setting.replace("_", "-")]
+    if is_switch:
+        return click.Option(names, default=None, help=description, is_flag=True)
+    return click.Option(names, default=None, help=description, metavar="VALUE")
 
 
 @click.group("belt")
@@ -86,7 +94,7 @@ def chat(**options: Any) -> None:
 )
 @click.option("--url", help="Run as bulk work on this server, and not locally")
 @click.option("--model", help="For every request, whatever its line names")
-@click.option("--format", "kind", type=click.Choice(["jsonl", "text"]), help="By default told from the file")
+@click.option("--format", "file_format", type=click.Choice(["jsonl", "text"]), help="By default told from the file")
 @click.option("--raw", is_flag=True, help="Continue each line of text, and do not send it as a chat message")
 @click.option("--max-tokens", type=int, help="Where a line gives none; 256 for text")
 @click.option("--temperature", type=float, help="Where a line gives none")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PACKAGE = Path(__file__).parents[1]
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent  # a wheel's, or a checkout's
+LEFT_OUT = shutil.ignore_patterns("__pycache__", "template", ".*")  # of a new project
 
 
 def export(flags: dict[str, Any]) -> Settings:
@@ -32,8 +33,10 @@ def export(flags: dict[str, Any]) -> Settings:
     if "config" in given:
         os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
     settings = Settings(**given)
-    first, *extra = map(_entry, find_models(settings))
-    values = settings.model_dump(exclude_none=True) | first | {"extra_models": extra, "config": os.devnull}
+    first, *extra = [_entry(model) for model in find_models(settings)]
+    values = settings.model_dump(exclude_none=True) | first
+    values["extra_models"] = extra
+    values["config"] = os.devnull  # all that a file said is among the values
     for name, value in values.items():
         os.environ[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
     return Settings()
@@ -41,16 +44,21 @@ def export(flags: dict[str, Any]) -> Settings:
 
 def _entry(model: Model) -> dict[str, Any]:
     checkpoint = checkpoint_of(model)
-    pin = {"revision": checkpoint.revision} if checkpoint.revision else {}
-    return {"model": checkpoint.location, "task": model.task, "name": model.name, **pin, **model.own_settings}
+    entry = {"model": checkpoint.location, "task": model.task, "name": model.name}
+    if checkpoint.revision:
+        entry["revision"] = checkpoint.revision
+    return {**entry, **model.own_settings}
 
 
 def serve(host: str | None, port: int | None, flags: dict[str, Any]) -> None:
     export(flags)
     _check_port(host or os.environ.get("BENTOML_HOST") or DEFAULT_HOST, port or _port_from_environment())
-    address = [f"--{name}={value}" for name, value in {"host": host, "port": port}.items() if value]
-    command = ["-P", "-m", "bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}", *address]
-    os.execv(sys.executable, [sys.executable, *command])
+    command = [sys.executable, "-P", "-m", "bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}"]
+    if host:
+        command.append(f"--host={host}")
+    if port:
+        command.append(f"--port={port}")
+    os.execv(sys.executable, command)
 
 
 def _port_from_environment() -> int:
@@ -77,28 +85,36 @@ def template_runners() -> list["Runner"]:
 
 
 def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
-    """bentobelt is on no index, so its source goes into the project, and from there into the Bento."""
     if folder.exists() and any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty")
     if not model:
         settings = Settings()
-        model, revision = settings.model, revision or settings.revision
+        model = settings.model
+        revision = revision or settings.revision
     found = find(model, revision=revision)
     checkpoint = checkpoint_of(found)
-    is_folder = checkpoint.is_folder
-    if carry and not is_folder:  # loading it fetches just the files that it needs
-        export({"model": checkpoint.location, "revision": checkpoint.commit, "extra_models": []})
-        with template_runners()[0]:
-            pass
-    left_out = shutil.ignore_patterns("__pycache__", "template", ".*")
-    for package in (TEMPLATE / "runners", PACKAGE, Path(adaptive_batching.__file__).parent):
-        shutil.copytree(package, folder / package.name, ignore=left_out)
-    for name in ("service.py", "bentofile.yaml"):
-        shutil.copy(TEMPLATE / name, folder)
+    if carry and not checkpoint.is_folder:
+        _download(checkpoint.location, checkpoint.commit)
+    _copy_code(folder)
     written = {"model": found.name}
-    if carry or is_folder:  # a folder elsewhere would not be in the Bento
-        shutil.copytree(checkpoint.folder, folder / CARRIED / found.name, ignore=left_out)
+    if carry or checkpoint.is_folder:  # a folder elsewhere would not be in the Bento
+        shutil.copytree(checkpoint.folder, folder / CARRIED / found.name, ignore=LEFT_OUT)
     elif checkpoint.revision:
         written["revision"] = checkpoint.revision
     (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))
     (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{CARRIED}/\n")
+
+
+def _download(model: str, commit: str | None) -> None:
+    """By loading it, which fetches just the files that it needs."""
+    export({"model": model, "revision": commit, "extra_models": []})
+    with template_runners()[0]:
+        pass
+
+
+def _copy_code(folder: Path) -> None:
+    """bentobelt is on no index, so its source goes into the project, and from there into the Bento."""
+    for package in (TEMPLATE / "runners", PACKAGE, Path(adaptive_batching.__file__).parent):
+        shutil.copytree(package, folder / package.name, ignore=LEFT_OUT)
+    for name in ("service.py", "bentofile.yaml"):
+        shutil.copy(TEMPLATE / name, folder)

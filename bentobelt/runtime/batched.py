@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from adaptive_batching import Batching, QueueFull
@@ -11,7 +12,7 @@ from adaptive_batching import batch as batches
 from adaptive_batching.batch import Batch
 from adaptive_batching.calls import BatchQueue, WrongResult, as_failure
 from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded, Unavailable
-from bentobelt.runtime.arguments import Arguments, LegacyArguments
+from bentobelt.runtime.arguments import arguments_of
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import rest
@@ -21,22 +22,33 @@ from bentobelt.runtime.runnable import Method
 MAX_ROWS = 65536  # in one call
 
 
+@dataclass(eq=False)
+class Slot:
+    """Runs one batch at a time."""
+
+    thread: DeviceThread
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)  # set by each new call
+    running: int = 0  # calls with a row in its batch
+
+
 class BatchedLane:
-    """Each seat takes a batch when it is free and it is its turn, so the batch has all that came meanwhile."""
+    """Each slot takes a batch when it is free and it is its turn, so the batch has all that came meanwhile."""
 
     def __init__(
-        self, name: str, method: Method, instance: Any, seats: Sequence[DeviceThread], meter: Meter, max_waiting: int
+        self, name: str, method: Method, instance: Any, slots: Sequence[DeviceThread], meter: Meter, max_waiting: int
     ) -> None:
-        self._name, self._method, self._instance, self._meter = name, method, instance, meter
-        self._arguments = LegacyArguments(method, method.legacy_axes) if method.legacy_axes else Arguments(method)
+        self._name = name
+        self._method = method
+        self._instance = instance
+        self._meter = meter
+        self._arguments = arguments_of(method)
         self._queue = BatchQueue(
             name, method.batch or Batching(), max_waiting, returns=self._arguments.result_annotation
         )
-        self._seats = [(seat, asyncio.Event()) for seat in seats]
-        self._running: dict[asyncio.Event, int] = dict.fromkeys((event for _, event in self._seats), 0)
-        self._last_size = 0
-        for seat, event in self._seats:
-            seat.post(seat.spawn, self._run(seat, event))
+        self._last_batch_size = 0
+        self._slots = [Slot(thread) for thread in slots]
+        for slot in self._slots:
+            slot.thread.post(slot.thread.spawn, self._run(slot))
 
     def submit(self, call: Call) -> None:
         try:
@@ -54,47 +66,49 @@ class BatchedLane:
         call.load = queued.count
         call.on_cancel(future.cancel)
         future.add_done_callback(lambda _: self._deliver(future, call))
-        for seat, event in self._seats:
-            seat.post(event.set)
+        for slot in self._slots:
+            slot.thread.post(slot.arrived.set)
 
     def status(self) -> dict[str, Any]:
-        running = sum(self._running.values())
+        running = sum(slot.running for slot in self._slots)
         return {
             "running": running,
             "waiting": {"batch": self._queue.waiting},
-            "batch_size": running and self._last_size,
+            "batch_size": self._last_batch_size if running else 0,
         }
 
     def _deliver(self, future: Future[Any], call: Call) -> None:
         """A future would swallow what its callback raises, and leave the caller waiting."""
         if future.cancelled():
             return
+        reader = None
         try:
             error = future.exception()
-            reader = call.put(self._arguments.from_rows(future.result())) if error is None else None
+            if error is None:
+                reader = call.put(self._arguments.from_rows(future.result()))
         except Exception as failure:
-            error, reader = failure, None
-        wake([reader, call.end(BentobeltError(str(error)) if isinstance(error, WrongResult) else error)])
+            error = failure
+        if isinstance(error, WrongResult):
+            error = BentobeltError(str(error))
+        wake([reader, call.end(error)])
 
-    async def _run(self, seat: DeviceThread, arrived: asyncio.Event) -> None:
+    async def _run(self, slot: Slot) -> None:
+        pacing = slot.thread.pacing
         while True:
             await asyncio.sleep(0)  # two turns, as a step takes, so that one batch runs between two steps
-            await seat.turn()
-            arrived.clear()
-            batch = self._queue.take(seat.pacing.batch_seconds(arrived))
-            if isinstance(batch, Batch):
-                await self._run_batch(batch, arrived)
+            await slot.thread.turn()
+            slot.arrived.clear()
+            batch_or_seconds = self._queue.take(pacing.batch_seconds(slot))
+            if isinstance(batch_or_seconds, Batch):
+                slot.running = len(batch_or_seconds.calls)
+                await self._run_batch(batch_or_seconds)
+                slot.running = 0
             else:
-                seat.pacing.rest(arrived)
-                await rest(arrived, batch)
+                pacing.rest(slot)
+                await rest(slot.arrived, batch_or_seconds)
 
-    async def _run_batch(self, batch: Batch, arrived: asyncio.Event) -> None:
-        self._running[arrived] = len(batch.calls)
-        self._last_size = len(batch.rows)
-        self._meter.batch_size.observe(len(batch.rows))
-        for row in batch.rows:
-            if row.place == 0:
-                self._meter.queue_time.observe(time.monotonic() - row.arrived)
+    async def _run_batch(self, batch: Batch) -> None:
+        self._measure(batch)
         try:
             bound = self._arguments.bind(self._instance, batch.inputs(), batch.options)
             results = self._method.function(*bound.args, **bound.kwargs)
@@ -102,9 +116,16 @@ class BatchedLane:
                 results = await results
             self._queue.finish(batch, self._arguments.to_rows(results))
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():  # the thread is stopping
                 raise
             self._queue.fail(batch, Unavailable("the call was cancelled inside the replica"))
         except BaseException as error:
             self._queue.fail(batch, as_failure(error))
-        self._running[arrived] = 0
+
+    def _measure(self, batch: Batch) -> None:
+        self._last_batch_size = len(batch.rows)
+        self._meter.batch_size.observe(len(batch.rows))
+        for row in batch.rows:
+            if row.place == 0:  # once for each call
+                self._meter.queue_time.observe(time.monotonic() - row.arrived)

@@ -40,8 +40,11 @@ class Call:
     """A plain result is a stream of one item. `put` and `end` return the reader for the producer to `wake`."""
 
     def __init__(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.method, self.args, self.kwargs = method, args, kwargs
-        self.context, self.created = contextvars.copy_context(), time.monotonic()
+        self.method = method
+        self.args = args
+        self.kwargs = kwargs
+        self.context = contextvars.copy_context()
+        self.created = time.monotonic()
         self.cancelled = False
         self.load = method.load(*args, **kwargs) if method.load else 1  # what it weighs for `least_loaded`
         self._lock = threading.Lock()
@@ -56,8 +59,7 @@ class Call:
         with self._lock:
             if not self._ended:
                 self._items.append(item)
-            reader, self._reader = self._reader, None
-        return reader
+            return self._take_reader()
 
     def end(self, error: BaseException | None = None) -> Waiter | None:
         """Only the first end counts."""
@@ -65,17 +67,21 @@ class Call:
             return self._end(error)
 
     async def room(self) -> None:
+        """Wait until the reader has caught up enough for another item."""
         with self._lock:
             if len(self._items) < BUFFERED_ITEMS or self.cancelled:
                 return
-            waiter = self._writer = asyncio.get_running_loop().create_future()
-        await waiter
+            writer = asyncio.get_running_loop().create_future()
+            self._writer = writer
+        await writer
 
     def on_cancel(self, action: Callable[[], object]) -> None:
         """Replaces the action set before. It runs in the thread that cancels, or here if that has happened."""
         with self._lock:
-            self._on_cancel, already = None if self._ended else action, self.cancelled
-        if already:
+            if not self._ended:
+                self._on_cancel = action
+            is_cancelled = self.cancelled
+        if is_cancelled:
             action()
 
     def cancel(self, error: BaseException | None = None) -> None:
@@ -93,15 +99,15 @@ class Call:
 
     def read(self) -> Any:
         """The next item, or END."""
-        while waiter := self._wait(threading.Event):
+        while (waiter := self._reader_if_empty(threading.Event)) is not None:
             waiter.wait()
         return self._take()
 
     async def async_read(self) -> Any:
-        create = asyncio.get_running_loop().create_future
+        create_future = asyncio.get_running_loop().create_future
         if self._items:
             await asyncio.sleep(0)  # a fast stream must not keep the event loop to itself
-        while (waiter := self._wait(create)) is not None:
+        while (waiter := self._reader_if_empty(create_future)) is not None:
             await waiter
         return self._take()
 
@@ -110,12 +116,20 @@ class Call:
             self._ended = True
             self._error = error
             self._on_cancel = None
-        reader, self._reader = self._reader, None
+        return self._take_reader()
+
+    def _take_reader(self) -> Waiter | None:
+        reader = self._reader
+        self._reader = None
         return reader
 
-    def _wait(self, create: Callable[[], Any]) -> Any:
+    def _reader_if_empty(self, create_waiter: Callable[[], Any]) -> Any:
+        """Something for the reader to wait on, or None if there is an item or an end to take."""
         with self._lock:
-            self._reader = None if self._items or self._ended else create()
+            if self._items or self._ended:
+                self._reader = None
+            else:
+                self._reader = create_waiter()
             return self._reader
 
     def _take(self) -> Any:
@@ -124,7 +138,9 @@ class Call:
                 if self._error is not None:
                     raise self._error
                 return END
-            item, writer, self._writer = self._items.popleft(), self._writer, None
+            item = self._items.popleft()
+            writer = self._writer
+            self._writer = None
         if writer:
             wake([writer])
         return item

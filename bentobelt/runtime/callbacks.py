@@ -25,7 +25,7 @@ def stream_callbacks(work: Callable[[Callable[[Item], None]], object]) -> Iterat
         item = worker.switch(emit)
         while not worker.dead:
             yield item
-            worker.parent = getcurrent()
+            worker.parent = getcurrent()  # whoever asks for the next item gets it
             item = worker.switch()
     finally:
         if not worker.dead:

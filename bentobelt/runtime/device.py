@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bentobelt.errors import StartupError, brief
 from bentobelt.runtime.call import Waiter, wake
 from bentobelt.runtime.pacing import Pacing
+
+if TYPE_CHECKING:
+    import torch
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,13 +25,14 @@ STOP_SECONDS = 5
 class DeviceThread:
     """Raises StartupError if the device cannot be used."""
 
-    def __init__(self, device: torch.device, threads: int, target_gap: float = math.inf) -> None:
-        self.device, self.threads = device, threads
+    def __init__(self, device: "torch.device", threads: int, target_gap: float = math.inf) -> None:
+        self.device = device
+        self.threads = threads  # that torch may use from this one
         self.loop = asyncio.new_event_loop()
         self.pacing = Pacing(target_gap)
         self._tasks: set[asyncio.Task[None]] = set()
         self._deferred: list[Waiter] = []
-        self._pinged: float | None = None
+        self._pinged_at: float | None = None  # while the thread owes an answer
         self._building = False
         self._thread = threading.Thread(target=self._main, name=f"bentobelt-{device}", daemon=True)
         self._thread.start()
@@ -68,12 +70,13 @@ class DeviceThread:
         self._building = True
         try:
             self.post(run)
-            while not wait([result], 1).done:
+            while not wait([result], timeout=1).done:
                 if not self.alive and not result.done():
                     raise StartupError(f"the thread of {self.device} has died")
             return result.result()
         finally:
-            self._building, self._pinged = False, None
+            self._building = False
+            self._pinged_at = None
 
     def wake_soon(self, waiter: Waiter | None) -> None:
         """Wake it with the others that this turn has for their event loop."""
@@ -89,30 +92,42 @@ class DeviceThread:
 
     def silence(self, now: float) -> float:
         """For how long the thread has not answered this question."""
-        pinged = self._pinged
-        if pinged is None:
-            self._pinged = now
-            self.post(setattr, self, "_pinged", None)
-        return 0 if pinged is None or self._building else now - pinged
+        pinged_at = self._pinged_at
+        if pinged_at is None:
+            self._pinged_at = now
+            self.post(self._answer_ping)
+            return 0
+        if self._building:
+            return 0
+        return now - pinged_at
 
     def stop(self) -> None:
-        """Tasks are cancelled, so their `finally` blocks run. A stuck thread is left behind."""
+        """Tasks are cancelled, so their `finally` clauses run. A stuck thread is left behind."""
         self.post(self.loop.stop)
         if threading.current_thread() is not self._thread:
             self._thread.join(STOP_SECONDS)
 
+    def _answer_ping(self) -> None:
+        self._pinged_at = None
+
     def _reap(self, task: asyncio.Task[None]) -> None:
         """Lanes catch all that a method raises. A lane that fails all the same must not pass for health."""
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if task.cancelled():
+            return
+        error = task.exception()
+        if error:
             logger.error("The thread of %s is stopping", self.device, exc_info=error)
             self.loop.stop()
 
     def _flush(self) -> None:
-        waiters, self._deferred = self._deferred, []
+        waiters = self._deferred
+        self._deferred = []
         wake(waiters)
 
     def _claim_device(self) -> None:
+        import torch  # here, so that the supervisor of `bentoml serve` does without it
+
         torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
         torch.set_num_threads(self.threads)
         torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad

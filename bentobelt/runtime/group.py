@@ -1,4 +1,4 @@
-"""Starting, watching and stopping the runners of one process."""
+"""Starting, watching and stopping the pools of replicas in one process."""
 
 import difflib
 import gc
@@ -6,16 +6,15 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from bentobelt import machine
 from bentobelt.errors import StartupError
+from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.runnable import Method
-from bentobelt.runtime.runner import Balance, Runner
+from bentobelt.runtime.spec import Balance, RunnerSpec
 from bentobelt.settings import Settings
-
-if TYPE_CHECKING:
-    from bentobelt.runtime.device import DeviceThread
 
 
 @runtime_checkable
@@ -24,46 +23,44 @@ class OwnSettings(Protocol):
     def own_settings(self) -> Mapping[str, Any]: ...
 
 
+class Place(NamedTuple):
+    """Where a replica lives. Each place has one thread."""
+
+    device: str
+    replica: int
+
+
 class RunnerGroup:
-    """Runners that share devices. Replica i of each lives on the same thread, so they take turns there."""
+    """The pools of runners that share devices. Replica i of each lives on the same thread, so they take turns there.
+
+    `replicas` and `balance` hold where neither the settings nor a runner's spec say.
+    """
 
     def __init__(
-        self, runners: Sequence[Runner], settings: Settings, replicas: int | None = None, balance: Balance | None = None
+        self,
+        pools: Sequence[ReplicaPool],
+        settings: Settings,
+        replicas: int | None = None,
+        balance: Balance | None = None,
     ) -> None:
-        self.runners, self._settings, self._count, self._balance = runners, settings, replicas, balance
-        self._threads: dict[tuple[str, int], DeviceThread] = {}
+        self.pools = pools
+        self._settings = settings
+        self._default_replicas = replicas
+        self._default_balance = balance
+        self._threads: dict[Place, DeviceThread] = {}
         self._closed = threading.Event()
-        self._methods = {runner: self._configured_methods(runner) for runner in runners}
+        self._methods = {pool: self._configured_methods(pool.spec) for pool in pools}
 
     def start(self) -> None:
         """Returns when every replica is built and warm."""
-        import torch
-
-        from bentobelt.runtime.device import DeviceThread
-        from bentobelt.runtime.replica import Replica
-
-        settings = self._settings
-        gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
-        if settings.device == "cuda" and not gpus:
-            raise StartupError("setting device: cuda was asked for, but torch finds no GPU")
-        devices = {}
-        for runner in self.runners:
-            usable = gpus if "nvidia.com/gpu" in runner.runnable.SUPPORTED_RESOURCES else 0
-            count = settings.replicas or runner._count or self._count or usable or 1
-            devices[runner] = [f"cuda:{index % usable}" if usable else "cpu" for index in range(count)]
-        share = max(1, (settings.threads or machine.cores()) // max(map(len, devices.values()), default=1))
-        target_gap = settings.target_gap_ms / 1000
+        gpus = self._count_gpus()
+        places = {pool: self._places(pool.spec, gpus) for pool in self.pools}
+        max_replicas = max(map(len, places.values()), default=1)
+        cores = self._settings.threads or machine.cores()
+        cores_each = max(1, cores // max_replicas)
         try:
-            for runner, places in devices.items():
-                runner._balance, runner._replicas = settings.balance or runner._balance or self._balance, []
-                own_settings = self._settings_of(runner)
-                for index, device in enumerate(places):
-                    if (device, index) not in self._threads:
-                        self._threads[device, index] = DeviceThread(torch.device(device), share, target_gap)
-                    thread, methods = self._threads[device, index], self._methods[runner]
-                    replica = Replica(runner.name, runner.runnable, runner._init, methods, thread, own_settings)
-                    runner._replicas.append(replica)
-                runner.runnable._reconcile_replicas([each.instance for each in runner._replicas if each.instance])
+            for pool in self.pools:
+                self._start_pool(pool, places[pool], cores_each)
         except BaseException:
             self.close()
             raise
@@ -71,74 +68,114 @@ class RunnerGroup:
 
     def close(self) -> None:
         self._closed.set()
-        for runner in self.runners:
-            replicas, runner._replicas = runner._replicas, []
-            for replica in replicas:
-                replica.close()
+        for pool in self.pools:
+            pool.close()
         while self._threads:
-            self._threads.popitem()[1].stop()
+            _, thread = self._threads.popitem()
+            thread.stop()
         _collect_garbage()
 
     @property
     def ready(self) -> bool:
         """Every runner has a replica that takes calls."""
-        return all(any(not replica.trouble for replica in runner._replicas) for runner in self.runners)
+        return all(pool.ready for pool in self.pools)
 
     @property
     def whole(self) -> bool:
         """No replica is dead or stuck."""
-        return not any(replica.trouble for runner in self.runners for replica in runner._replicas)
+        return all(pool.whole for pool in self.pools)
 
     def status(self) -> list[dict[str, Any]]:
-        replicas = [(runner.name, *each) for runner in self.runners for each in enumerate(runner._replicas)]
-        return [
-            {"runner": name, "replica": index, **row} for name, index, replica in replicas for row in replica.status()
-        ]
+        """A row for each lane of each replica."""
+        rows = []
+        for pool in self.pools:
+            for index, replica in enumerate(pool.replicas):
+                for row in replica.status():
+                    rows.append({"runner": pool.spec.name, "replica": index, **row})
+        return rows
 
     def check_names(self) -> None:
         """Refuse a concurrency setting for a method that these runners do not have."""
-        known = [each for runner in self.runners for key in runner._methods for each in _names(runner, key)]
-        for name in self._settings.concurrency.keys() - known:
-            nearest = difflib.get_close_matches(name, known, 1, 0)
-            raise StartupError(f"setting concurrency: there is no method {name!r}: did you mean {''.join(nearest)}?")
+        known = []
+        for pool in self.pools:
+            for method_name in pool.spec.methods:
+                known += _setting_names(pool.spec, method_name)
+        for name in self._settings.concurrency:
+            if name not in known:
+                nearest = "".join(difflib.get_close_matches(name, known, n=1, cutoff=0))
+                raise StartupError(f"setting concurrency: there is no method {name!r}: did you mean {nearest}?")
 
     def examine(self, now: float) -> None:
-        for runner in self.runners:
-            for replica in runner._replicas:
+        for pool in self.pools:
+            for replica in pool.replicas:
                 replica.examine(now, self._settings.stuck_s)
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(1.0, self._settings.stuck_s / 4)):
+        interval = min(1.0, self._settings.stuck_s / 4)
+        while not self._closed.wait(interval):
             self.examine(time.monotonic())
 
-    def _settings_of(self, runner: Runner) -> Settings:
+    def _count_gpus(self) -> int:
+        import torch  # here, so that the supervisor of `bentoml serve` does without it
+
+        if self._settings.device == "cpu":
+            return 0
+        gpus = torch.cuda.device_count()
+        if self._settings.device == "cuda" and not gpus:
+            raise StartupError("setting device: cuda was asked for, but torch finds no GPU")
+        return gpus
+
+    def _places(self, spec: RunnerSpec, gpus: int) -> list[Place]:
+        """By default one on each GPU, or else one on the CPU."""
+        count = self._settings.replicas or spec.replicas or self._default_replicas
+        if gpus and "nvidia.com/gpu" in spec.runnable.SUPPORTED_RESOURCES:
+            return [Place(f"cuda:{index % gpus}", index) for index in range(count or gpus)]
+        return [Place("cpu", index) for index in range(count or 1)]
+
+    def _start_pool(self, pool: ReplicaPool, places: list[Place], cores_each: int) -> None:
+        threads = (self._thread_at(place, cores_each) for place in places)
+        balance = self._settings.balance or pool.spec.balance or self._default_balance
+        pool.start(threads, self._methods[pool], self._settings_of(pool.spec), balance)
+
+    def _thread_at(self, place: Place, cores: int) -> DeviceThread:
+        import torch
+
+        if place not in self._threads:
+            target_gap = self._settings.target_gap_ms / 1000
+            self._threads[place] = DeviceThread(torch.device(place.device), cores, target_gap)
+        return self._threads[place]
+
+    def _settings_of(self, spec: RunnerSpec) -> Settings:
         """An argument such as a Model can bring settings of its own."""
-        settings = runner._settings or self._settings
-        for argument in runner._init.values():
+        settings = spec.settings or self._settings
+        for argument in spec.init.values():
             if isinstance(argument, OwnSettings):
                 settings = settings.model_copy(update=argument.own_settings)
         return settings
 
-    def _configured_methods(self, runner: Runner) -> dict[str, Method]:
-        configured, chosen = dict(runner._methods), (runner._settings or self._settings).concurrency
-        for key, method in runner._methods.items():
-            if count := next((chosen[name] for name in _names(runner, key) if name in chosen), None):
-                if method.self_scheduled:
-                    raise StartupError(
-                        f"setting concurrency: {key} schedules its own calls, so set max_running instead"
-                    )
-                configured[key] = replace(method, concurrency=count)
+    def _configured_methods(self, spec: RunnerSpec) -> dict[str, Method]:
+        """The methods, with the concurrency that the settings give them."""
+        concurrency = (spec.settings or self._settings).concurrency
+        configured = dict(spec.methods)
+        for name, method in spec.methods.items():
+            counts = [concurrency[each] for each in _setting_names(spec, name) if each in concurrency]
+            if not counts:
+                continue
+            if method.self_scheduled:
+                raise StartupError(f"setting concurrency: {name} schedules its own calls, so set max_running instead")
+            configured[name] = replace(method, concurrency=counts[0])
         return configured
 
 
 def _collect_garbage() -> None:
     """A model is full of cycles, and one that was alive when a service froze the heap would never be freed."""
-    was_frozen = gc.get_freeze_count()
+    was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     gc.collect()
     if was_frozen:
         gc.freeze()
 
 
-def _names(runner: Runner, method: str) -> tuple[str, ...]:
-    return f"{runner.name}.{method}", f"{runner.runnable.__name__}.{method}", method
+def _setting_names(spec: RunnerSpec, method_name: str) -> list[str]:
+    """What the concurrency setting may call a method, the narrowest name first."""
+    return [f"{spec.name}.{method_name}", f"{spec.runnable.__name__}.{method_name}", method_name]

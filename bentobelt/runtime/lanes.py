@@ -1,11 +1,14 @@
-"""A lane takes one method's calls into one replica. It holds their only queue."""
+"""A lane takes one method's calls into one replica. It holds their only queue.
+
+A slot is room for one call, or one batch, in progress. A method has `concurrency` of them, each on a thread.
+"""
 
 import asyncio
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import aclosing, closing, nullcontext
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from contextlib import aclosing, closing
 from typing import Any, Protocol
 
 import anyio
@@ -16,6 +19,8 @@ from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.meters import Meter
 
+Put = Callable[[Any], None]  # hands an item to the caller
+
 
 class Lane(Protocol):
     def submit(self, call: Call) -> None:
@@ -24,99 +29,128 @@ class Lane(Protocol):
     def status(self) -> dict[str, Any]: ...
 
 
-async def _perform(instance: Any, call: Call, thread: DeviceThread, put: Callable[[Any], None]) -> None:
+async def _perform(instance: Any, call: Call, thread: DeviceThread, put: Put) -> None:
     """Run a call to its end, or until it is cancelled. Plain code stops between items; async code at any await."""
     method = call.method
-    if method.is_async and (task := asyncio.current_task()):
+    task = asyncio.current_task()
+    if method.is_async and task:
         call.on_cancel(lambda: thread.post(task.cancel))
     else:
         await thread.turn()
     if call.cancelled:
         return
     result = method.function(instance, *call.args, **call.kwargs)
-    if not method.streams:
-        put(await result if method.is_async else result)
+    if method.streams and method.is_async:
+        await _put_async_items(result, call, thread, put)
+    elif method.streams:
+        await _put_items(result, call, thread, put)
     elif method.is_async:
-        async with aclosing(result):
-            async for item in result:
-                put(item)
-                await call.room()
-                if not method.self_scheduled:
-                    await thread.turn()
-                if call.cancelled:
-                    break
+        put(await result)
     else:
-        with closing(result):
-            for item in result:
-                put(item)
-                await call.room()
+        put(result)
+
+
+async def _put_items(items: Generator[Any, None, None], call: Call, thread: DeviceThread, put: Put) -> None:
+    with closing(items):
+        for item in items:
+            put(item)
+            await call.room()
+            await thread.turn()
+            if call.cancelled:
+                break
+
+
+async def _put_async_items(items: AsyncGenerator[Any, None], call: Call, thread: DeviceThread, put: Put) -> None:
+    async with aclosing(items):
+        async for item in items:
+            put(item)
+            await call.room()
+            if not call.method.self_scheduled:
                 await thread.turn()
-                if call.cancelled:
-                    break
+            if call.cancelled:
+                break
 
 
-async def _outcome(instance: Any, call: Call, thread: DeviceThread, put: Callable[[Any], None]) -> BaseException | None:
+async def _outcome(instance: Any, call: Call, thread: DeviceThread, put: Put) -> BaseException | None:
+    """Perform the call, and return the error for its caller, if there is one."""
     try:
-        with thread.pacing.stream() if call.method.streams else nullcontext():
+        if call.method.streams:
+            with thread.pacing.stream():
+                await _perform(instance, call, thread, put)
+        else:
             await _perform(instance, call, thread, put)
     except asyncio.CancelledError:
-        return None if call.cancelled else Unavailable("the call was cancelled inside the replica")
+        if not call.cancelled:
+            return Unavailable("the call was cancelled inside the replica")
     except BaseException as error:
         return as_failure(error)
     return None
 
 
 class LimitedLane:
-    """As many calls at once as there are seats. A seat is free when its work ends, not when its caller leaves."""
+    """As many calls at once as there are slots. A slot is free when its work ends, not when its caller leaves."""
 
-    def __init__(self, name: str, instance: Any, seats: Sequence[DeviceThread], meter: Meter, max_waiting: int) -> None:
-        self._name, self._instance, self._meter, self._max_waiting = name, instance, meter, max_waiting
+    def __init__(self, name: str, instance: Any, slots: Sequence[DeviceThread], meter: Meter, max_waiting: int) -> None:
+        self._name = name
+        self._instance = instance
+        self._meter = meter
+        self._max_waiting = max_waiting
+        self._slot_count = len(slots)
         self._lock = threading.Lock()
-        self._seats, self._free = len(seats), list(seats)
-        self._waiting: OrderedDict[Call, None] = OrderedDict()
+        self._free_slots = list(slots)
+        self._waiting: OrderedDict[Call, None] = OrderedDict()  # a queue that a call can leave from anywhere
 
     def submit(self, call: Call) -> None:
         call.on_cancel(lambda: self._withdraw(call))
         with self._lock:
-            if not self._free:
+            if not self._free_slots:
                 if len(self._waiting) >= self._max_waiting:
                     raise Overloaded(
                         f"the queue of {self._name} is full: {self._max_waiting} calls are waiting (max_waiting)"
                     )
                 self._waiting[call] = None
                 return
-            seat = self._free.pop()
-        seat.post(self._start, call, seat)
+            slot = self._free_slots.pop()
+        slot.post(self._start, call, slot)
 
     def status(self) -> dict[str, Any]:
-        return {"running": self._seats - len(self._free), "waiting": {"slots": len(self._waiting)}}
+        return {"running": self._slot_count - len(self._free_slots), "waiting": {"slots": len(self._waiting)}}
 
     def _withdraw(self, call: Call) -> None:
         with self._lock:
             self._waiting.pop(call, None)
 
-    def _start(self, call: Call, seat: DeviceThread) -> None:
-        seat.spawn(self._serve(call, seat), call.context)
+    def _start(self, call: Call, slot: DeviceThread) -> None:
+        slot.spawn(self._serve(call, slot), call.context)
 
-    async def _serve(self, call: Call, seat: DeviceThread) -> None:
-        last = call.created
+    async def _serve(self, call: Call, slot: DeviceThread) -> None:
+        last_item_at: float | None = None
 
         def put(item: Any) -> None:
-            nonlocal last
-            reader, now = call.put(item), time.monotonic()
+            nonlocal last_item_at
+            reader = call.put(item)
             if call.method.streams:
-                (self._meter.first_item if last == call.created else self._meter.gap).observe(now - last)
-            last = now
+                now = time.monotonic()
+                if last_item_at is None:
+                    self._meter.first_item.observe(now - call.created)
+                else:
+                    self._meter.gap.observe(now - last_item_at)
+                last_item_at = now
             wake([reader])
 
         self._meter.queue_time.observe(time.monotonic() - call.created)
-        error = await _outcome(self._instance, call, seat, put)
+        error = await _outcome(self._instance, call, slot, put)
+        self._pass_on(slot)
+        wake([call.end(error)])
+
+    def _pass_on(self, slot: DeviceThread) -> None:
+        """To the call that has waited longest, if any waits."""
         with self._lock:
             if self._waiting:
-                seat.post(self._start, self._waiting.popitem(last=False)[0], seat)
+                call, _ = self._waiting.popitem(last=False)
+                slot.post(self._start, call, slot)
             else:
-                self._free.append(seat)
-        wake([call.end(error)])
+                self._free_slots.append(slot)
 
 
 async def rest(event: asyncio.Event, seconds: float) -> None:
@@ -130,7 +164,9 @@ class SteppedLane:
     """Shared by a replica's self-scheduled methods. Calls start at once, and `step` takes turns with other work."""
 
     def __init__(self, instance: Any, thread: DeviceThread, on_failure: Callable[[Exception], None]) -> None:
-        self._instance, self._thread, self._on_failure = instance, thread, on_failure
+        self._instance = instance
+        self._thread = thread
+        self._on_failure = on_failure
         self._stirred = asyncio.Event()
         thread.post(lambda: thread.spawn(self._run()))
 
@@ -145,10 +181,12 @@ class SteppedLane:
         self._stirred.set()
 
     async def _serve(self, call: Call) -> None:
-        thread = self._thread
+        def put(item: Any) -> None:
+            self._thread.wake_soon(call.put(item))
+
         self._stirred.set()
-        error = await _outcome(self._instance, call, thread, lambda item: thread.wake_soon(call.put(item)))
-        thread.wake_soon(call.end(error))
+        error = await _outcome(self._instance, call, self._thread, put)
+        self._thread.wake_soon(call.end(error))
         self._stirred.set()
 
     async def _run(self) -> None:
@@ -157,7 +195,8 @@ class SteppedLane:
                 await asyncio.sleep(0)  # a call that came or was cancelled during the last step needs two turns to act
                 await self._thread.turn()
                 self._stirred.clear()
-                if seconds := self._instance.step():
-                    await rest(self._stirred, seconds)
+                rest_seconds = self._instance.step()
+                if rest_seconds:
+                    await rest(self._stirred, rest_seconds)
         except (Exception, SystemExit) as error:
             self._on_failure(as_failure(error))

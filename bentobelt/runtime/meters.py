@@ -22,11 +22,15 @@ class Meter:
     """One method's metrics."""
 
     def __init__(self, runner: str, method: str) -> None:
-        self._labels = runner, method
-        self.queue_time, self.first_item, self.gap, self.batch_size = (
-            each.labels(runner, method) for each in (QUEUE_TIME, FIRST_ITEM, GAP, BATCH_SIZE)
-        )
+        self._runner = runner
+        self._method = method
+        self.queue_time = QUEUE_TIME.labels(runner, method)
+        self.first_item = FIRST_ITEM.labels(runner, method)
+        self.gap = GAP.labels(runner, method)
+        self.batch_size = BATCH_SIZE.labels(runner, method)
 
     def error(self, error: BaseException) -> None:
-        code = getattr(type(error), "code", None)
-        ERRORS.labels(*self._labels, code if isinstance(code, str) else "internal_error").inc()
+        code = getattr(type(error), "code", None)  # of the class: an instance's could come from a request
+        if not isinstance(code, str):
+            code = "internal_error"
+        ERRORS.labels(self._runner, self._method, code).inc()

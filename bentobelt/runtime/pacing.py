@@ -13,7 +13,7 @@ class Pacing:
     def __init__(self, target_gap: float) -> None:
         self._target_gap = target_gap
         self._streams = 0
-        self._busy_seats: set[Hashable] = set()
+        self._busy_slots: set[Hashable] = set()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
@@ -23,12 +23,12 @@ class Pacing:
         finally:
             self._streams -= 1
 
-    def batch_seconds(self, seat: Hashable) -> float:
-        """How long this seat's next batch may take. It counts as busy until it says that it will `rest`."""
-        self._busy_seats.add(seat)
+    def batch_seconds(self, slot: Hashable) -> float:
+        """How long this slot's next batch may take. It counts as busy until it says that it will `rest`."""
+        self._busy_slots.add(slot)
         if not self._streams:
             return math.inf
-        return SHARED_GAP * self._target_gap / len(self._busy_seats)
+        return SHARED_GAP * self._target_gap / len(self._busy_slots)
 
-    def rest(self, seat: Hashable) -> None:
-        self._busy_seats.discard(seat)
+    def rest(self, slot: Hashable) -> None:
+        self._busy_slots.discard(slot)

@@ -1,6 +1,7 @@
 """What a pipeline needs beyond being an async function: ordered fan-out, and timings for its stages."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,14 +18,25 @@ class Timings:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._open: dict[str, tuple[int, float]] = {}
+        self._open_calls: Counter[str] = Counter()
+        self._counted_until: dict[str, float] = {}
 
-    def change(self, name: str, by: int) -> None:
+    def enter(self, name: str) -> None:
+        self._count_time(name)
+        self._open_calls[name] += 1
+
+    def leave(self, name: str) -> None:
+        self._count_time(name)
+        self._open_calls[name] -= 1
+
+    def milliseconds(self) -> dict[str, float]:
+        return {name: round(1000 * seconds, 1) for name, seconds in self.seconds.items()}
+
+    def _count_time(self, name: str) -> None:
         now = time.monotonic()
-        count, since = self._open.get(name, (0, now))
-        if count:
-            self.seconds[name] = self.seconds.get(name, 0) + now - since
-        self._open[name] = count + by, now
+        if self._open_calls[name]:
+            self.seconds[name] = self.seconds.get(name, 0) + now - self._counted_until[name]
+        self._counted_until[name] = now
 
 
 timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
@@ -34,12 +46,12 @@ timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
 def stage(name: str) -> Iterator[None]:
     record = timings.get()
     if record:
-        record.change(name, 1)
+        record.enter(name)
     try:
         yield
     finally:
         if record:
-            record.change(name, -1)
+            record.leave(name)
 
 
 async def fan_out(
@@ -48,8 +60,8 @@ async def fan_out(
     """Call `function` on each item, `limit` at a time, and return the results in order. A failure cancels the rest."""
     if limit < 1:
         raise ValueError(f"limit must be 1 or more, not {limit}")
-    results: list[Any] = list(items)
-    pending = enumerate(results)
+    results: list[Any] = list(items)  # each item is replaced by its result
+    pending = enumerate(results)  # shared by the workers
 
     async def work() -> None:
         for index, item in pending:

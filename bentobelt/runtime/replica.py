@@ -11,66 +11,53 @@ from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import Lane, LimitedLane, SteppedLane
 from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.runnable import Method, Runnable
+from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 class Replica:
-    def __init__(
-        self,
-        name: str,
-        runnable: type[Runnable],
-        init: Mapping[str, Any],
-        methods: Mapping[str, Method],
-        thread: DeviceThread,
-        settings: Settings,
-    ) -> None:
-        def construct() -> Runnable:
-            instance = runnable.__new__(runnable)
-            vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=name)
-            type(instance).__init__(instance, **init)
-            return instance
+    """`trouble` says why it takes no calls, and is None while it does."""
 
-        self.instance: Runnable | None = thread.build(construct)
-        instance = self.instance
-        self.calls: set[Call] = set()  # whose callers are still there
+    def __init__(
+        self, spec: RunnerSpec, methods: Mapping[str, Method], thread: DeviceThread, settings: Settings
+    ) -> None:
+        instance = thread.build(lambda: _construct(spec, thread, settings))
+        self.instance: Runnable | None = instance
         self.trouble: str | None = None
         self.lanes: dict[str, Lane] = {}
-        self._name, self._thread, self._broken = name, thread, False
-        self._own_threads: list[DeviceThread] = []
+        self._name = spec.name
+        self._thread = thread
+        self._own_threads: list[DeviceThread] = []  # of a thread-safe Runnable
         self._stepped: SteppedLane | None = None
-        threaded = {key for key, method in methods.items() if runnable.thread_safe and not method.is_async}
-        share = max(1, thread.threads // max(1, sum(methods[key].concurrency for key in threaded)))
-        for key, method in methods.items():
-            seats, meter = [thread] * method.concurrency, Meter(name, key)
-            if key in threaded:
-                seats = [DeviceThread(thread.device, share) for _ in seats]
-                self._own_threads += seats
-            if method.self_scheduled:
-                self.lanes[key] = self._stepped = self._stepped or SteppedLane(instance, thread, self._break)
-                vars(instance)["stir"] = self._stepped.stir
-            elif method.batch:
-                self.lanes[key] = BatchedLane(f"{name}.{key}", method, instance, seats, meter, settings.max_waiting)
-            else:
-                self.lanes[key] = LimitedLane(f"{name}.{key}", instance, seats, meter, settings.max_waiting)
+        self._calls: set[Call] = set()  # whose callers are still there
+        self._broken = False  # for good
+        self._open_lanes(instance, methods, settings.max_waiting)
 
     @property
     def load(self) -> int:
         """Its calls, with each row or sequence counted as one."""
-        return sum(call.load for call in list(self.calls))
+        return sum(call.load for call in list(self._calls))
 
-    def submit(self, method: str, call: Call) -> None:
-        lanes = self.lanes
-        self.calls.add(call)
+    def submit(self, method_name: str, call: Call) -> None:
+        """The caller must `forget` the call in the end, even if this raises."""
+        lanes = self.lanes  # which `close` may replace at any moment
+        self._calls.add(call)
         if self.trouble:  # it came just now, and may have missed this call
             raise Unavailable(f"a replica of {self._name} is unavailable: {self.trouble}")
-        lanes[method].submit(call)
+        lanes[method_name].submit(call)
+
+    def forget(self, call: Call) -> None:
+        self._calls.discard(call)
 
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane. The one that self-scheduled methods share goes by the name `step`."""
-        lanes = {"step" if lane is self._stepped else key: lane for key, lane in self.lanes.items()}
-        return [{"method": key, "healthy": not self.trouble, **lane.status()} for key, lane in lanes.items()]
+        lanes = {}
+        for method_name, lane in self.lanes.items():
+            name = "step" if lane is self._stepped else method_name
+            lanes[name] = lane
+        return [{"method": name, "healthy": not self.trouble, **lane.status()} for name, lane in lanes.items()]
 
     def examine(self, now: float, stuck_seconds: float) -> None:
         """A stuck replica takes calls again if its thread comes back. A dead one stays dead."""
@@ -83,7 +70,8 @@ class Replica:
             self.trouble = None
 
     def close(self) -> None:
-        self._broken, self.trouble = True, "it was closed"
+        self._broken = True
+        self.trouble = "it was closed"  # first, so that giving up logs no error
         self._give_up(self.trouble)
         for thread in self._own_threads:
             thread.stop()
@@ -91,6 +79,39 @@ class Replica:
         self.lanes = {}
         self._stepped = None
         self.instance = None
+
+    def _open_lanes(self, instance: Runnable, methods: Mapping[str, Method], max_waiting: int) -> None:
+        slots = self._slots(methods, type(instance).thread_safe)
+        for name, method in methods.items():
+            meter = Meter(self._name, name)
+            full_name = f"{self._name}.{name}"
+            if method.self_scheduled:
+                self.lanes[name] = self._stepped_lane(instance)
+            elif method.batch:
+                self.lanes[name] = BatchedLane(full_name, method, instance, slots[name], meter, max_waiting)
+            else:
+                self.lanes[name] = LimitedLane(full_name, instance, slots[name], meter, max_waiting)
+
+    def _slots(self, methods: Mapping[str, Method], thread_safe: bool) -> dict[str, list[DeviceThread]]:
+        """The thread of each slot of each method.
+
+        It is the device's, but for the plain methods of a thread-safe Runnable, whose slots divide its cores.
+        """
+        slots = {name: [self._thread] * method.concurrency for name, method in methods.items()}
+        if not thread_safe:
+            return slots
+        plain = {name: method.concurrency for name, method in methods.items() if not method.is_async}
+        for name, concurrency in plain.items():
+            cores_each = max(1, self._thread.threads // sum(plain.values()))
+            slots[name] = [DeviceThread(self._thread.device, cores_each) for _ in range(concurrency)]
+            self._own_threads += slots[name]
+        return slots
+
+    def _stepped_lane(self, instance: Runnable) -> SteppedLane:
+        if self._stepped is None:
+            self._stepped = SteppedLane(instance, self._thread, self._break)
+            vars(instance)["stir"] = self._stepped.stir
+        return self._stepped
 
     def _break(self, error: Exception) -> None:
         logger.error("The step of %s has failed", self._name, exc_info=error)
@@ -101,5 +122,13 @@ class Replica:
         if not self.trouble:
             logger.error("A replica of %s on %s takes no more calls: %s", self._name, self._thread.device, trouble)
         self.trouble = trouble
-        for call in list(self.calls):
+        for call in list(self._calls):
             call.cancel(Unavailable(f"a replica of {self._name} is unavailable: {trouble}"))
+
+
+def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings) -> Runnable:
+    """In two halves, so that the Runnable's `__init__` finds these attributes set."""
+    instance = spec.runnable.__new__(spec.runnable)
+    vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name)
+    type(instance).__init__(instance, **spec.init)
+    return instance

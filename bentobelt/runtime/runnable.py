@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, overload
 
 import bentoml.legacy
 
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 MARK = "__bentobelt_method__"
 SCALARS = ("str", "bytes", "int", "float", "bool")
+LEGACY_MAX_BATCH_SIZE = 100  # BentoML's default
+
+
+class BatchAxes(NamedTuple):
+    """The `batch_dim` of a legacy `batchable=True` method."""
+
+    inputs: int
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Method:
     self_scheduled: bool = False
     route: bool = True
     rows: Sequence[str] = ()  # the arguments that are batched; by default the first
-    legacy_axes: tuple[int, int] | None = None  # of a `batchable=True` method's arguments and results
+    legacy_axes: BatchAxes | None = None
     load: Callable[..., int] | None = None  # from a call's arguments, to how many calls it counts as
 
     def __post_init__(self) -> None:
@@ -46,12 +54,13 @@ class Method:
 
     def _check_rows(self) -> None:
         name = self.function.__qualname__
-        parameters = dict(list(inspect.signature(self.function).parameters.items())[1:])
+        after_self = list(inspect.signature(self.function).parameters.values())[1:]
+        parameters = {parameter.name: parameter for parameter in after_self}
         if self.streams or not parameters:
             raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
         if len(set(self.rows)) < len(self.rows):
             raise TypeError(f"{name}: rows names an argument twice")
-        for row_name in self.rows or list(parameters)[:1]:
+        for row_name in self.rows or [after_self[0].name]:
             if row_name not in parameters:
                 raise TypeError(f"{name}: rows names {row_name!r}, which is not one of its arguments")
             kind = inspect.formatannotation(parameters[row_name].annotation).strip("'")
@@ -124,12 +133,11 @@ class Runnable(bentoml.legacy.Runnable):
     def __init_subclass__(cls) -> None:
         """BentoML's decorator has just filed this class's methods in a parent's table. Give each class its own."""
         super().__init_subclass__()
-        for each in cls.__mro__[: cls.__mro__.index(Runnable)]:
-            if issubclass(each, Runnable):
-                members = {name: inspect.getattr_static(each, name, None) for name in dir(each)}
-                each.bentoml_runnable_methods__ = {
-                    name: member for name, member in members.items() if _is_legacy(member)
-                } or None
+        for owner in cls.__mro__:
+            if owner is Runnable:
+                break
+            if issubclass(owner, Runnable):
+                owner.bentoml_runnable_methods__ = _legacy_members(owner) or None
 
     def step(self) -> float:
         """Advance the self-scheduled calls. Return the seconds to rest, which a new or ended call cuts short."""
@@ -151,15 +159,28 @@ def _is_legacy(member: Any) -> bool:
     return type(member).__name__ == "RunnableMethod"
 
 
+def _legacy_members(runnable: type[Runnable]) -> dict[str, Any]:
+    members = {name: inspect.getattr_static(runnable, name, None) for name in dir(runnable)}
+    return {name: member for name, member in members.items() if _is_legacy(member)}
+
+
+def _from_legacy(member: Any) -> Method:
+    if not member.config.batchable:
+        return Method(member.func)
+    input_axis, output_axis = member.config.batch_dim
+    batch = Batching(max_size=LEGACY_MAX_BATCH_SIZE)
+    return Method(member.func, batch=batch, legacy_axes=BatchAxes(input_axis, output_axis))
+
+
 def methods(runnable: type[Runnable]) -> dict[str, Method]:
     """A subclass that overrides a method without marking it keeps the options that it had."""
     found: dict[str, Method] = {}
     for owner in reversed(runnable.__mro__):
         for name, member in vars(owner).items():
             if _is_legacy(member):
-                batched = member.config.batchable
-                batch, axes = (Batching(max_size=100), member.config.batch_dim) if batched else (None, None)
-                found[name] = Method(member.func, batch=batch, legacy_axes=axes)
-            elif inspect.isfunction(member) and (marked := getattr(member, MARK, None) or found.get(name)):
-                found[name] = replace(marked, function=member)
+                found[name] = _from_legacy(member)
+            elif inspect.isfunction(member):
+                marked = getattr(member, MARK, None) or found.get(name)
+                if marked:
+                    found[name] = replace(marked, function=member)
     return found

@@ -1,22 +1,18 @@
-"""A Runnable's replicas, and the four ways to call them."""
+"""The handle on a Runnable's replicas, and the four ways to call a method."""
 
-import itertools
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
-from bentobelt.errors import Unavailable
 from bentobelt.runtime.call import END, Call
+from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.pipelines import stage
-from bentobelt.runtime.runnable import Method, Runnable, methods
+from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.replica import Replica
+from bentobelt.runtime.runnable import Runnable, methods
+from bentobelt.runtime.spec import Balance, RunnerSpec
 from bentobelt.settings import Settings
-
-if TYPE_CHECKING:
-    from bentobelt.runtime.group import RunnerGroup
-    from bentobelt.runtime.replica import Replica
-
-Balance = Literal["round_robin", "least_loaded"]
 
 
 class Runner:
@@ -37,27 +33,26 @@ class Runner:
     ) -> None:
         if not (isinstance(runnable, type) and issubclass(runnable, Runnable)):
             raise TypeError(f"{runnable!r} is not a subclass of bentobelt.Runnable")
-        if (replicas is not None and replicas < 1) or balance not in (None, "round_robin", "least_loaded"):
+        too_few = replicas is not None and replicas < 1
+        unknown_balance = balance is not None and balance not in get_args(Balance)
+        if too_few or unknown_balance:
             raise ValueError("replicas must be 1 or more, and balance 'round_robin' or 'least_loaded'")
-        self.runnable, self.name = runnable, name or runnable.__name__
-        self._init, self._count, self._balance, self._settings = init or {}, replicas, balance, settings
-        self._methods = methods(runnable)
-        self._replicas: list[Replica] = []
-        self._turns = itertools.count()
-        self._group: RunnerGroup | None = None
-        for key, method in self._methods.items():
-            if key in vars(self):
-                raise TypeError(f"{runnable.__name__}.{key}: a method cannot have this name")
-            setattr(self, key, RunnerMethod(self, key, method))
+        self.runnable = runnable
+        self.name = name or runnable.__name__
+        spec = RunnerSpec(runnable, self.name, init or {}, methods(runnable), replicas, balance, settings)
+        self._pool = ReplicaPool(spec)
+        self._group: RunnerGroup | None = None  # its own, from `with`. In a service, it is part of the service's
+        for method_name in spec.methods:
+            if hasattr(self, method_name):
+                raise TypeError(f"{runnable.__name__}.{method_name}: a method cannot have this name")
+            setattr(self, method_name, RunnerMethod(self._pool, method_name))
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> "RunnerMethod": ...
 
     def __enter__(self) -> Self:
-        from bentobelt.runtime.group import RunnerGroup
-
-        self._group = RunnerGroup([self], self._settings or Settings())
+        self._group = RunnerGroup([self._pool], self._pool.spec.settings or Settings())
         self._group.start()
         return self
 
@@ -65,63 +60,64 @@ class Runner:
         if self._group:
             self._group.close()
 
-    def _pick(self) -> "Replica":
-        healthy = [replica for replica in self._replicas if not replica.trouble]
-        if not healthy:
-            trouble = self._replicas[0].trouble if self._replicas else "it is not running"
-            raise Unavailable(f"{self.name} is unavailable: {trouble}")
-        if len(healthy) == 1:
-            return healthy[0]
-        turn = next(self._turns) % len(healthy)
-        if self._balance == "round_robin":
-            return healthy[turn]
-        return min(healthy[turn:] + healthy[:turn], key=lambda replica: replica.load)
+    @property
+    def _replicas(self) -> list[Replica]:
+        return self._pool.replicas
+
+
+def pool_of(runner: Runner) -> ReplicaPool:
+    """For a group to start. It is no attribute, since a Runner's public names belong to its Runnable's methods."""
+    return runner._pool
 
 
 class RunnerMethod:
     """A stream starts when it is first read. Closing it, or cancelling an async call, cancels the work."""
 
-    def __init__(self, runner: Runner, name: str, method: Method) -> None:
-        self._runner, self._name, self._method = runner, name, method
+    def __init__(self, pool: ReplicaPool, name: str) -> None:
+        self._pool = pool
+        self._name = name
+        self._method = pool.spec.methods[name]
+        self._full_name = f"{pool.spec.name}.{name}"
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call(False, args, kwargs) as call:
+        with self._call(args, kwargs, streaming=False) as call:
             result = call.read()
-            call.read()
+            call.read()  # the end, by which the call's slot is free
             return result
 
     async def async_run(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call(False, args, kwargs) as call:
+        with self._call(args, kwargs, streaming=False) as call:
             result = await call.async_read()
             await call.async_read()
             return result
 
     def stream(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
-        with self._call(True, args, kwargs) as call:
+        with self._call(args, kwargs, streaming=True) as call:
             while (item := call.read()) is not END:
                 yield item
 
     async def async_stream(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        with self._call(True, args, kwargs) as call:
+        with self._call(args, kwargs, streaming=True) as call:
             while (item := await call.async_read()) is not END:
                 yield item
 
     @contextmanager
-    def _call(self, streaming: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
-        runner, name = self._runner, self._name
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, streaming: bool) -> Iterator[Call]:
+        """Submit a call to a replica, and cancel whatever is left of it when its caller is done."""
         if streaming != self._method.streams:
             verbs = "stream or async_stream" if self._method.streams else "run or async_run"
-            raise TypeError(f"call {runner.name}.{name} with {verbs}")
-        call, replica = Call(self._method, args, kwargs), None
+            raise TypeError(f"call {self._full_name} with {verbs}")
+        call = Call(self._method, args, kwargs)
+        replica = None
         try:
-            with stage(f"{runner.name}.{name}"):
-                replica = runner._pick()
-                replica.submit(name, call)
+            with stage(self._full_name):
+                replica = self._pool.pick()
+                replica.submit(self._name, call)
                 yield call
         except Exception as error:
-            Meter(runner.name, name).error(error)
+            Meter(self._pool.spec.name, self._name).error(error)
             raise
         finally:
             call.cancel()
             if replica:
-                replica.calls.discard(call)
+                replica.forget(call)

@@ -1,10 +1,12 @@
 """Reading request bodies, within a limit for each and one for all together."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
 import numpy as np
+from numpy.typing import NDArray
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -13,7 +15,11 @@ from bentobelt.errors import InvalidRequest, Overloaded, TimedOut, TooLarge
 from bentobelt.settings import Settings
 
 MAX_NESTING = 64
-MAX_CONTAINERS, MAX_VALUES = 2**17, 2**20  # for each 16 MiB that a body may have
+ALLOWANCE_BYTES = 16 * 2**20  # each of these in max_body_bytes allows a body this many containers and values:
+MAX_CONTAINERS = 2**17
+MAX_VALUES = 2**20
+INLINE_CHECK_BYTES = 2**16  # a longer body's shape is checked off the event loop
+NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 BODIES_IN_BUDGET = 8  # of the largest size
 FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
 UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream")
@@ -45,7 +51,9 @@ class Budget:
         others = self._used - self._held.pop(account, 0)
         self._used = others
         is_large = expected > self._max_body_bytes // 16
-        room = self._total - self._max_body_bytes if is_large else self._total  # large ones leave some for the rest
+        room = self._total
+        if is_large:  # large ones leave some for the rest
+            room -= self._max_body_bytes
         if others + expected > room:
             raise Overloaded(
                 f"the bodies of the requests in progress are at their limit of {self._total} bytes "
@@ -63,18 +71,23 @@ class BodyReader:
 
     async def read(self, path: str, headers: Headers, receive: Receive, account: object) -> bytes:
         """Raises ClientDisconnect if the caller leaves first."""
-        declared = headers.get("content-length", "")
+        length = headers.get("content-length", "")
+        declared = int(length) if length.isdigit() else 0
         with anyio.move_on_after(self._timeout) as deadline:
-            body = await self._receive(receive, int(declared) if declared.isdigit() else 0, account)
+            body = await self._receive(receive, declared, account)
         if deadline.cancelled_caught:
             raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
-        if not headers.get("content-type", "").startswith(UPLOADS) or path.startswith(JSON_ROUTES):
-            scale = -(-self._limit // 2**24)
-            if len(body) > 2**16:
-                await anyio.to_thread.run_sync(check_shape, body, scale)
-            elif body.count(b"[") + body.count(b"{") > MAX_NESTING:
-                check_shape(body, scale)
+        is_upload = headers.get("content-type", "").startswith(UPLOADS)
+        if path.startswith(JSON_ROUTES) or not is_upload:
+            await self._check_json(body)
         return body
+
+    async def _check_json(self, body: bytes) -> None:
+        allowances = math.ceil(self._limit / ALLOWANCE_BYTES)
+        if len(body) > INLINE_CHECK_BYTES:
+            await anyio.to_thread.run_sync(check_shape, body, allowances)
+        elif body.count(b"[") + body.count(b"{") > MAX_NESTING:  # the one limit that a short body can be over
+            check_shape(body, allowances)
 
     async def _receive(self, receive: Receive, declared: int, account: object) -> bytes:
         body = bytearray()
@@ -96,17 +109,29 @@ class BodyReader:
             body.clear()  # an error's traceback would keep it
 
 
-def check_shape(body: bytes, scale: int) -> None:
+def check_shape(body: bytes, allowances: int) -> None:
     """Parsing holds the GIL, and so every stream, for a time that grows with the count of values, not of bytes."""
-    others = bytes(set(range(256)) - set(b'"[]{},'))
-    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
-    opening, closing = ((marks == left) | (marks == right) for left, right in (b"[{", b"]}"))
-    for name, count, limit in (
-        ("arrays and objects", np.count_nonzero(opening), MAX_CONTAINERS * scale),
-        ("values", np.count_nonzero(marks == ord(",")) + 1, MAX_VALUES * scale),
-    ):
-        if count > limit:
-            raise InvalidRequest(f"the request's JSON has more {name} than the limit of {limit}")
-    if np.cumsum(opening.astype(np.int8) - closing, dtype=np.int32).max(initial=0) > MAX_NESTING:
+    marks = _punctuation(body)
+    opening = (marks == ord("[")) | (marks == ord("{"))
+    closing = (marks == ord("]")) | (marks == ord("}"))
+
+    max_containers = MAX_CONTAINERS * allowances
+    if np.count_nonzero(opening) > max_containers:
+        raise InvalidRequest(f"the request's JSON has more arrays and objects than the limit of {max_containers}")
+
+    max_values = MAX_VALUES * allowances
+    if np.count_nonzero(marks == ord(",")) + 1 > max_values:
+        raise InvalidRequest(f"the request's JSON has more values than the limit of {max_values}")
+
+    depths = np.cumsum(opening.astype(np.int8) - closing.astype(np.int8), dtype=np.int32)
+    if depths.max(initial=0) > MAX_NESTING:
         raise InvalidRequest(f"the request's JSON is nested deeper than the limit of {MAX_NESTING}")
+
+
+def _punctuation(body: bytes) -> NDArray[np.uint8]:
+    """The brackets, braces and commas that are outside strings, in order, among some quotes."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_PUNCTUATION), np.uint8)
+    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
+    outside: NDArray[np.uint8] = marks[~is_in_string]
+    return outside

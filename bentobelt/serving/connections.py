@@ -92,6 +92,8 @@ class Connection(HttpToolsProtocol):
 
 
 class Connections:
+    """All the connections of one uvicorn server."""
+
     def __init__(self, server: uvicorn.Server, timeout: float) -> None:
         self.timeout = timeout
         self.stopping = False
@@ -107,7 +109,9 @@ class Connections:
         server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
         if not isinstance(server, uvicorn.Server) or server.started:
             return None
-        return cls(server, timeout) if server.config.http_protocol_class is HttpToolsProtocol else None
+        if server.config.http_protocol_class is not HttpToolsProtocol:
+            return None
+        return cls(server, timeout)
 
     async def wind_down(self, is_only_listener: bool) -> None:
         """Take no more connections, and give those that are open the time to be told so with a reply."""
@@ -116,12 +120,16 @@ class Connections:
             await self._stop_listening()
         with suppress(TimeoutError):
             async with asyncio.timeout(GRACE_SECONDS):
-                while not all(getattr(each, "busy", True) for each in self._server.server_state.connections):
+                while self._any_idle():
                     await asyncio.sleep(0.02)
 
     def abort(self) -> None:
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
+
+    def _any_idle(self) -> bool:
+        connections = self._server.server_state.connections
+        return any(isinstance(each, Connection) and not each.busy for each in connections)
 
     async def _stop_listening(self) -> None:
         """BentoML's supervisor holds the socket too. Closing ours would leave callers in its backlog, to be reset."""

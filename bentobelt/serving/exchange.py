@@ -16,6 +16,7 @@ from bentobelt.runtime.pipelines import Timings
 from bentobelt.serving import replies
 
 FAREWELL_SECONDS = 1  # for telling a client of an error, who may not be reading
+CLIENT_GONE = 499  # nginx's status for it
 
 current: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 
@@ -24,15 +25,18 @@ class Exchange:
     """BentoML turns an error in a native stream into a clean end, so native routes leave theirs in `error`."""
 
     def __init__(self, scope: Scope, send: Send, request_id: str) -> None:
-        self.id, self.status = request_id, 0
-        self.cancel_scope, self.last_sent = anyio.CancelScope(), time.monotonic()
+        self.id = request_id
+        self.status = 0  # until the reply has begun
+        self.cancel_scope = anyio.CancelScope()
+        self.last_sent = time.monotonic()
         self.error: BaseException | None = None
         self.timings: Timings | None = None
         self.stream: AsyncGenerator[Any, None] | None = None  # of a native route
-        self.exhausted = False
+        self.exhausted = False  # that stream has given its last item
         self.item: Any = None  # the one that BentoML is sending
-        self.finished = False
-        self._scope, self._send = scope, send
+        self.finished = False  # the whole reply has been sent
+        self._scope = scope
+        self._send = send
         self._wants_events = "text/event-stream" in Headers(scope=scope).get("accept", "")
         self._sends_events = False
 
@@ -42,66 +46,82 @@ class Exchange:
         self.cancel_scope.cancel()
 
     async def send(self, message: Message) -> None:
+        """What it holds back after an error, `conclude` makes up for."""
         if message["type"] == "http.response.start":
-            if self.error:
-                return
-            self._start(message)
-        elif not self.status:
-            return
-        elif not message.get("more_body"):
-            if self.stream and not self.exhausted:
-                self.error = self.error or TypeError(
-                    "an item of the stream does not fit the method's return annotation"
-                )
-                return
-            if self.stream and self._sends_events and self.timings:
-                message = {**message, "body": replies.event(json.dumps(self._milliseconds()).encode(), "timings")}
-            self.finished = True
-        elif self.stream and self._sends_events:
-            message = {**message, "body": replies.event(self._item_as_json(message["body"]))}
-        await self._send(message)
-        self.last_sent = time.monotonic()
+            outgoing = self._head(message)
+        elif not self.status:  # its head was held back
+            outgoing = None
+        elif message.get("more_body"):
+            outgoing = self._middle(message)
+        else:
+            outgoing = self._end(message)
+        if outgoing is not None:
+            await self._send(outgoing)
+            self.last_sent = time.monotonic()
 
     async def conclude(self) -> None:
-        """Send the error in whatever way is left. A stream without events lacks its last chunk, so clients raise."""
-        error, self.error, stream, self.stream = self.error, None, self.stream, None
+        """Send the error in whatever way is left. A stream without events is left unended, so clients raise."""
+        error = self.error
+        stream = self.stream
+        self.error = None  # or `send` would hold back the error's own reply
+        self.stream = None
         if stream:
             await stream.aclose()
         with anyio.move_on_after(FAREWELL_SECONDS):
             if not self.status:  # BentoML waits for a reply even to a client that has gone
-                response = replies.error_response(error) if error else replies.json_response(None, 499)
+                response = replies.error_response(error) if error else replies.json_response(None, CLIENT_GONE)
                 await response(self._scope, anyio.sleep_forever, self.send)  # type: ignore[arg-type]
             elif error and not self.finished and self._sends_events:
                 await self._send({"type": "http.response.body", "body": replies.error_event(error)})
             elif error:
-                replies.describe(error)
+                replies.describe(error)  # for the log
 
-    def _start(self, message: Message) -> None:
+    def _head(self, message: Message) -> Message | None:
+        if self.error:
+            return None
+        self.status = message["status"]
         message["headers"] = list(message.get("headers", ()))
-        self.status, headers = message["status"], MutableHeaders(scope=message)
+        headers = MutableHeaders(scope=message)
         headers["X-Request-ID"] = self.id
         if self.status >= 400:
             self.stream = None
-        if self.stream and self._wants_events:
-            headers["Content-Type"], headers["Cache-Control"] = "text/event-stream", "no-cache"
-        self._sends_events = (
-            self._wants_events if self.stream else "text/event-stream" in headers.get("content-type", "")
-        )
+        if not self.stream:
+            self._sends_events = "text/event-stream" in headers.get("content-type", "")
+        elif self._wants_events:
+            self._sends_events = True
+            headers["Content-Type"] = "text/event-stream"
+            headers["Cache-Control"] = "no-cache"
         if self.timings:
-            stages = (
-                f"{re.sub(r'[^A-Za-z0-9_.-]', '_', name)};dur={took}" for name, took in self._milliseconds().items()
-            )
-            headers["Server-Timing"] = ", ".join(stages)
+            headers["Server-Timing"] = _server_timing(self.timings)
+        return message
 
-    def _milliseconds(self) -> dict[str, float]:
-        return {
-            name: round(1000 * seconds, 1) for name, seconds in (self.timings.seconds if self.timings else {}).items()
-        }
+    def _middle(self, message: Message) -> Message:
+        if self.stream and self._sends_events:
+            return {**message, "body": replies.event(self._item_as_json(message["body"]))}
+        return message
+
+    def _end(self, message: Message) -> Message | None:
+        if self.stream and not self.exhausted:
+            self.error = self.error or TypeError("an item of the stream does not fit the method's return annotation")
+            return None
+        self.finished = True
+        if self.stream and self._sends_events and self.timings:
+            data = json.dumps(self.timings.milliseconds()).encode()
+            return {**message, "body": replies.event(data, "timings")}
+        return message
 
     def _item_as_json(self, body: bytes) -> bytes:
         """BentoML sends text and bytes as they are, and all else as JSON."""
-        if isinstance(self.item, str | bytes):
-            return json.dumps(
-                self.item if isinstance(self.item, str) else base64.b64encode(self.item).decode()
-            ).encode()
+        if isinstance(self.item, str):
+            return json.dumps(self.item).encode()
+        if isinstance(self.item, bytes):
+            return json.dumps(base64.b64encode(self.item).decode()).encode()
         return body
+
+
+def _server_timing(timings: Timings) -> str:
+    stages = []
+    for name, milliseconds in timings.milliseconds().items():
+        safe_name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+        stages.append(f"{safe_name};dur={milliseconds}")
+    return ", ".join(stages)

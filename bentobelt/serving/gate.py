@@ -7,9 +7,9 @@ import re
 import secrets
 import time
 from collections.abc import Collection
-from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -27,47 +27,56 @@ logger = logging.getLogger(__name__)
 # Probes, and pages that hold no state. All else needs a key, if any are set.
 OPEN = re.compile(r"/(livez|readyz|healthz|live|docs\.json|openapi\.json|(assets|static_content)/[\w./-]+)?")
 WATCHED = ("/status", "/metrics")  # polled, so not logged; and answered while the model loads
+REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # that a caller may choose
 
 
 class Gate:
     def __init__(self, app: ASGIApp, lifecycle: Lifecycle, routes: Collection[str]) -> None:
-        self._app, self._lifecycle, self._routes, self._settings = app, lifecycle, routes, lifecycle.settings
+        self._app = app
+        self._lifecycle = lifecycle
+        self._routes = routes
+        self._settings = lifecycle.settings
         self._bodies = BodyReader(self._settings)
-        self._keys = [hashlib.sha256(key.encode()).digest() for key in self._settings.api_keys]
+        self._key_digests = [_digest(key) for key in self._settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
-            return await send({"type": "websocket.close"})
-        if scope["type"] != "http" or (scope["method"] in ("GET", "HEAD") and OPEN.fullmatch(scope["path"])):
-            return await self._app(scope, receive, send)
-        headers, started = Headers(scope=scope), time.monotonic()
-        given = headers.get("x-request-id", "")
-        exchange = Exchange(
-            scope, send, given if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", given) else secrets.token_hex(8)
-        )
+            await send({"type": "websocket.close"})
+        elif scope["type"] != "http" or _is_open(scope):
+            await self._app(scope, receive, send)
+        else:
+            await self._guard(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """However the request ends, its reply is concluded and it is recorded."""
+        started = time.monotonic()
+        headers = Headers(scope=scope)
+        exchange = Exchange(scope, send, _request_id(headers))
         exchanges.current.set(exchange)
         replies.request_id.set(exchange.id)
-        self._lifecycle.exchanges.add(exchange)
         try:
-            async with anyio.create_task_group() as tasks:
-                with exchange.cancel_scope:
-                    try:
-                        await self._serve(scope, receive, headers, exchange, tasks)
-                    except ClientDisconnect:
-                        exchange.abort(None)
-                    except Exception as error:
-                        exchange.error = exchange.error or error
-                tasks.cancel_scope.cancel()
-            await exchange.conclude()
+            with self._lifecycle.in_progress(exchange):
+                async with anyio.create_task_group() as tasks:
+                    with exchange.cancel_scope:
+                        try:
+                            await self._serve(scope, receive, headers, exchange, tasks)
+                        except ClientDisconnect:
+                            exchange.abort(None)
+                        except Exception as error:
+                            exchange.error = exchange.error or error
+                    tasks.cancel_scope.cancel()
+                await exchange.conclude()
         finally:
-            self._lifecycle.exchanges.discard(exchange)
-            self._account(scope, exchange, time.monotonic() - started)
+            self._record(scope, exchange, time.monotonic() - started)
 
-    async def _serve(self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: Any) -> None:
+    async def _serve(
+        self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: TaskGroup
+    ) -> None:
         key_name.set(self._authorize(headers))
         unread: list[Message] = []
 
         async def replay() -> Message:
+            """The whole body, once. The disconnect is for `_watch` to receive."""
             while not unread:
                 await anyio.sleep_forever()
             return unread.pop()
@@ -81,11 +90,12 @@ class Gate:
             await self._app(scope, replay, exchange.send)
 
     def _authorize(self, headers: Headers) -> str:
-        if not self._keys:
+        """The name of the key that the request bears."""
+        if not self._key_digests:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        matches = [hmac.compare_digest(digest, each) for each in self._keys]
+        digest = _digest(key.strip())
+        matches = [hmac.compare_digest(digest, each) for each in self._key_digests]
         if scheme.lower() != "bearer" or not any(matches):
             raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
         return f"key{matches.index(True)}"
@@ -93,25 +103,46 @@ class Gate:
     async def _watch(self, receive: Receive, exchange: Exchange) -> None:
         """Cancel the work when the client leaves, or when nothing has been sent for too long."""
         timeout = self._settings.timeout_s
-        while (left := exchange.last_sent + timeout - time.monotonic()) > 0:
-            with anyio.move_on_after(left):
-                if (await receive())["type"] == "http.disconnect":
-                    return None if exchange.finished else exchange.abort(None)
-        exchange.abort(TimedOut(f"nothing could be sent for {timeout:g} s (timeout_s)"))
+        while True:
+            seconds_left = exchange.last_sent + timeout - time.monotonic()
+            if seconds_left <= 0:
+                exchange.abort(TimedOut(f"nothing could be sent for {timeout:g} s (timeout_s)"))
+                return
+            with anyio.move_on_after(seconds_left):
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    if not exchange.finished:
+                        exchange.abort(None)
+                    return
 
-    def _account(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        route = scope["path"] if scope["path"] in self._routes else "other"
-        if scope["path"] not in WATCHED:
+    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
+        path = scope["path"]
+        route = path if path in self._routes else "other"
+        if path not in WATCHED:
             metrics.REQUESTS.labels(route, exchange.status).inc()
-            cut = "" if exchange.finished else ", cut short"
             logger.info(
                 "Request %s: %s %a %d in %.0f ms%s",
                 exchange.id,
                 scope["method"],
-                scope["path"][:200],
+                path[:200],
                 exchange.status,
                 1000 * seconds,
-                cut,
+                "" if exchange.finished else ", cut short",
             )
-        for name, took in exchange.timings.seconds.items() if exchange.timings else ():
-            metrics.STAGES.labels(route, name).observe(took)
+        if exchange.timings:
+            for stage, stage_seconds in exchange.timings.seconds.items():
+                metrics.STAGES.labels(route, stage).observe(stage_seconds)
+
+
+def _is_open(scope: Scope) -> bool:
+    return scope["method"] in ("GET", "HEAD") and OPEN.fullmatch(scope["path"]) is not None
+
+
+def _request_id(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+
+
+def _digest(key: str) -> bytes:
+    """Of one length for every key, so that the time of a comparison tells nothing."""
+    return hashlib.sha256(key.encode()).digest()

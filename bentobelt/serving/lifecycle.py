@@ -3,12 +3,11 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 
@@ -26,11 +25,12 @@ NOT_LOADED = "the model could not be loaded"
 
 class Lifecycle:
     def __init__(self, group: RunnerGroup, settings: Settings, is_only_worker: bool) -> None:
-        self.group, self.settings = group, settings
-        self.is_only_worker = is_only_worker
-        self.exchanges: set[Exchange] = set()
+        self.group = group
+        self.settings = settings
+        self._is_only_worker = is_only_worker
+        self._exchanges: set[Exchange] = set()
         self._loaded: asyncio.Event | None = None
-        self._refusal: str | None = None
+        self._refusal: str | None = None  # why no request is admitted
         self._connections: Connections | None = None
         self._draining: asyncio.Task[None] | None = None
 
@@ -48,7 +48,8 @@ class Lifecycle:
 
     def start(self) -> None:
         """Returns at once, so that the probes answer while the model loads."""
-        loop, self._refusal = asyncio.get_running_loop(), None
+        loop = asyncio.get_running_loop()
+        self._refusal = None
         self._loaded = asyncio.Event()
         logging.getLogger("bentobelt").setLevel(logging.INFO)
         # A step takes the GIL a few times, and waits this long for a busy thread each time.
@@ -60,17 +61,26 @@ class Lifecycle:
         if self._connections:
             supervisor.follow()
 
+    @contextmanager
+    def in_progress(self, exchange: Exchange) -> Iterator[None]:
+        """So that the end of a drain can abort it."""
+        self._exchanges.add(exchange)
+        try:
+            yield
+        finally:
+            self._exchanges.discard(exchange)
+
     async def admit(self) -> None:
         """A request that comes early waits for the model."""
         if self._loaded and not self._loaded.is_set():
-            if len(self.exchanges) > self.settings.max_waiting:
+            if len(self._exchanges) > self.settings.max_waiting:
                 raise Unavailable("the model is still loading")
             await self._loaded.wait()
         if self._refusal:
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
-        names = ", ".join(runner.name for runner in self.group.runners)
+        names = ", ".join(pool.spec.name for pool in self.group.pools)
         try:
             logger.info("Loading: %s", names)
             self.group.start()
@@ -84,16 +94,20 @@ class Lifecycle:
             else:
                 logger.exception("The model could not be loaded")
             supervisor.give_up()
-        with suppress(RuntimeError):
+        with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(loaded.set)
 
     def _drain_on_sigterm(self, loop: asyncio.AbstractEventLoop) -> None:
-        stop_server = signal.getsignal(signal.SIGTERM)
-        if not callable(stop_server):
+        servers_handler = signal.getsignal(signal.SIGTERM)
+        if not callable(servers_handler):
             return
 
+        def stop_server() -> None:
+            servers_handler(signal.SIGTERM, None)
+
         def start_draining() -> None:
-            self._draining = self._draining or loop.create_task(self._drain(lambda: stop_server(signal.SIGTERM, None)))
+            if self._draining is None:
+                self._draining = loop.create_task(self._drain(stop_server))
 
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(start_draining))
 
@@ -104,11 +118,12 @@ class Lifecycle:
         deadline = anyio.current_time() + grace
         try:
             if self._connections:
-                await self._connections.wind_down(self.is_only_worker and supervisor.VARIABLE in os.environ)
+                is_only_listener = self._is_only_worker and supervisor.is_expected()
+                await self._connections.wind_down(is_only_listener)
         finally:
             stop_server()
         await anyio.sleep_until(deadline)
-        for exchange in list(self.exchanges):
+        for exchange in list(self._exchanges):
             exchange.abort(Unavailable(f"the server is stopping, and its {grace:g} s of grace are over"))
         await anyio.sleep(2 * FAREWELL_SECONDS)
         if self._connections:

@@ -38,4 +38,5 @@ class Gauges:
                 families[name].add_metric(values, row[name])
             for reason, count in row["waiting"].items():
                 waiting.add_metric([*values, reason], count)
-        yield from (*families.values(), waiting)
+        yield from families.values()
+        yield waiting

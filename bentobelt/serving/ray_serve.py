@@ -10,6 +10,8 @@ from typing import Any
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.settings import PREFIX, Settings
 
+NUMBERS = {"num_replicas": int, "max_ongoing_requests": int, "num_cpus": float, "num_gpus": float}
+
 
 def ray_app(arguments: Mapping[str, Any]) -> Any:
     """An application for `serve.run`, or for `serve run bentobelt:ray_app num_replicas=2`.
@@ -19,13 +21,14 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     """
     from ray import serve
 
-    options, settings, folder = dict(arguments), Settings(), os.getcwd()
+    settings = Settings()
+    folder = os.getcwd()
+    options = _with_numbers(arguments)
     module, _, name = options.pop("service", "service:Service").partition(":")
-    numbers = {"num_replicas": int, "max_ongoing_requests": int, "num_cpus": float, "num_gpus": float}
-    options |= {key: kind(options[key]) for key, kind in numbers.items() if key in options and options[key] != "auto"}
+    resources = {key: options.pop(key) for key in ("num_cpus", "num_gpus") if key in options}
     variables = {key: value for key, value in os.environ.items() if key.startswith(PREFIX)}
-    actor = {key: options.pop(key) for key in ("num_cpus", "num_gpus") if key in options}
-    variables.setdefault(f"{PREFIX}THREADS", str(settings.threads or max(1, int(actor.get("num_cpus", 1)))))
+    threads = settings.threads or max(1, int(resources.get("num_cpus", 1)))
+    variables.setdefault(f"{PREFIX}THREADS", str(threads))
 
     def load() -> Any:
         # On another machine, Ray's working_dir has to bring the project.
@@ -49,6 +52,16 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         "max_ongoing_requests": settings.max_running + settings.max_waiting,  # so that requests wait in our queue
         "max_queued_requests": settings.max_waiting,
         "graceful_shutdown_timeout_s": settings.drain_s,
-        "ray_actor_options": {"runtime_env": {"env_vars": variables}, **actor},
+        "ray_actor_options": {"runtime_env": {"env_vars": variables}, **resources},
     }
-    return serve.deployment(**defaults | options)(Replica).bind()
+    deployment = serve.deployment(**(defaults | options))(Replica)
+    return deployment.bind()
+
+
+def _with_numbers(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`serve run` gives every argument as text."""
+    options = dict(arguments)
+    for key, number_type in NUMBERS.items():
+        if key in options and options[key] != "auto":
+            options[key] = number_type(options[key])
+    return options

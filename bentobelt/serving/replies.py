@@ -20,40 +20,57 @@ request_id: ContextVar[str] = ContextVar("request_id", default="-")
 RETRY_SECONDS = 1
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    **{status: {"Retry-After": str(RETRY_SECONDS)} for status in (429, 503)},
+    429: {"Retry-After": str(RETRY_SECONDS)},
+    503: {"Retry-After": str(RETRY_SECONDS)},
     504: {"Connection": "close"},  # or a body that stopped half-way could hold its connection for as long again
 }
 
 
 def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
     """A status and a body. An unexpected error is logged, and its text is kept from the caller."""
+    param = None
     if isinstance(error, BentobeltError):
-        status, code, message = error.status, error.code, str(error)
+        status = error.status
+        code = error.code
+        message = str(error)
+        param = error.param
     elif isinstance(error, BentoMLException) and error.error_code < 500:
-        status, code, message = int(error.error_code), "invalid_request", str(error)
+        status = int(error.error_code)
+        code = "invalid_request"
+        message = str(error)
     else:
+        status = 500
+        code = "internal_error"
         cause = "the model ran out of memory" if is_out_of_memory(error) else f"the model raised {type(error).__name__}"
-        status, code = 500, "internal_error"
         message = f"{cause}; the server's log has more, under request {request_id.get()}"
     if status == 500:
         logger.error("Request %s failed", request_id.get(), exc_info=error)
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    param = error.param if isinstance(error, BentobeltError) else None
-    return status, {"error": {"message": message[:2000], "type": kind, "param": param, "code": code}}
+    return status, {"error": {"message": message[:2000], "type": _error_type(status), "param": param, "code": code}}
+
+
+def _error_type(status: int) -> str:
+    if status == 429:
+        return "rate_limit_error"
+    if status < 500:
+        return "invalid_request_error"
+    return "server_error"
 
 
 def json_response(body: Any, status: int = 200) -> Response:
-    return Response(
-        json.dumps(body, separators=(",", ":"), allow_nan=False), status, HEADERS.get(status), "application/json"
-    )
+    text = json.dumps(body, separators=(",", ":"), allow_nan=False)
+    return Response(text, status, headers=HEADERS.get(status), media_type="application/json")
 
 
 def listing(envelope: dict[str, Any], name: str, items: Iterable[Any]) -> Response:
     """The envelope, with a list under `name`. Encoding holds the GIL, and so every stream, for one item at a time."""
-    parts = [to_json(envelope | {name: []}).removesuffix(b"]}")]
-    for number, item in enumerate(items):
-        parts += b"," if number else b"", to_json(item)
-    return Response(b"".join([*parts, b"]}"]), media_type="application/json")
+    opening = to_json(envelope | {name: []}).removesuffix(b"]}")
+    parts = [opening]
+    for index, item in enumerate(items):
+        if index > 0:
+            parts.append(b",")
+        parts.append(to_json(item))
+    parts.append(b"]}")
+    return Response(b"".join(parts), media_type="application/json")
 
 
 def error_response(error: BaseException) -> Response:
@@ -63,8 +80,12 @@ def error_response(error: BaseException) -> Response:
 
 def event(data: bytes, name: str | None = None) -> bytes:
     """A server-sent event. `data` is JSON, and so one line."""
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + data + b"\n\n"
+    data_line = b"data: " + data + b"\n\n"
+    if name:
+        return f"event: {name}\n".encode() + data_line
+    return data_line
 
 
 def error_event(error: BaseException) -> bytes:
-    return event(json.dumps(describe(error)[1]).encode(), "error")
+    _, body = describe(error)
+    return event(json.dumps(body).encode(), "error")

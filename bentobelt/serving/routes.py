@@ -1,7 +1,9 @@
-"""A method or a pipeline as a native BentoML route, typed by its own signature."""
+"""Methods and pipelines as native BentoML routes, each typed by its own signature."""
 
 import inspect
+import re
 import typing
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -13,39 +15,84 @@ from pydantic import ConfigDict, ValidationError
 from starlette.responses import Response
 
 from adaptive_batching.calls import as_failure
-from bentobelt.runtime import pipelines
+from bentobelt.errors import StartupError
+from bentobelt.runtime.pipelines import Timings, timings
+from bentobelt.runtime.runnable import Method, methods
+from bentobelt.runtime.runner import Runner
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import values
 
+RESERVED = ("live", "livez", "readyz", "healthz", "metrics", "status")
 
-def native_route(
-    name: str, path: str, declared: Callable[..., Any], target: Callable[..., Any], is_pipeline: bool
-) -> Any:
+
+def native_routes(runners: list[Runner], pipelines: list[Callable[..., Any]]) -> dict[str, Any]:
+    """By name. Raises StartupError for a runner with no methods, and for a name that is used twice."""
+    name_counts = Counter(RESERVED)
+    name_counts.update(pipeline.__name__ for pipeline in pipelines)
+    for runner in runners:
+        if not methods(runner.runnable):
+            raise StartupError(
+                f"{runner.runnable.__name__} has nothing to serve: mark its methods with @bentobelt.method"
+            )
+        name_counts.update(_routed_methods(runner).keys())
+
+    routes = [_route([pipeline.__name__], pipeline, pipeline, is_pipeline=True) for pipeline in pipelines]
+    for runner in runners:
+        for name, method in _routed_methods(runner).items():
+            path = [name]
+            if name_counts[name] > 1:
+                path.insert(0, re.sub(r"\W", "_", runner.name))
+            handle = getattr(runner, name)
+            target = handle.async_stream if method.streams else handle.async_run
+            routes.append(_route(path, method.function, target, is_pipeline=False))
+
+    _refuse_repeats([runner.name for runner in runners])
+    _refuse_repeats([*RESERVED, *(route.name for route in routes)])
+    return {route.name: route for route in routes}
+
+
+def _routed_methods(runner: Runner) -> dict[str, Method]:
+    return {name: method for name, method in methods(runner.runnable).items() if method.route}
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise StartupError(f"the name {name!r} is used twice in one service")
+
+
+def _route(path: list[str], declared: Callable[..., Any], target: Callable[..., Any], is_pipeline: bool) -> Any:
     """`declared` gives the signature. `target` is called: an async function or an async generator."""
-    signature = _signature(declared, is_pipeline)
-    streams = inspect.isgeneratorfunction(declared) or inspect.isasyncgenfunction(declared)
+    if inspect.isgeneratorfunction(declared) or inspect.isasyncgenfunction(declared):
+        endpoint = _streaming_endpoint(target, is_pipeline)
+    else:
+        endpoint = _whole_endpoint(target, is_pipeline)
+    name = "_".join(path)
+    endpoint.__name__ = name
+    endpoint.__qualname__ = name
+    endpoint.__doc__ = declared.__doc__
+    endpoint.__signature__ = _signature(declared, add_self=is_pipeline)
+    inputs = _strict(bentoml.api(endpoint).input_spec, declared.__module__)
+    return bentoml.api(route="/" + "/".join(path), input_spec=inputs)(endpoint)
 
-    def begin() -> exchanges.Exchange | None:
-        """There is none when the service is called as an object."""
-        exchange = exchanges.current.get()
-        if exchange and is_pipeline:
-            exchange.timings = pipelines.Timings()
-            pipelines.timings.set(exchange.timings)
-        return exchange
 
+def _whole_endpoint(target: Callable[..., Any], is_pipeline: bool) -> Any:
     async def whole(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-        exchange = begin()
+        exchange = _begin(is_pipeline)
+        if not exchange:
+            return await target(*args, **kwargs)
         try:
-            result = await target(*args, **kwargs)
-            return values.sendable(result) if exchange else result
+            return values.sendable(await target(*args, **kwargs))
         except (Exception, SystemExit) as error:
-            if not exchange:
-                raise
             exchange.error = await _cause(error, [*args, *kwargs.values()])
             return Response()
 
+    return whole
+
+
+def _streaming_endpoint(target: Callable[..., Any], is_pipeline: bool) -> Any:
     async def streamed(_: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        exchange = begin()
+        exchange = _begin(is_pipeline)
         async with aclosing(target(*args, **kwargs)) as stream:
             if not exchange:
                 async for item in stream:
@@ -60,11 +107,16 @@ def native_route(
             except (Exception, SystemExit) as error:
                 exchange.error = await _cause(error, [*args, *kwargs.values()])
 
-    endpoint: Any = streamed if streams else whole
-    endpoint.__name__ = endpoint.__qualname__ = name
-    endpoint.__doc__, endpoint.__signature__ = declared.__doc__, signature
-    inputs = _strict(bentoml.api(endpoint).input_spec, declared.__module__)
-    return bentoml.api(route=path, input_spec=inputs)(endpoint)
+    return streamed
+
+
+def _begin(is_pipeline: bool) -> exchanges.Exchange | None:
+    """The request's exchange. There is none when the service is called as an object."""
+    exchange = exchanges.current.get()
+    if exchange and is_pipeline:
+        exchange.timings = Timings()
+        timings.set(exchange.timings)
+    return exchange
 
 
 def _strict(inputs: Any, module: str) -> Any:
@@ -80,7 +132,8 @@ def _strict(inputs: Any, module: str) -> Any:
             raise
         except Exception as error:
             refusal = values.unreadable_input(error)
-        if exchange := exchanges.current.get():
+        exchange = exchanges.current.get()
+        if exchange:
             exchange.error = refusal
         raise BadInput(str(refusal))
 
@@ -92,13 +145,17 @@ def _strict(inputs: Any, module: str) -> Any:
 async def _cause(error: BaseException, arguments: list[Any]) -> Exception:
     """What the caller is to be told."""
     if isinstance(error, OSError | SyntaxError):  # as Pillow raises them
-        return await anyio.to_thread.run_sync(values.damaged_upload, arguments) or error
+        damage = await anyio.to_thread.run_sync(values.damaged_upload, arguments)
+        return damage or error
     return as_failure(error)
 
 
 def _signature(function: Callable[..., Any], add_self: bool) -> inspect.Signature:
     """With annotations resolved, and none left out, so that BentoML takes no parameter for its own context."""
-    signature, hints = inspect.signature(function), typing.get_type_hints(function, include_extras=True)
-    parameters = [each.replace(annotation=hints.get(each.name, Any)) for each in signature.parameters.values()]
-    own = [inspect.Parameter("_service", inspect.Parameter.POSITIONAL_ONLY)] if add_self else []
-    return inspect.Signature([*own, *parameters], return_annotation=hints.get("return", inspect.Signature.empty))
+    hints = typing.get_type_hints(function, include_extras=True)
+    parameters = []
+    if add_self:
+        parameters.append(inspect.Parameter("_service", inspect.Parameter.POSITIONAL_ONLY))
+    for name, parameter in inspect.signature(function).parameters.items():
+        parameters.append(parameter.replace(annotation=hints.get(name, Any)))
+    return inspect.Signature(parameters, return_annotation=hints.get("return", inspect.Signature.empty))

@@ -17,12 +17,17 @@ def supervise() -> None:
     """In `bentoml serve` itself, which would otherwise restart a worker that cannot load, for ever."""
 
     def stop(*_: object) -> None:
-        atexit.register(os._exit, 1)
+        atexit.register(os._exit, 1)  # a stop by SIGTERM would exit with 0
         signal.raise_signal(signal.SIGTERM)
 
     with suppress(ValueError):  # not the main thread
         signal.signal(signal.SIGUSR2, stop)
         os.environ[VARIABLE] = str(os.getpid())
+
+
+def is_expected() -> bool:
+    """A supervisor started this process, though it may have gone since."""
+    return VARIABLE in os.environ
 
 
 def is_parent() -> bool:
@@ -49,7 +54,9 @@ def follow() -> None:
 
 def _was_killed() -> bool:
     """While this worker was still importing."""
+    if not is_expected():
+        return False
     try:
-        return VARIABLE in os.environ and psutil.Process(int(os.environ[VARIABLE])).status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(int(os.environ[VARIABLE])).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True

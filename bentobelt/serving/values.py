@@ -13,7 +13,7 @@ from bentobelt.errors import InvalidRequest, brief
 
 def unreadable_input(error: Exception) -> InvalidRequest:
     """For what BentoML's decoders of forms, images, tensors and frames raise."""
-    if isinstance(error, getattr(sys.modules.get("PIL"), "UnidentifiedImageError", ())):
+    if _is_instance(error, "PIL", "UnidentifiedImageError"):
         return InvalidRequest("an upload is not an image of the type that it claims")
     return InvalidRequest(f"the input cannot be read: {type(error).__name__}: {brief(error)}")
 
@@ -30,27 +30,45 @@ def damaged_upload(arguments: Iterable[Any]) -> InvalidRequest | None:
 
 def sendable(value: Any) -> Any:
     """BentoML sends a tensor by way of NumPy, which has no bfloat16 or float8, and takes none that has a gradient."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        is_foreign = value.is_floating_point() and value.dtype not in (torch.float16, torch.float32, torch.float64)
-        if is_foreign:
-            return value.detach().float()
-        return value.detach() if value.requires_grad else value
-    changes = {key: new for key, old in _members(value) if (new := sendable(old)) is not old}
-    if not changes:
-        return value
+    if _is_instance(value, "torch", "Tensor"):
+        return _sendable_tensor(value)
+    changes = {}
+    for key, member in _members(value):
+        converted = sendable(member)
+        if converted is not member:
+            changes[key] = converted
+    return _copy_with(value, changes) if changes else value
+
+
+def _sendable_tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+        return tensor.detach().float()
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _copy_with(value: Any, changes: dict[Any, Any]) -> Any:
+    """`changes` has keys as `_members` gives them."""
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), [changes.get(index, each) for index, each in enumerate(value)])
+        members = [changes.get(index, member) for index, member in enumerate(value)]
+        return tuple.__new__(type(value), members)  # a named tuple's own constructor takes no list
     changed = copy.copy(value)
-    for key, new in changes.items():
+    for key, member in changes.items():
         if isinstance(value, list | dict):
-            changed[key] = new
+            changed[key] = member
         else:
-            object.__setattr__(changed, key, new)
+            object.__setattr__(changed, key, member)  # it may be frozen
     return changed
 
 
+def _is_instance(value: Any, module: str, class_name: str) -> bool:
+    """With no import: if the module is not loaded, nothing is of its classes."""
+    kind = getattr(sys.modules.get(module), class_name, None)
+    return kind is not None and isinstance(value, kind)
+
+
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Each member of a container, with its index, key or attribute's name."""
     if isinstance(value, list) and value and isinstance(value[0], int | float | str):
         return ()  # a million floats are not looked at one by one
     if isinstance(value, list | tuple):
@@ -66,7 +84,7 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def _images(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        if _is_instance(value, "PIL.Image", "Image"):
             yield value
         else:
             yield from _images(member for _, member in _members(value))
