@@ -6,10 +6,12 @@ import httpx
 import pytest
 
 from benchmarks import servers
-from tests.serving.test_service import EVENTS, events
+from tests.serving.probing import EVENTS, events
+
+pytestmark = pytest.mark.slow
 
 
-def blocks(page):
+def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (servers.ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -17,20 +19,20 @@ def blocks(page):
 def test_the_manuals_examples_run(page, monkeypatch):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
-    assert blocks(page)
-    for block in blocks(page):
-        exec(block, vars(module))
+    assert examples(page)
+    for example in examples(page):
+        exec(example, vars(module))
 
 
 def test_the_readmes_client_streams_an_answer(server, capsys):
-    exec(blocks("README.md")[0].replace("http://127.0.0.1:3000", server.url), {})
+    exec(examples("README.md")[0].replace("http://127.0.0.1:3000", server.url), {})
     assert capsys.readouterr().out.strip()
 
 
 def test_the_api_pages_examples_run(server):
     names = {}
-    for block in blocks("docs/api.md"):
-        exec(block.replace("http://127.0.0.1:3000", server.url), names)
+    for example in examples("docs/api.md"):
+        exec(example.replace("http://127.0.0.1:3000", server.url), names)
     assert isinstance(names["reply"].choices[0].message.parsed.is_capital, bool)
     assert names["call"].function.name == "weather"
 

@@ -91,6 +91,7 @@ def test_every_public_name_resolves():
     assert all(getattr(bentobelt, name).__name__ == name for name in bentobelt.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "unloaded"),
     [

@@ -26,12 +26,15 @@ class Probe(bentobelt.Runnable):
     def __init__(self) -> None:
         while Path(os.environ.get("LOADING_WHILE", "/nothing")).exists():
             time.sleep(0.01)
-        self.lock, self.counts, self.turns = threading.Lock(), Counter(), []
+        self.lock = threading.Lock()
+        self.counts = Counter(reentries=0)
+        self.turns = []
 
     @contextmanager
     def inside(self, seconds=0.001):
         alone = self.lock.acquire(blocking=False)
-        self.counts["reentries"] += not alone
+        if not alone:
+            self.counts["reentries"] += 1
         time.sleep(seconds)  # stands for work that releases the GIL
         yield
         if alone:

@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from benchmarks import servers
-from tests.serving.test_service import SERVICE, report
+from tests.serving.probing import SERVICE, report
 from tests.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def connect(server, sent=b""):

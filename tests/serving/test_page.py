@@ -8,6 +8,8 @@ from benchmarks import servers
 from tests import tiny as models
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><b>bold</b>"
 QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
 --disable-component-update --disable-sync"""
@@ -19,18 +21,22 @@ def browser(tmp_path):
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or ""
-    for argument in [*QUIET.split(), f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]:
+    for argument in [*QUIET.split(), f"--user-data-dir={tmp_path}/profile"]:
         options.add_argument(argument)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield driver
 
 
 def test_the_page_asks_for_the_key_chats_plots_and_shows_html_as_text(browser, tmp_path):
-    tokenizer, model = models.tokenizer(), models.build("llama")
+    tokenizer = models.tokenizer()
+    model = models.build("llama")
     tokenizer.add_tokens([MARKUP])
     for layer in model.model.layers:  # whatever it reads, this model says MARKUP
         layer.self_attn.o_proj.weight[:] = layer.mlp.down_proj.weight[:] = 0
-    model.model.embed_tokens.weight[:], model.lm_head.weight[:] = 1, 0
+    model.model.embed_tokens.weight[:] = 1
+    model.lm_head.weight[:] = 0
     model.lm_head.weight[tokenizer.convert_tokens_to_ids(MARKUP)] = 1
     model.generation_config.max_new_tokens = 3
     for part in (model, tokenizer):

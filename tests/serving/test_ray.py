@@ -7,8 +7,10 @@ import pytest
 
 import bentobelt
 from benchmarks.servers import free_port
-from tests.serving.test_service import EVENTS, SERVICE, events
+from tests.serving.probing import EVENTS, SERVICE, events
 from tests.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 ray = pytest.importorskip("ray")
 

@@ -1,10 +1,9 @@
-"""The service layer, through `bentoml serve`."""
+"""Native routes behind the gate, on one `bentoml serve`."""
 
 import contextlib
 import io
 import json
 import random
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import bentoml
@@ -14,10 +13,10 @@ import PIL.Image
 import pytest
 
 from benchmarks import servers
+from tests.serving.probing import EVENTS, SERVICE, events, report
 from tests.waiting import eventually
 
-SERVICE = "tests.serving.probe_service:Service"
-EVENTS = {"Accept": "text/event-stream"}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -30,15 +29,6 @@ def probe():
 def http(probe):
     with httpx.Client(base_url=probe.url, timeout=60) as session:
         yield session
-
-
-def report(http):
-    return http.post("/report", json={}).json()
-
-
-def events(reply):
-    blocks = [dict(line.split(": ", 1) for line in block.split("\n")) for block in reply.text.split("\n\n") if block]
-    return [(block.get("event"), json.loads(block["data"])) for block in blocks]
 
 
 def test_no_reentry_under_64_mixed_callers_with_timeouts_and_disconnects(http):
@@ -136,85 +126,6 @@ def test_what_a_caller_sends_stays_out_of_headers_labels_and_log_lines(http, pro
     assert "access-control-allow-origin" not in reply.headers
     eventually(lambda: "mine-1: POST '/work' 200" in probe.log and r"'/odd\nforged' 404" in probe.log)
     assert "forged" not in http.get("/metrics").text
-
-
-def test_keys_limits_deadlines_and_probes_through_a_servers_life(tmp_path):
-    (tmp_path / "loading").touch()
-    settings = {"API_KEYS": "one,two", "MAX_WAITING": 1, "TIMEOUT_S": 2, "CORS_ORIGINS": "http://app.example"}
-    with (
-        servers.bentoml(
-            SERVICE,
-            ready="/livez",
-            LOADING_WHILE=tmp_path / "loading",
-            **{f"BENTOBELT_{name}": value for name, value in settings.items()},
-        ) as server,
-        httpx.Client(base_url=server.url, timeout=60, headers={"Authorization": "Bearer two"}) as http,
-        ThreadPoolExecutor(4) as pool,
-    ):
-        assert httpx.get(f"{server.url}/readyz").status_code == 503
-        (tmp_path / "loading").unlink()
-        eventually(lambda: httpx.get(f"{server.url}/readyz").status_code == 200)
-
-        for route in ("/work", "/stream", "/spell", "/status", "/metrics", "/schema.json", "/assets/../status"):
-            for key in ("", "Bearer three", "Basic one", "Bearer é".encode()):
-                assert (
-                    http.request(
-                        "POST" if route in ("/work", "/stream", "/spell") else "GET",
-                        route,
-                        headers={"Authorization": key},
-                    ).status_code
-                    == 401
-                )
-        with bentoml.SyncHTTPClient(server.url, token="one") as client:
-            assert client.lengths(["a"]) == [1]
-        asking = {"Origin": "http://app.example", "Access-Control-Request-Method": "POST"}
-        assert (
-            httpx.options(f"{server.url}/work", headers=asking).headers["access-control-allow-origin"]
-            == "http://app.example"
-        )
-
-        replies = sorted(pool.map(lambda _: http.post("/wait", json={}), range(4)), key=lambda reply: reply.status_code)
-        assert [reply.status_code for reply in replies] == [429, 504, 504, 504]
-        assert replies[0].headers["retry-after"] == "1"
-        assert 'bentobelt_errors_total{code="queue_full",method="wait",runner="Probe"} 1.0' in http.get("/metrics").text
-
-        assert "RuntimeError" in http.post("/exit", json={}).json()["error"]["message"]
-        assert http.post("/work", json={}).status_code == 200
-        assert http.post("/die", json={}).status_code in (200, 503)
-        eventually(lambda: [http.get(route).status_code for route in ("/livez", "/readyz")] == [503, 503])
-        assert http.post("/work", json={}).status_code == 503
-
-
-def test_sigterm_lets_streams_finish_and_then_cuts_the_rest_with_an_error():
-    with (
-        servers.bentoml(SERVICE, BENTOBELT_DRAIN_S=5) as server,
-        httpx.Client(base_url=server.url, timeout=60, headers=EVENTS) as http,
-    ):
-        with ThreadPoolExecutor(2) as pool:
-            endless = pool.submit(http.post, "/stream", json={"name": "endless"})
-            eventually(lambda: report(http)["open"] == 1)
-            with http.stream("POST", "/stream", json={"name": "short", "count": 400}) as short:
-                server.process.send_signal(signal.SIGTERM)
-                short.read()
-        assert events(short)[-1] == (None, "short\n399 ")
-        assert "stopping" in events(endless.result())[-1][1]["error"]["message"]
-        assert server.process.wait(60) == 0
-
-
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"BENTOBELT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instrcut"}, "SmolLM2-135M-Instrcut"),
-        ({"BENTOBELT_MODEL": "/no/such/folder"}, "not a folder"),
-        ({"BENTOBELT_MODLE": "x"}, "did you mean BENTOBELT_MODEL"),
-        ({"BENTOBELT_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}, "finds no GPU"),
-    ],
-)
-def test_a_bad_start_ends_with_one_line_and_no_restart(variables, message):
-    with servers.bentoml(ready=None, **variables) as server:
-        assert server.process.wait(120) == 1
-        (line,) = [line for line in server.log.splitlines() if "[INFO]" not in line]
-        assert message in line
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])

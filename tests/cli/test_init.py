@@ -1,0 +1,33 @@
+import os
+
+import httpx
+import pytest
+
+from benchmarks import servers
+from tests.cli.commands import run
+from tests.names import EMBEDDER
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):
+    site, project, home = tmp_path / "site", tmp_path / "project", tmp_path / "home"
+    installed = run("install", "--no-deps", "--target", site, servers.ROOT, program="pip")
+    assert installed.returncode == 0, installed.stderr
+    assert not {"service.py", "runners", "tests"} & {each.name for each in site.iterdir()}
+    variables = os.environ | {"PYTHONPATH": str(site), "BENTOML_HOME": str(home)}
+    done = run("init", project, "--model", EMBEDDER, "--carry", env=variables, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for private in (".env", "runners/.env", ".venv/a.py", "tests/a.py"):
+        (project / private).parent.mkdir(exist_ok=True)
+        (project / private).touch()
+    built = run("build", "--version", "one", program="bentoml", env=variables, cwd=project)
+    assert built.returncode == 0, built.stdout + built.stderr
+    source = home / "bentos/bentobelt/one/src"
+    assert not {".env", ".venv", "tests", "template"} & {each.name for each in source.rglob("*")}
+    assert (source / "bentobelt/serving/live.html").exists()
+    with servers.bentoml(
+        "bentobelt:one", cwd=tmp_path, BENTOML_HOME=home, HF_HOME=tmp_path / "empty", HF_HUB_OFFLINE=1
+    ) as server:
+        reply = httpx.post(f"{server.url}/v1/embeddings", json={"model": EMBEDDER, "input": "a"})
+    assert len(reply.json()["data"][0]["embedding"]) == 384
