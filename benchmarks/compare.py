@@ -77,7 +77,7 @@ def ceilings(model: str, bytes_per_second: float, flops: float) -> dict[str, flo
     sizes = families.read_sizes(AutoConfig.from_pretrained(model))
     best = {"solo": bytes_per_second / (WEIGHT_BYTES * (sizes.layer_weights + sizes.head_weights))}
     for workload in ("chat", "burst", "prefix"):
-        asks = bench.plans()[workload][1]
+        asks = bench.plans()[workload].asks
         output_tokens = sum(ask.body["max_tokens"] for ask in asks)
         prompt_tokens = sum(len(ask.body["prompt"].split()) for ask in asks)
         if workload == "prefix":

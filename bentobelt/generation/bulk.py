@@ -25,6 +25,7 @@ Send = Callable[[str, Json], Awaitable[tuple[int, str, Json]]]
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank")
 LINE_KEYS = {"custom_id", "method", "url", "body"}
 BLANKS = " \t\n\ufeff\x1a"  # with a byte order mark, and the end-of-file mark of DOS
+MISREAD_SIGNS = "\0\u0a00"  # half of a wide character, and a newline with its bytes swapped
 MAX_LINE = 16 * 2**20  # characters
 WINDOW = 4  # times the concurrency: lines that may be done before an earlier one is, and so be lost to a kill
 
@@ -72,6 +73,8 @@ class Job:
             raise ValueError(f"the line is over the limit of {MAX_LINE} characters")
         if not is_text(text):
             raise ValueError("the line is not valid UTF-8; save the file as UTF-8 or UTF-16")
+        if any(sign in text for sign in MISREAD_SIGNS):
+            raise ValueError("the line looks like UTF-16 or UTF-32 with no byte order mark; save the file as UTF-8")
         if self.jsonl:
             return self._request_line(number, _json_object(text))
         return self._prompt_line(number, text)

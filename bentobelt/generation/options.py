@@ -6,7 +6,6 @@ from pydantic import Field, StrictInt, field_validator, model_validator
 from pydantic_core import from_json
 
 from bentobelt.generation.validation import Fields
-from bentobelt.generation.validation import parse as parse
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 Name = Annotated[str, Field(max_length=512)]

@@ -14,7 +14,8 @@ from bentobelt.errors import InvalidRequest
 from bentobelt.generation.defaults import read_defaults
 from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
-from bentobelt.generation.options import ChatOptions, TextOptions, parse
+from bentobelt.generation.options import ChatOptions, TextOptions
+from bentobelt.generation.validation import parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
 from bentobelt.settings import Settings

@@ -22,6 +22,14 @@ def capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: 
     context = _context(config.get_text_config())
     if options.context:
         context = min(context, options.context)
+    tokens = options.cache_tokens or _affordable_tokens(options, context, token_bytes, weight_bytes)
+    tokens -= tokens % BLOCK_MULTIPLE
+    if tokens < BLOCK_MULTIPLE:
+        raise Unsupported("its weights leave no memory for a KV cache")
+    return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences)
+
+
+def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, weight_bytes: int) -> int:
     if options.device.type == "cuda":
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(options.device)
@@ -30,11 +38,7 @@ def capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: 
     else:
         room = CPU_SHARE * (machine.free_memory() - weight_bytes)
         useful_tokens = max(context, CPU_TOKENS_PER_SEQUENCE * options.sequences)
-    tokens = int(options.cache_tokens or min(useful_tokens, room // token_bytes))
-    tokens -= tokens % BLOCK_MULTIPLE
-    if tokens < BLOCK_MULTIPLE:
-        raise Unsupported("its weights leave no memory for a KV cache")
-    return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences)
+    return int(min(useful_tokens, room // token_bytes))
 
 
 def _context(config: Any) -> int:

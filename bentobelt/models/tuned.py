@@ -7,7 +7,6 @@ import torch
 
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Attention, AttentionState, Kernels, Matrix, Rows, Vector
-from bentobelt.models import families
 from bentobelt.models.description import Description
 from bentobelt.models.interface import Unsupported
 
@@ -91,12 +90,6 @@ def weight_shapes(description: Description) -> dict[str, tuple[int, ...]]:
     shapes["model.norm"] = (sizes.hidden,)
     shapes["lm_head"] = (sizes.vocabulary, sizes.hidden)
     return shapes
-
-
-def sizes(config: object) -> tuple[int, int]:
-    """How many numbers are in the weights, and in one token's keys and values."""
-    found = families.read_sizes(config)
-    return found.weights, found.cached_per_token
 
 
 class _Loader:

@@ -111,3 +111,14 @@ def test_a_null_gives_way_to_the_flag_and_ids_stay_as_they_were(tmp_path):
         "batch_req_3d27a9b18b38af14f4a517df",
         "batch_req_3ae3d8fdafacee62e51c25ce",
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("first", ["“Hi”", "一", "🦊"])
+def test_a_wide_file_with_no_mark_is_read_right_or_named_as_such(tmp_path, encoding, first):
+    (tmp_path / "in").write_bytes(f"{first} one\ntwo".encode(encoding))
+    records, sent = run(tmp_path / "in", tmp_path / "out")
+    if sent:
+        assert [body["prompt"] for body in sent] == [f"{first} one", "two"]
+    else:
+        assert "UTF-16" in records[0]["error"]["message"]
