@@ -4,6 +4,7 @@ import difflib
 import gc
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -68,12 +69,16 @@ class RunnerGroup:
 
     def close(self) -> None:
         self._closed.set()
+        models = [
+            weakref.ref(each.instance) for pool in self.pools for each in pool.replicas if each.instance is not None
+        ]
         for pool in self.pools:
             pool.close()
         while self._threads:
             _, thread = self._threads.popitem()
             thread.stop()
-        _collect_garbage()
+        if any(model() is not None for model in models):
+            _collect_garbage()
 
     @property
     def ready(self) -> bool:
@@ -168,7 +173,7 @@ class RunnerGroup:
 
 
 def _collect_garbage() -> None:
-    """A model is full of cycles, and one that was alive when a service froze the heap would never be freed."""
+    """For a model that is part of a cycle. If it was alive when a service froze the heap, it would never be freed."""
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     gc.collect()

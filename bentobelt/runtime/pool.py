@@ -32,7 +32,7 @@ class ReplicaPool:
         self.replicas = []
         for thread in threads:
             self.replicas.append(Replica(self.spec, methods, thread, settings))
-        instances = [replica.instance for replica in self.replicas if replica.instance]
+        instances = [replica.instance for replica in self.replicas if replica.instance is not None]
         self.spec.runnable._reconcile_replicas(instances)
 
     def close(self) -> None:

@@ -78,6 +78,8 @@ class Replica:
         # A stream that its caller never closed still refers to this replica, and must not keep the model.
         self.lanes = {}
         self._stepped = None
+        if self.instance is not None:
+            vars(self.instance).pop("stir", None)
         self.instance = None
 
     def _open_lanes(self, instance: Runnable, methods: Mapping[str, Method], max_waiting: int) -> None:

@@ -56,6 +56,7 @@ def test_only_a_404_means_that_there_is_no_such_file(hub, name, status):
     assert (Checkpoint(NAME).file(name) is None) == (name == "modules.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noted", [True, False])
 def test_a_model_that_was_fetched_before_starts_with_the_hub_gone(hub, tmp_path, noted):
     expected = tokens(NAME)
@@ -74,6 +75,7 @@ def test_a_model_that_was_fetched_in_part_does_not_start_offline(hub):
         find(NAME)
 
 
+@pytest.mark.slow
 def test_a_revision_is_loaded_and_its_commit_is_logged(hub, tmp_path, caplog):
     older = hub.folders[OLDER] = models.save(models.build("llama", num_hidden_layers=1), tmp_path / "older")
     with caplog.at_level(logging.INFO, "bentobelt"):

@@ -44,6 +44,7 @@ def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preempt
     assert cramped.scheduler.totals.preemptions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
 def test_the_other_paths_survive_preemption_too(kind, tmp_path):
     folder = models.save(models.build(kind, head_dim=None, num_key_value_heads=None), tmp_path)

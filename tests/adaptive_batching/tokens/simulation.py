@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import astuple
 
 from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.limits import Limits
@@ -82,9 +81,9 @@ class Simulation:
 
     def failed_step(self):
         """It spoils every slot that it was to write, and is dropped. Making it must have changed no sequence."""
-        before = [astuple(sequence) for sequence in self.lengths]
+        before = repr(self.lengths)
         plan = self.scheduler.schedule(self.now)
-        assert [astuple(sequence) for sequence in self.lengths] == before
+        assert repr(self.lengths) == before
         self._check_limits(plan)
         for chunk in plan.chunks:
             for position in range(chunk.start, chunk.stop):

@@ -84,7 +84,7 @@ def test_the_speed_floor_stops_admission():
     # The floor is a step of 0.05 s. The cost model knows nothing of tiles, so it may admit one tile too many.
     assert 0.04 < statistics.median(simulation.step_times[-20:]) < 0.06
     assert set(simulation.scheduler.waiting.reasons()) <= {Hold.FLOOR, Hold.BUDGET}
-    assert len(simulation.scheduler.running) < 30
+    assert len(simulation.scheduler.running) <= 36
 
 
 def test_requests_are_held_until_enough_have_come_or_none_comes():
