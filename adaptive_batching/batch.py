@@ -15,7 +15,7 @@ class Reordered(Exception):
 
 
 @dataclass(eq=False)
-class Call:
+class QueuedCall:
     rows: Any
     table: Table | None  # None if its rows can be read in two ways: it then runs whole and alone, as one row
     options: Mapping[str, Any]
@@ -58,12 +58,12 @@ class Batch:
     _indexes: list[Any] = field(default_factory=list)  # of the frames and series that the function was given
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[QueuedCall]:
         return list(dict.fromkeys(row.call for row in self.rows))
 
     @property
     def options(self) -> Mapping[str, Any]:
-        first: Call = self.rows[0].call
+        first: QueuedCall = self.rows[0].call
         return first.options
 
     @property
@@ -85,12 +85,12 @@ class Batch:
                     return True
         return False
 
-    def splits(self, call: Call) -> bool:
+    def splits(self, call: QueuedCall) -> bool:
         """Whether some of the call's rows are in other batches."""
         return len([row for row in self.rows if row.call is call]) < call.count
 
     def inputs(self) -> Any:
-        first: Call = self.rows[0].call
+        first: QueuedCall = self.rows[0].call
         if first.table is None:
             return first.rows
         joined = gather(Place(row.call.table, row.place) for row in self._filled_rows())
@@ -101,10 +101,10 @@ class Batch:
                 self._indexes.append(column.index)
         return joined.value
 
-    def cut(self, results: Any, annotation: Any) -> dict[Call, dict[int, Place]]:
+    def cut(self, results: Any, annotation: Any) -> dict[QueuedCall, dict[int, Place]]:
         """Each call's results, by its rows. They are copies, since models reuse their buffers."""
         table = self._relabelled(read(results, annotation, self.size))
-        positions: dict[Call, list[int]] = {}
+        positions: dict[QueuedCall, list[int]] = {}
         for position, row in enumerate(self.rows):
             positions.setdefault(row.call, []).append(position)
         shares = {}

@@ -13,7 +13,7 @@ from typing import Any
 
 from adaptive_batching import containers
 from adaptive_batching.batch import Batch as Batch
-from adaptive_batching.batch import Call, Reordered
+from adaptive_batching.batch import QueuedCall, Reordered
 from adaptive_batching.policy import Batching, Policy, Row
 from adaptive_batching.rows import Ambiguous, Table, has_any_length, read
 
@@ -73,8 +73,8 @@ class BatchQueue:
         self._returns = list if has_one_size and has_any_length(returns) else returns
         self._policy = Policy(batching)
         self._lock = threading.RLock()
-        self._calls: set[Call] = set()
-        self._waiting: set[Call] = set()
+        self._calls: set[QueuedCall] = set()
+        self._waiting: set[QueuedCall] = set()
         self._retries: deque[_Retry] = deque()
         self._warned: set[str] = set()
 
@@ -93,9 +93,9 @@ class BatchQueue:
 
     def submit(self, rows: Any, options: Mapping[str, Any], annotation: Any = None) -> Future[Any]:
         """Cancelling the future withdraws the rows that have not started."""
-        return self.enqueue(Call(rows, self.read(rows, annotation), options))
+        return self.enqueue(QueuedCall(rows, self.read(rows, annotation), options))
 
-    def enqueue(self, call: Call) -> Future[Any]:
+    def enqueue(self, call: QueuedCall) -> Future[Any]:
         if call.table is not None and not call.count:
             no_results = call.rows[:0] if hasattr(call.rows, "shape") else []
             call.future.set_result(no_results)
@@ -169,7 +169,7 @@ class BatchQueue:
         else:
             _reject(calls[0], error)
 
-    def _lengths(self, call: Call) -> list[int]:
+    def _lengths(self, call: QueuedCall) -> list[int]:
         length = self._batching.length
         if length is None or call.table is None:
             return [1] * call.count
@@ -232,7 +232,7 @@ class BatchQueue:
             self._warned.add(problem)
             logger.warning("%s %s", self._name, problem)
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: QueuedCall) -> None:
         with self._lock:
             self._calls.discard(call)
             self._waiting.discard(call)
@@ -240,11 +240,11 @@ class BatchQueue:
                 self._policy.remove(call)
 
 
-def _resolve(call: Call, result: Any) -> None:
+def _resolve(call: QueuedCall, result: Any) -> None:
     with suppress(InvalidStateError):  # it was cancelled
         call.future.set_result(result)
 
 
-def _reject(call: Call, error: BaseException) -> None:
+def _reject(call: QueuedCall, error: BaseException) -> None:
     with suppress(InvalidStateError):
         call.future.set_exception(error)

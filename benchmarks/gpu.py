@@ -37,7 +37,7 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
     def ours(prompts: torch.Tensor, count: int) -> None:
         for prompt in prompts.tolist():
             engine.add(Request(prompt, count, SamplingParams(**SAMPLING)))
-        while engine.rest() < math.inf:
+        while engine.seconds_until_work() < math.inf:
             if error := next((output.error for output in engine.step().outputs if output.error), None):
                 raise error
 

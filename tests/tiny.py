@@ -107,10 +107,10 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
             if tokens:
                 block_count = math.ceil(len(text) / decoder.block_size)
                 interleaved_blocks = range(index, len(texts) * block_count, len(texts))
-                spans.append(Span(index, tokens, start, interleaved_blocks, logit_rows=len(tokens)))
+                spans.append(Span(index, tokens, start, interleaved_blocks, logit_count=len(tokens)))
         if not spans:
             return [torch.cat(own) for own in pieces]
-        logits = decoder.forward(spans).split([span.logit_rows for span in spans])
+        logits = decoder.forward(spans).split([span.logit_count for span in spans])
         for span, piece in zip(spans, logits, strict=True):
             pieces[span.sequence].append(piece.to("cpu", copy=True))
 

@@ -54,11 +54,11 @@ class StepBuilder:
     def _add(self, sequence: Sequence, start: int, count: int) -> None:
         stop = start + count
         samples = stop == len(sequence.tokens)
-        logit_rows = 1 if samples else 0
+        logit_count = 1 if samples else 0
         if sequence.needs_prompt_logits:
-            logit_rows = count
+            logit_count = count
         blocks = tuple(self._pool.tables[sequence].blocks)
-        chunk = Chunk(sequence.id, tuple(sequence.tokens[start:stop]), start, blocks, logit_rows, samples)
+        chunk = Chunk(sequence.id, tuple(sequence.tokens[start:stop]), start, blocks, logit_count, samples)
         self.chunks.append(chunk)
         for block, filled in self._pool.fill_after(chunk).items():
             self._planned_fill[block] = max(filled, self._planned_fill.get(block, 0))

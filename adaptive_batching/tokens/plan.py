@@ -12,7 +12,7 @@ class Chunk:
     tokens: tuple[int, ...]
     start: int
     blocks: tuple[int, ...]  # the sequence's block table
-    logit_rows: int  # how many of its last tokens need logits
+    logit_count: int  # how many of its last tokens need logits
     samples: bool  # it reaches the sequence's last token, so the next is sampled
 
     @property

@@ -11,7 +11,7 @@ Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json]], str]  # from messages and tools to a prompt
 
 
-class Call(NamedTuple):
+class WrittenCall(NamedTuple):
     name: str
     arguments: Json
 
@@ -31,7 +31,7 @@ class CallSyntax:
         tag = re.match(r"<[^>]*>|\[[A-Z_]+\]", self.opening)
         return tag[0] if tag else self.opening
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         written = (f"{name}{self.middle}{json.dumps(arguments, ensure_ascii=False)}" for name, arguments in calls)
         return self.opening + (self.between or "").join(written) + self.closing
 
@@ -44,7 +44,7 @@ GENERIC = CallSyntax(
 )
 
 # In words that no template has of its own.
-SAMPLE = Call("zebra_quartz", {"vexing": "jumble"})
+SAMPLE = WrittenCall("zebra_quartz", {"vexing": "jumble"})
 SAMPLE_PROSE = "\u00a7"
 SAMPLE_SCHEMA = {
     "type": "object",

@@ -44,7 +44,7 @@ class Executor:
         end = 0
         for chunk in plan.chunks:
             start = end
-            end += chunk.logit_rows
+            end += chunk.logit_count
             state = states[chunk.sequence_id]
             if state.needs_prompt_logprobs:
                 result.prompt_logprobs[chunk.sequence_id] = _prompt_logprobs(state.request, chunk, logits[start:end])
@@ -59,7 +59,7 @@ class Executor:
         return result
 
     def _forward(self, plan: Plan) -> torch.Tensor:
-        spans = [Span(each.sequence_id, each.tokens, each.start, each.blocks, each.logit_rows) for each in plan.chunks]
+        spans = [Span(each.sequence_id, each.tokens, each.start, each.blocks, each.logit_count) for each in plan.chunks]
         logits = self._model.decoder.forward(spans)
         if logits.is_cuda:
             torch.cuda.synchronize()  # or a step that samples nothing would seem to cost only its launches

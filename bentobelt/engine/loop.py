@@ -106,8 +106,8 @@ class Engine:
         if state := self._state_of_request.get(request):
             self.scheduler.resume(state.sequence)
 
-    def rest(self) -> float:
-        """Seconds until a step has something to do, unless a request is added first."""
+    def seconds_until_work(self) -> float:
+        """Unless a request is added first."""
         if self._report.outputs:
             return 0
         return self.scheduler.seconds_until_work(self._clock())

@@ -83,7 +83,7 @@ class LanguageModel(Runnable):
     def step(self) -> float:
         report = self._engine.step()
         awaited = [output for output in report.outputs if output.request in self._inboxes]
-        # Whether a reader is behind is told before this step's outputs arrive, since one step can have very many.
+        # Check for slow readers before adding this step's outputs, which alone could look like a backlog.
         for output in awaited:
             inbox = self._inboxes[output.request]
             if inbox.is_behind:
@@ -92,7 +92,7 @@ class LanguageModel(Runnable):
         for output in awaited:
             self._inboxes[output.request].put(output)
         self._monitor.record(report)
-        return self._engine.rest()
+        return self._engine.seconds_until_work()
 
     def status(self) -> Mapping[str, Any]:
         return self._monitor.status

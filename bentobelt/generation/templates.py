@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from bentobelt.decoding.tools import GENERIC, Call, discover
+from bentobelt.decoding.tools import GENERIC, WrittenCall, discover
 from bentobelt.errors import InvalidRequest, brief
 from bentobelt.generation.options import ChatOptions, Message, ToolCall
 
@@ -56,7 +56,7 @@ class ChatTemplate:
         if not tools:
             return self._apply(messages, **variables)
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.syntax.write([Call("NAME", {"PARAMETER": "VALUE"})])
+        example = self.syntax.write([WrittenCall("NAME", {"PARAMETER": "VALUE"})])
         instructions = GENERIC_PROMPT.format(tools=listing, example=example)
         first, *rest = messages
         if first["role"] != "system":
@@ -96,5 +96,5 @@ def _without_tools(message: Json) -> Json:
         return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
     if "tool_calls" not in message:
         return message
-    calls = [Call(**call["function"]) for call in message["tool_calls"]]
+    calls = [WrittenCall(**call["function"]) for call in message["tool_calls"]]
     return {"role": "assistant", "content": message["content"] + GENERIC.write(calls)}

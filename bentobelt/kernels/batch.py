@@ -16,7 +16,7 @@ class Span:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
-    logit_rows: int  # logits are computed for this many of the span's last tokens
+    logit_count: int  # logits are computed for this many of the span's last tokens
 
 
 class Run(NamedTuple):
@@ -25,14 +25,14 @@ class Run(NamedTuple):
     first_row: int
     rows: int
     position: int  # of its first row
-    table_start: int  # where its span's blocks start in `Batch.tables`
+    table_start: int  # where its span's blocks start in `PackedStep.tables`
 
 
 RUN_FIELDS = len(Run._fields)
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class PackedStep:
     """The spans as index arrays, with a row for each token."""
 
     tokens: NDArray[np.int32]
@@ -43,7 +43,7 @@ class Batch:
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], block_size: int, run_length: int) -> "Batch":
+    def pack(cls, spans: Sequence[Span], block_size: int, run_length: int) -> "PackedStep":
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -57,7 +57,7 @@ class Batch:
             tokens += span.tokens
             positions += places
             slots += [span.blocks[place // block_size] * block_size + place % block_size for place in places]
-            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+            logit_rows += range(len(tokens) - span.logit_count, len(tokens))
             for offset in range(0, count, run_length):
                 rows = min(run_length, count - offset)
                 runs += Run(first_row + offset, rows, span.start + offset, len(tables))

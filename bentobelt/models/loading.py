@@ -26,7 +26,7 @@ from bentobelt.models.plain import PlainDecoder
 logger = logging.getLogger(__name__)
 
 OWN_CODE = "it brings its own code, which runs only if you set BENTOBELT_TRUST_REMOTE_CODE=true"
-ONE_TOKEN = Span(sequence=-1, tokens=[0], start=0, blocks=[0], logit_rows=1)  # a pass that shows a model's sizes
+ONE_TOKEN = Span(sequence=-1, tokens=[0], start=0, blocks=[0], logit_count=1)  # a pass that shows a model's sizes
 
 
 @dataclass(frozen=True)

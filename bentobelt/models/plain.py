@@ -53,18 +53,18 @@ class PlainDecoder:
             state.fed = 0
             state.cache = None
         state.tokens[span.start :] = span.tokens
-        if not span.logit_rows and self._feed != "chunks":
+        if not span.logit_count and self._feed != "chunks":
             return []  # such a model takes many tokens only in its first call, so they are saved up for that
         end = len(state.tokens)
-        first_logit_row = end - span.logit_rows
+        first_logit_row = end - span.logit_count
         pieces = []
         while state.fed < end:
             one_at_a_time = self._feed == "tokens" and state.fed > 0
             stop = state.fed + 1 if one_at_a_time else end
-            logit_rows = stop - max(state.fed, first_logit_row)
-            logits = self._run(state, stop, logits_to_keep=max(1, logit_rows))  # 0 would keep them all
-            if logit_rows > 0:
-                pieces.append(logits[-logit_rows:])
+            logit_count = stop - max(state.fed, first_logit_row)
+            logits = self._run(state, stop, logits_to_keep=max(1, logit_count))  # 0 would keep them all
+            if logit_count > 0:
+                pieces.append(logits[-logit_count:])
         return pieces
 
     def _run(self, state: _State, stop: int, logits_to_keep: int) -> torch.Tensor:

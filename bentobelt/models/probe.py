@@ -70,10 +70,10 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
                 start = done[index]
                 blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
                 sequence = -1 - index  # no request has a negative number
-                spans[index] = Span(sequence, texts[index][start : start + count], start, blocks, logit_rows=count)
+                spans[index] = Span(sequence, texts[index][start : start + count], start, blocks, logit_count=count)
                 done[index] += count
         logits = decoder.forward(list(spans.values()))
-        sizes = [span.logit_rows for span in spans.values()]
+        sizes = [span.logit_count for span in spans.values()]
         for index, piece in zip(spans, logits.split_with_sizes(sizes), strict=True):
             pieces[index].append(piece.to("cpu", copy=True))
     return torch.cat([torch.cat(own) for own in pieces])

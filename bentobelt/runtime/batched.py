@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adaptive_batching import Batching, QueueFull
-from adaptive_batching import batch as batches
-from adaptive_batching.batch import Batch
+from adaptive_batching.batch import Batch, QueuedCall
 from adaptive_batching.calls import BatchQueue, WrongResult, as_failure
 from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded, Unavailable
 from bentobelt.runtime.arguments import arguments_of
@@ -53,7 +52,7 @@ class BatchedLane:
     def submit(self, call: Call) -> None:
         try:
             rows, options = self._arguments.split(call.args, call.kwargs)
-            queued = batches.Call(rows, self._queue.read(rows, self._arguments.rows_annotation), options)
+            queued = QueuedCall(rows, self._queue.read(rows, self._arguments.rows_annotation), options)
             if queued.count > MAX_ROWS:
                 raise TypeError(f"a call may have {MAX_ROWS} rows at most")
             future = self._queue.enqueue(queued)
@@ -95,7 +94,8 @@ class BatchedLane:
     async def _run(self, slot: Slot) -> None:
         pacing = slot.thread.pacing
         while True:
-            await asyncio.sleep(0)  # two turns, as a step takes, so that one batch runs between two steps
+            # The stepped lane steps on every second turn of the loop. So does this, or two batches would run between.
+            await asyncio.sleep(0)
             await slot.thread.turn()
             slot.arrived.clear()
             batch_or_seconds = self._queue.take(pacing.batch_seconds(slot))

@@ -1,4 +1,4 @@
-"""A lane takes one method's calls into one replica. It holds their only queue.
+"""A lane takes one method's calls into one replica. It holds their only queue, unless they schedule themselves.
 
 A slot is room for one call, or one batch, in progress. A method has `concurrency` of them, each on a thread.
 """
@@ -192,7 +192,9 @@ class SteppedLane:
     async def _run(self) -> None:
         try:
             while True:
-                await asyncio.sleep(0)  # a call that came or was cancelled during the last step needs two turns to act
+                # A call that came or was cancelled during the last step must act before the next. In one turn of the
+                # loop its task is made or cancelled, and in a second that task runs.
+                await asyncio.sleep(0)
                 await self._thread.turn()
                 self._stirred.clear()
                 rest_seconds = self._instance.step()

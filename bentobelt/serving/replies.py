@@ -1,4 +1,4 @@
-"""Errors and events on the wire. Every route uses OpenAI's error shape."""
+"""Errors and events on the wire. Our errors have OpenAI's shape on every route."""
 
 import json
 import logging

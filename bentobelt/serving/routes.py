@@ -120,7 +120,7 @@ def _begin(is_pipeline: bool) -> exchanges.Exchange | None:
 
 
 def _strict(inputs: Any, module: str) -> Any:
-    """BentoML would ignore unknown fields, log invalid ones, and answer one that it cannot decode with a 500."""
+    """BentoML would ignore unknown fields, log the values of invalid ones, and give a 500 if it cannot decode one."""
     is_root = getattr(inputs, "__root_input__", False)
     if is_root and list(inputs.model_fields) != ["root"]:  # a pydantic class of the user's, with its own config
         return inputs

@@ -25,7 +25,7 @@ def finish(engine, added):
     results = defaultdict(list)
     for request in added:
         engine.add(request)
-    while engine.rest() < math.inf:
+    while engine.seconds_until_work() < math.inf:
         for output in engine.step().outputs:
             results[output.request] = output.error or results[output.request] + output.prompt_logprobs + output.logprobs
     assert engine.scheduler.pool.free == engine.scheduler.pool.count
@@ -85,7 +85,7 @@ def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
     def forward(spans):
         rows = [
             row
-            for row, span in enumerate(each for each in spans if each.logit_rows)
+            for row, span in enumerate(each for each in spans if each.logit_count)
             if span.start <= 40 and span.tokens[-1] == 2
         ]
         if rows and fault != "NaN":
@@ -126,7 +126,7 @@ def test_held_requests_run_when_none_has_come_for_a_while(tiny):
     engine = models.engine(tiny, clock=lambda: now[0], fill=4, flush_after=2)
     engine.warm_up()
     engine.add(*requests(5))
-    assert (engine.step().sequences, engine.rest()) == (0, 2)
+    assert (engine.step().sequences, engine.seconds_until_work()) == (0, 2)
     now[0] = 2
     assert engine.step().sequences == 1
 

@@ -58,7 +58,7 @@ def test_the_tuned_path_matches_transformers_through_padded_graphs(kind, changes
     model = tiny.build(kind, **changes)
     texts = tiny.texts(21, 6, 9)
     decoder = tiny.tuned(model, TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), CAPACITY.context)
-    decoder.forward([Span(0, texts[0], 0, range(4), logit_rows=0)])
+    decoder.forward([Span(0, texts[0], 0, range(4), logit_count=0)])
     for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 16, [19, 3, 7]), strict=True):
         torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-4, rtol=0)
 

@@ -17,6 +17,6 @@ def test_batches_are_cut_only_while_a_stream_is_open_on_their_device():
 def test_busy_methods_divide_half_of_the_gap_among_them():
     pacing = Pacing(0.2)
     with pacing.stream():
-        assert [pacing.batch_seconds(seat) for seat in "aba"] == [0.1, 0.05, 0.05]
+        assert [pacing.batch_seconds(slot) for slot in "aba"] == [0.1, 0.05, 0.05]
         pacing.rest("b")
         assert pacing.batch_seconds("a") == 0.1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bentobelt.kernels.batch import Batch, Span
+from bentobelt.kernels.batch import PackedStep, Span
 from bentobelt.kernels.cpu import buffers, dense, program, sampling, tile, weights
 from bentobelt.kernels.cpu.attention import scratch_floats
 from bentobelt.kernels.cpu.buffers import Operation, Rows
@@ -98,11 +98,11 @@ class CpuKernels:
         logits = self._buffers[result].numpy()
 
         def run(spans: Sequence[Span]) -> torch.Tensor:
-            batch = Batch.pack(spans, WIDTH, RUN_LENGTH)
-            self._check(batch)
-            self._begin(batch)
+            packed = PackedStep.pack(spans, WIDTH, RUN_LENGTH)
+            self._check(packed)
+            self._begin(packed)
             self._team.run(ops)
-            return torch.from_numpy(logits[: len(batch.logit_rows), : result.width])
+            return torch.from_numpy(logits[: len(packed.logit_rows), : result.width])
 
         return run
 
@@ -134,23 +134,23 @@ class CpuKernels:
             elif value is not None:
                 op[name] = value
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, packed: PackedStep) -> None:
         """The kernels check no bounds."""
         capacity = self._capacity
-        if len(batch.tokens) > capacity.step_tokens or batch.positions.max() >= capacity.context:
+        if len(packed.tokens) > capacity.step_tokens or packed.positions.max() >= capacity.context:
             raise ValueError(f"a step is over its capacity: {capacity}")
 
-    def _begin(self, batch: Batch) -> None:
+    def _begin(self, packed: PackedStep) -> None:
         step = self._step[0]
-        step["row_count"] = len(batch.tokens)
-        step["logit_row_count"] = len(batch.logit_rows)
-        step["run_count"] = len(batch.runs)
-        step["tokens"] = batch.tokens.ctypes.data
-        step["positions"] = batch.positions.ctypes.data
-        step["slots"] = batch.slots.ctypes.data
-        step["logit_rows"] = batch.logit_rows.ctypes.data
-        step["runs"] = batch.runs.ctypes.data
-        step["tables"] = batch.tables.ctypes.data
+        step["row_count"] = len(packed.tokens)
+        step["logit_row_count"] = len(packed.logit_rows)
+        step["run_count"] = len(packed.runs)
+        step["tokens"] = packed.tokens.ctypes.data
+        step["positions"] = packed.positions.ctypes.data
+        step["slots"] = packed.slots.ctypes.data
+        step["logit_rows"] = packed.logit_rows.ctypes.data
+        step["runs"] = packed.runs.ctypes.data
+        step["tables"] = packed.tables.ctypes.data
 
 
 class CpuSampler:

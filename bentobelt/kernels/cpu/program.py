@@ -5,7 +5,17 @@ import numpy as np
 
 from bentobelt.kernels.cpu.scalars import view
 
-END, EMBED, GATHER, NORM, NARROW, LINEAR, GATED, STORE, ATTEND, SAMPLE = range(10)
+# The codes of the operations
+END = 0
+EMBED = 1
+GATHER = 2
+NORM = 3
+NARROW = 4
+LINEAR = 5
+GATED = 6
+STORE = 7
+ATTEND = 8
+SAMPLE = 9
 
 # One operation. Arrays are given by address, where 0 means "none", and strides are in bytes.
 OP = np.dtype(
@@ -45,7 +55,7 @@ OP = np.dtype(
     align=True,
 )
 
-# What changes from step to step: three counts, and the addresses of a Batch's arrays.
+# What changes from step to step: three counts, and the addresses of a PackedStep's arrays.
 STEP = np.dtype(
     [
         ("row_count", "i8"),
@@ -61,7 +71,7 @@ STEP = np.dtype(
     align=True,
 )
 
-# One row of `Batch.runs`, with the fields of `batch.Run`.
+# One row of `PackedStep.runs`, with the fields of `batch.Run`.
 RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table_start", "i4")], align=True)
 
 OP_BYTES = OP.itemsize

@@ -33,6 +33,7 @@ THREADS = 288
 PIPE_READ = 296
 PIPE_WRITE = 304
 DISMISSED = 312
+UNKNOWN_CODE = 320  # of an operation that `_run_tasks` has no branch for
 PIPE_BUFFER = 384  # from here on, the bytes that go through the pipe, whose values mean nothing
 WORD_BYTES = 8
 
@@ -56,7 +57,7 @@ def _task_count(op: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _run_tasks(op: Any, first: int, last: int, thread: int) -> None:
+def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
     scratch = op.scratch + thread * op.scratch_stride
     if op.code in (program.LINEAR, program.GATED):
         dense.linear(op, longs(op.rows)[0], first, last, scratch)
@@ -72,8 +73,10 @@ def _run_tasks(op: Any, first: int, last: int, thread: int) -> None:
         dense.gather(op, first, last)
     elif op.code == program.EMBED:
         dense.embed(op, first, last)
-    else:
+    elif op.code == program.SAMPLE:
         sampling.sample(op, first, last, scratch)
+    else:
+        longs(board + UNKNOWN_CODE)[0] = op.code  # a kernel cannot raise
 
 
 @kernel
@@ -106,7 +109,7 @@ def _work(board: int, thread: int, ops: int) -> None:
             if atomic_replace(board + CLAIMED, first, last):
                 address = longs(board + OPERATION)[0]
                 offset = longs(board + FIRST_TASK)[0]
-                _run_tasks(op_at(address), first - offset, last - offset, thread)
+                _run_tasks(board, op_at(address), first - offset, last - offset, thread)
                 if atomic_add(board + FINISHED, last - first) == limit:
                     _open(board, address + OP_BYTES)
                 idle = 0
@@ -168,3 +171,5 @@ class Team:
     def run(self, ops: NDArray[np.void]) -> None:
         """Run operations up to the first END."""
         self._work(self._address, LEADER, ops.ctypes.data)
+        if code := self._board[UNKNOWN_CODE // WORD_BYTES]:
+            raise NotImplementedError(f"_run_tasks has no branch for the operation with code {code}")

@@ -117,7 +117,7 @@ class TritonKernels(TorchKernels):
         if self._record is None:
             return eager
         sizes = GRAPH_SIZES[: bisect.bisect_left(GRAPH_SIZES, self.capacity.sequences) + 1]
-        padding = Span(sequence=-1, tokens=[0], start=0, blocks=[self.spare_block], logit_rows=1)
+        padding = Span(sequence=-1, tokens=[0], start=0, blocks=[self.spare_block], logit_count=1)
         inputs = self._graph_inputs(sizes[-1])
         graphs = {}
         with torch.inference_mode():
@@ -142,7 +142,7 @@ class TritonKernels(TorchKernels):
 
 
 def _is_decode(span: Span) -> bool:
-    return len(span.tokens) == 1 and span.logit_rows == 1
+    return len(span.tokens) == 1 and span.logit_count == 1
 
 
 def _width(dim: int) -> int:

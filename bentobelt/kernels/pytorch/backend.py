@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bentobelt.kernels.batch import RUN_FIELDS, Batch, Run, Span
+from bentobelt.kernels.batch import RUN_FIELDS, PackedStep, Run, Span
 from bentobelt.kernels.interface import Attention, Capacity, Forward
 
 
@@ -48,7 +48,7 @@ class AttentionOptions:
 
 @dataclass(frozen=True)
 class Indices:
-    """A Batch on the device, with its runs flattened."""
+    """A PackedStep on the device, with its runs flattened."""
 
     tokens: Tensor
     positions: Tensor
@@ -155,8 +155,8 @@ class TorchKernels:
 
     def begin(self, spans: Sequence[Span], into: Tensor | None = None) -> None:
         """Send a step's indices to the device, in one piece. With `into`, equal row counts give equal addresses."""
-        batch = Batch.pack(spans, self.block_size, self.run_length)
-        arrays = [batch.tokens, batch.positions, batch.slots, batch.logit_rows, batch.runs.ravel(), batch.tables]
+        packed = PackedStep.pack(spans, self.block_size, self.run_length)
+        arrays = [packed.tokens, packed.positions, packed.slots, packed.logit_rows, packed.runs.ravel(), packed.tables]
         on_host = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
         joined = on_host.to(self.device) if into is None else into[: len(on_host)].copy_(on_host)
         tokens, positions, slots, logit_rows, runs, tables = joined.split_with_sizes([len(each) for each in arrays])

@@ -23,7 +23,7 @@ class Machine:
     def seconds(self, plan):
         rows = sum(len(chunk.tokens) for chunk in plan.chunks)
         products = max(0.012, 0.0075 * math.ceil(rows / 6))
-        logits = 0.0003 * sum(chunk.logit_rows for chunk in plan.chunks)
+        logits = 0.0003 * sum(chunk.logit_count for chunk in plan.chunks)
         attention = 0
         for chunk in plan.chunks:
             for start in range(chunk.start, chunk.stop, 12):

@@ -7,9 +7,11 @@ import torch
 
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cpu.backend import CpuKernels
+from bentobelt.kernels.cpu.buffers import Rows
 from bentobelt.kernels.interface import Capacity
 from tests import tiny
 from tests.kernels import attention_checks as checks
+from tests.kernels import running
 
 CAPACITY = Capacity(cache_tokens=2048, context=512, step_tokens=512, sequences=8)
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int16
@@ -55,12 +57,16 @@ def test_variant_gives_a_row_the_same_bits_in_any_batch_chunking_and_thread_coun
 
 
 def int16_products(rows, weight):
-    """rows @ weight.T, with the rows coming in as embeddings."""
-    kernels = CpuKernels(torch.int16, Capacity(64, 64, 64, 1), 2)
-    table = kernels.matrix(rows)
+    """rows @ weight.T"""
+    kernels = CpuKernels(torch.int16, running.CAPACITY, threads=2)
     matrix = kernels.matrix(weight)
-    span = Span(0, range(len(rows)), 0, range(8), len(rows))
-    return kernels.compile(lambda: kernels.linear(kernels.logit_rows(kernels.embed(table)), matrix))([span]).clone()
+    return running.run_on_rows(kernels, lambda x: kernels.linear(x, matrix), rows)
+
+
+def test_an_operation_that_the_team_has_no_branch_for_is_an_error():
+    kernels = CpuKernels(torch.float32, running.CAPACITY, threads=2)
+    with pytest.raises(NotImplementedError, match="code 99"):
+        running.run_on_rows(kernels, lambda x: kernels._record(99, x, Rows(x.width, x.count_field)), torch.ones(3, 8))
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 577, 28_672])
