@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Attention, AttentionState, Kernels, Matrix, Rows, Vector
+from bentobelt.kernels.interface import Activation, Attention, AttentionState, Kernels, Matrix, Rows, Vector
 from bentobelt.models.description import Description
 from bentobelt.models.interface import Unsupported
 
@@ -110,20 +110,20 @@ class _Loader:
             attention=self._kernels.attention_state(attention),
             out=self.matrix(f"{layer}.self_attn.o_proj"),
             mlp_norm_weight=self.vector(f"{layer}.post_attention_layernorm"),
-            gate_up=self.matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gated=True),
+            gate_up=self.matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", gate="silu"),
             down=self.matrix(f"{layer}.mlp.down_proj"),
         )
 
     def vector(self, module: str) -> Vector:
         return self._kernels.vector(self._weight(module))
 
-    def matrix(self, *modules: str, gated: bool = False) -> Matrix:
+    def matrix(self, *modules: str, gate: Activation | None = None) -> Matrix:
         """One matrix from several modules that take the same input."""
         bias = None
         if self._weights(f"{modules[0]}.bias") is not None:
             bias = torch.cat([self._bias(module) for module in modules])
         parts = [self._weight(module) for module in modules]
-        return self._kernels.matrix(*parts, bias=bias, gated=gated)
+        return self._kernels.matrix(*parts, bias=bias, gate=gate)
 
     def has_own_head(self) -> bool:
         """A stored head that differs from the embedding is used even if the model is said to tie them."""
@@ -149,6 +149,8 @@ class _Loader:
             query_norm_weight=query_norm_weight,
             key_norm_weight=key_norm_weight,
             eps=description.norm_eps,
+            scale=description.sizes.head_dim**-0.5,
+            rotary_dim=description.sizes.head_dim,
         )
 
     def _weight(self, module: str) -> torch.Tensor:

@@ -40,6 +40,8 @@ def check_attend(kernels, tolerance, window, rotates, norms):
         query_norm_weight=kernels.vector(query_weight) if norms else None,
         key_norm_weight=kernels.vector(key_weight) if norms else None,
         eps=eps,
+        scale=dim**-0.5,
+        rotary_dim=dim,
     )
     table = kernels.matrix(qkv.flatten(1))
     state = kernels.attention_state(attention)

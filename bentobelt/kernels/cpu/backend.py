@@ -1,30 +1,20 @@
 """The kernel interface on a CPU. `compile` records a forward pass once, as a program that every step replays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from bentobelt.kernels.batch import PackedStep, Span
-from bentobelt.kernels.cpu import buffers, dense, program, sampling, tile, weights
-from bentobelt.kernels.cpu.attention import scratch_floats
+from bentobelt.kernels.cpu import buffers, dense, kv, program, sampling, weights
 from bentobelt.kernels.cpu.buffers import Operation, Rows
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HAS_FLOAT16, TALL, WIDTH, round_up
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HAS_FLOAT16, WIDTH, round_up
+from bentobelt.kernels.cpu.kv import RUN_LENGTH, AttentionState
 from bentobelt.kernels.cpu.memory import Arena, pages
 from bentobelt.kernels.cpu.team import Team
 from bentobelt.kernels.cpu.weights import Matrix
 from bentobelt.kernels.interface import Attention, Capacity, Forward
-
-RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
-
-
-@dataclass(frozen=True)
-class AttentionState:
-    attention: Attention
-    keys: torch.Tensor
-    values: torch.Tensor
 
 
 class CpuKernels:
@@ -37,7 +27,6 @@ class CpuKernels:
             dtype = torch.float32
         self._dtype = dtype
         self._kind = weights.weight_kind(dtype)
-        self._cache_kind = _cache_kind(dtype)
         self._capacity = capacity
         self._team = Team(threads)
         self._arena = Arena()
@@ -48,19 +37,16 @@ class CpuKernels:
         self._buffers: dict[Rows, torch.Tensor] = {}
         self._scratch: torch.Tensor
 
-    def matrix(self, *parts: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
-        return weights.pack(parts, bias, gated, self._dtype, self._arena)
+    def matrix(self, *parts: torch.Tensor, bias: torch.Tensor | None = None, gate: str | None = None) -> Matrix:
+        return weights.pack(parts, bias, bool(gate), self._dtype, self._arena)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True).contiguous()
 
     def attention_state(self, attention: Attention) -> AttentionState:
-        queries = RUN_LENGTH * attention.heads // attention.kv_heads
-        needed = scratch_floats(queries, attention.dim, self._capacity.context)
-        self._scratch_floats = max(self._scratch_floats, needed)
-        slots = round_up(self._capacity.cache_tokens, WIDTH)
-        size = slots * attention.kv_heads * round_up(attention.dim, WIDTH) * self._dtype.itemsize
-        return AttentionState(attention, keys=pages(size), values=pages(size))
+        state = kv.attention_state(attention, self._dtype, self._capacity)
+        self._scratch_floats = max(self._scratch_floats, state.scratch_floats)
+        return state
 
     def embed(self, table: Matrix) -> Rows:
         out = Rows(table.inputs, "row_count")
@@ -79,11 +65,8 @@ class CpuKernels:
         )
 
     def attend(self, qkv: Rows, state: AttentionState) -> Rows:
-        # Each field of Attention is a field of `program.OP` too.
-        fields = dict(vars(state.attention), kind=self._cache_kind, keys=state.keys, values=state.values)
-        width = state.attention.heads * state.attention.dim
-        queries = self._record(program.STORE, qkv, Rows(width, qkv.count_field), **fields)
-        return self._record(program.ATTEND, queries, Rows(width, qkv.count_field), **fields)
+        queries = self._record(program.STORE, qkv, Rows(state.query_width, qkv.count_field), **state.fields)
+        return self._record(program.ATTEND, queries, Rows(state.query_width, qkv.count_field), **state.fields)
 
     def logit_rows(self, x: Rows) -> Rows:
         return self._record(program.GATHER, x, Rows(x.width, "logit_row_count"))
@@ -181,12 +164,6 @@ class CpuSampler:
         self._team.run(self._ops)
         drawn: list[int] = tokens.tolist()
         return drawn
-
-
-def _cache_kind(dtype: torch.dtype) -> int:
-    if dtype == torch.int16:
-        return tile.FLOAT16 if HAS_FLOAT16 else tile.BFLOAT16
-    return weights.KINDS[dtype]
 
 
 def _scratch(threads: int, floats: int) -> torch.Tensor:

@@ -37,11 +37,17 @@ OP = np.dtype(
         ("bias", "i8"),
         ("add", "i8"),  # whether the product is added to `out`
         ("eps", "f4"),
+        ("scale", "f4"),
         # Attention
         ("heads", "i8"),
         ("kv_heads", "i8"),
         ("dim", "i8"),
+        ("value_dim", "i8"),
+        ("rotary_dim", "i8"),
         ("window", "i8"),
+        ("segment", "i8"),
+        ("softcap", "f4"),
+        ("sinks", "i8"),
         ("rotary", "i8"),
         ("query_norm_weight", "i8"),
         ("key_norm_weight", "i8"),

@@ -76,11 +76,11 @@ class TorchKernels:
         self.indices: Indices
         self._run_slots: list[_RunSlots] = []  # found once a step, when first needed
 
-    def matrix(self, *parts: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+    def matrix(self, *parts: Tensor, bias: Tensor | None = None, gate: str | None = None) -> Matrix:
         weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
         if bias is not None:
             bias = bias.to(weight)
-        return Matrix(weight, bias, gated)
+        return Matrix(weight, bias, bool(gate))
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True).contiguous()

@@ -1,0 +1,16 @@
+"""A checkpoint's weights by name, whatever the format of its files."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from bentobelt.quantized import Weight
+
+
+class Weights(Protocol):
+    """Names and shapes are those of the unquantized model in safetensors. A dict of tensors is one."""
+
+    def keys(self) -> Collection[str]: ...
+
+    def get(self, name: str, /) -> "Weight | None":
+        """Read anew at each call, into memory that is free again once the caller drops it."""
