@@ -31,7 +31,8 @@ DEFAULT_FILE = "bentobelt.yaml"
 BLANKS = ("", "null", "~")  # in YAML that is read as text
 NOT_SETTINGS = ("config", "cpu_variant")  # variables that are read elsewhere
 
-Dtype = Literal["auto", "bfloat16", "float16", "float32", "int16"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32", "int16", "int8", "int4"]
+CacheDtype = Literal["auto", "int8"]
 Revision = Annotated[str, Field(pattern=r"^\w[\w./+-]*$")]
 Slots = Annotated[int, Field(ge=1, le=4096)]
 CacheTokens = Annotated[int, Field(ge=32)]
@@ -70,6 +71,7 @@ class ExtraModel(BaseModel):
     revision: Revision | None = None
     trust_remote_code: bool | None = None
     dtype: Dtype | None = None
+    kv_cache_dtype: CacheDtype | None = None
     max_running: Slots | None = None
     kv_cache_tokens: CacheTokens | None = None
     max_context: Context | None = None
@@ -99,7 +101,8 @@ class Settings(BaseSettings):
         [], description="More models to serve beside it"
     )
     trust_remote_code: bool = Field(False, description="Run the code that a model brings")
-    dtype: Dtype = Field("auto", description="Of a language model's weights and KV cache")
+    dtype: Dtype = Field("auto", description="Of a language model's weights; int8 and int4 round them at load")
+    kv_cache_dtype: CacheDtype = Field("auto", description="int8 halves the KV cache")
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
     replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")

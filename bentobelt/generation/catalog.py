@@ -4,7 +4,7 @@ from bentobelt.checkpoints.model import Model, find
 from bentobelt.errors import StartupError
 from bentobelt.settings import ExtraModel, Settings
 
-LANGUAGE_SETTINGS = ("dtype", "max_running", "kv_cache_tokens", "max_context")
+LANGUAGE_SETTINGS = ("dtype", "kv_cache_dtype", "max_running", "kv_cache_tokens", "max_context")
 
 
 def configured_models(settings: Settings | None = None) -> list[Model]:
@@ -24,7 +24,7 @@ def _find(entry: ExtraModel) -> Model:
     if model.task == "generation":
         return model
     for name, value in model.own_settings.items():
-        holds_anyway = name == "dtype" and value in ("auto", "float32")
+        holds_anyway = value in ("auto", "float32")
         if name in LANGUAGE_SETTINGS and not holds_anyway:
             raise StartupError(
                 f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"

@@ -46,6 +46,7 @@ class LanguageModel(Runnable):
         options = LoadOptions(
             device=self.device,
             dtype=settings.dtype,
+            cache_dtype=settings.kv_cache_dtype,
             threads=self.threads,
             trust_remote_code=settings.trust_remote_code,
             cache_tokens=settings.kv_cache_tokens,

@@ -128,6 +128,8 @@ def _dtype(config: Any, options: LoadOptions, path: str) -> torch.dtype:
 
 def _build(checkpoint: Checkpoint, config: Any, verdict: probe.Verdict, options: LoadOptions) -> _Built:
     dtype = _dtype(config, options, verdict.path)
+    if verdict.path == "plain" and options.cache_dtype == "int8":
+        raise Unsupported("kv_cache_dtype int8 is not for the plain path, where the model keeps its own cache")
     if verdict.path == "tuned":
         return _tuned(checkpoint, config, dtype, options)
     extra = {}

@@ -17,3 +17,4 @@ class LoadOptions:
     context: int | None = None
     step_tokens: int = 512
     sequences: int = 64
+    cache_dtype: str = "auto"  # or "int8"

@@ -26,7 +26,8 @@ def capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: 
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")
-    return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences)
+    int8_cache = options.cache_dtype == "int8"
+    return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences, int8_cache)
 
 
 def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, weight_bytes: int) -> int:
