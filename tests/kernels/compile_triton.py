@@ -7,7 +7,7 @@ from bentobelt.kernels.batch import RUN_FIELDS
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.attention import paged_attention
 
-KERNELS = (paged_attention, fused.rms_norm, fused.swiglu, fused.rotate_and_store)
+KERNELS = (paged_attention, fused.rms_norm, fused.gated, fused.rotate_and_store)
 TYPES = {  # every other argument points to the model's dtype
     **dict.fromkeys(("runs", "tables", "positions", "slots"), "*i64"),
     **dict.fromkeys(("window", "segment"), "i32"),
@@ -24,6 +24,7 @@ CONSTANTS = {
     "TILE_POSITIONS": 64,
     "ROTATES": True,
     "NORMS": True,
+    "GELU": True,
 }
 CASES = {
     "*bf16": CONSTANTS | {"TILE_QUERIES": 64, "CAPPED": False, "SINKS": False},

@@ -1,8 +1,11 @@
 import pytest
 import torch
 
+from bentobelt.kernels.pytorch import products
 from bentobelt.kernels.pytorch.backend import TorchKernels
+from bentobelt.kernels.pytorch.products import TorchProducts
 from tests.kernels import attention_checks as checks
+from tests.kernels import product_checks, running
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2}
@@ -19,3 +22,40 @@ def test_a_layers_attention_agrees_with_the_oracle(dtype, layer):
 @pytest.mark.parametrize("shape", checks.HEAD_SHAPES)
 def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
     checks.check_paged_attention(TorchKernels(dtype, checks.CAPACITY, CPU), TOLERANCES[dtype], options, shape)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("kind", product_checks.KINDS)
+def test_a_narrow_product_is_that_of_the_dequantized_weights(dtype, kind, monkeypatch):
+    monkeypatch.setattr(products, "WIDENED_WEIGHTS", 2000)
+    product_checks.check_product(TorchProducts(dtype, CPU), TOLERANCES[dtype], kind, rows=5)
+
+
+@pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh"])
+def test_the_parts_of_a_matrix_may_differ_in_format(gate):
+    product_checks.check_mixed_parts(TorchProducts(torch.float32, CPU), 1e-5, gate)
+
+
+def test_four_bits_take_half_a_byte():
+    weight = product_checks.quantized(10, bits=4, inputs=64)
+    (part,) = TorchProducts(torch.float16, CPU).matrix(weight, weight).parts
+    assert part.codes.nbytes == 20 * 32
+
+
+@pytest.mark.parametrize("kind", product_checks.KINDS)
+def test_rows_are_looked_up_in_a_narrow_table(kind):
+    table = product_checks.quantized(9, **product_checks.KINDS[kind])
+    tokens = torch.tensor([8, 0, 3, 3])
+    backend = TorchProducts(torch.float16, CPU)
+    torch.testing.assert_close(backend.lookup(tokens, backend.matrix(table)), table.dequantize()[tokens])
+
+
+def test_rows_are_scaled_added_and_capped():
+    kernels = TorchKernels(torch.float32, running.CAPACITY, CPU)
+    table = kernels.matrix(torch.tensor([[1.0, -100.0]]))
+
+    def operation(x):
+        return kernels.softcap(kernels.add(kernels.embed(table, scale=4.0), x, scale=0.25), 2.0)
+
+    found = running.run_on_rows(kernels, operation, torch.tensor([[1.0, 0.0]]))
+    torch.testing.assert_close(found, torch.tensor([[1.5231883, -2.0]]))

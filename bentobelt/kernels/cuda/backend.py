@@ -11,6 +11,7 @@ from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.attention import paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
+from bentobelt.kernels.cuda.products import TritonProducts
 from bentobelt.kernels.interface import Attention, Capacity, Forward
 from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
 
@@ -18,7 +19,6 @@ GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 ENDLESS = 2**30  # a window or a segment that no position reaches
 MIN_TILE = 16  # `tl.dot` takes nothing smaller
 WIDE_HEAD_BYTES = 256  # wider heads get smaller tiles, to stay within shared memory
-SWIGLU_COLUMNS = 1024
 INDICES_PER_DECODE = 4 + RUN_FIELDS  # its token, position, slot and logit row, and its run
 
 
@@ -33,6 +33,7 @@ class TritonKernels(TorchKernels):
         record: Callable[[Replay], Replay] | None = None,
     ) -> None:
         super().__init__(dtype, capacity, device)
+        self.products = TritonProducts(dtype, device)
         self._record = record
 
     def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
@@ -41,14 +42,6 @@ class TritonKernels(TorchKernels):
         if rows:
             warps = 4 if dim <= 2048 else 8
             fused.rms_norm[(rows,)](x, norm_weight, out, eps, DIM=dim, WIDTH=_width(dim), num_warps=warps)
-        return out
-
-    def swiglu(self, both: Tensor) -> Tensor:
-        rows = len(both)
-        dim = both.shape[1] // 2
-        out = both.new_empty(rows, dim)
-        if rows:
-            fused.swiglu[rows, triton.cdiv(dim, SWIGLU_COLUMNS)](both, out, DIM=dim, WIDTH=SWIGLU_COLUMNS)
         return out
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Cache) -> Tensor:

@@ -1,7 +1,12 @@
 """The operations between the matrix products. Each reads its row once, and computes in float32."""
 
+import math
+
 import triton
 import triton.language as tl
+
+ROOT_OF_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
+GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
@@ -18,14 +23,17 @@ def rms_norm(
 
 
 @triton.jit
-def swiglu(both: tl.tensor, out: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def gated(both: tl.tensor, out: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr) -> None:
     """[rows, gate and up] to [rows, DIM]. A program takes WIDTH columns of a row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     real = columns < DIM
     gate = tl.load(both + 2 * row * DIM + columns, real, other=0.0).to(tl.float32)
     up = tl.load(both + (2 * row + 1) * DIM + columns, real, other=0.0).to(tl.float32)
-    tl.store(out + row * DIM + columns, gate * tl.sigmoid(gate) * up, real)
+    opening = gate
+    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
+        opening = 2 * ROOT_OF_2_OVER_PI * (gate + GELU_CUBIC * gate * gate * gate)
+    tl.store(out + row * DIM + columns, gate * tl.sigmoid(opening) * up, real)
 
 
 @triton.jit

@@ -11,22 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from bentobelt.kernels.batch import RUN_FIELDS, PackedStep, Run, Span
-from bentobelt.kernels.interface import Attention, Capacity, Forward
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor
-    bias: Tensor | None
-    gated: bool
-
-
-@dataclass(frozen=True)
-class Cache:
-    """Each is [slots, kv_heads, dim]."""
-
-    keys: Tensor
-    values: Tensor
+from bentobelt.kernels.interface import Activation, Attention, Capacity, Forward
+from bentobelt.kernels.pytorch.cache import Cache as Cache
+from bentobelt.kernels.pytorch.matrices import Matrix
+from bentobelt.kernels.pytorch.products import TorchProducts
+from bentobelt.quantized import Weight
 
 
 @dataclass(frozen=True)
@@ -72,15 +61,13 @@ class TorchKernels:
         self.dtype = dtype
         self.capacity = capacity
         self.device = device
+        self.products = TorchProducts(dtype, device)
         self.spare_block = math.ceil(capacity.cache_tokens / self.block_size)  # unknown to the scheduler
         self.indices: Indices
         self._run_slots: list[_RunSlots] = []  # found once a step, when first needed
 
-    def matrix(self, *parts: Tensor, bias: Tensor | None = None, gate: str | None = None) -> Matrix:
-        weight = torch.cat([part.to(self.device, self.dtype) for part in parts])
-        if bias is not None:
-            bias = bias.to(weight)
-        return Matrix(weight, bias, bool(gate))
+    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        return self.products.matrix(*parts, bias=bias, gate=gate)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True).contiguous()
@@ -88,35 +75,34 @@ class TorchKernels:
     def cache(self, kv_heads: int, key_dim: int, value_dim: int) -> Cache:
         """It ends with the spare block, where padding rows write."""
         slots = (self.spare_block + 1) * self.block_size
-        keys = torch.empty(slots, kv_heads, key_dim, dtype=self.dtype, device=self.device)
-        values = torch.empty(slots, kv_heads, value_dim, dtype=self.dtype, device=self.device)
-        return Cache(keys, values)
+        dtype = torch.int8 if self.capacity.int8_cache else self.dtype
+        return Cache.empty(slots, kv_heads, key_dim, value_dim, dtype, self.device)
 
     def attention_state(self, attention: Attention) -> AttentionState:
         return AttentionState(attention, self.cache(attention.kv_heads, attention.dim, attention.dim))
 
-    def embed(self, table: Matrix) -> Tensor:
-        return functional.embedding(self.indices.tokens, table.weight)
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        rows = self.products.lookup(self.indices.tokens, table)
+        if scale != 1:
+            rows *= scale
+        return rows.to(self.dtype)
 
     def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), norm_weight.shape, norm_weight, eps).to(x.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        if add_to is not None:
-            if matrix.bias is not None:
-                add_to = add_to + matrix.bias
-            return add_to.addmm_(x, matrix.weight.T)
-        out = functional.linear(x, matrix.weight, matrix.bias)
-        return self.swiglu(out) if matrix.gated else out
+        return self.products.linear(x, matrix, add_to)
 
-    def swiglu(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, -1)
-        return functional.silu(gate) * up
+    def add(self, x: Tensor, add_to: Tensor, scale: float = 1.0) -> Tensor:
+        return add_to.add_(x, alpha=scale)
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        return (torch.tanh(x.float() / cap) * cap).to(x.dtype)
 
     def attend(self, qkv: Tensor, state: AttentionState) -> Tensor:
         attention = state.attention
         queries = self.rotate_and_store(qkv, attention, state.cache)
-        options = AttentionOptions(scale=attention.dim**-0.5, window=attention.window)
+        options = AttentionOptions(scale=attention.scale, window=attention.window, softcap=attention.softcap)
         return self.paged_attention(queries, state.cache, options).flatten(1)
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Cache) -> Tensor:
@@ -127,8 +113,7 @@ class TorchKernels:
         return self._norm_and_rotate(queries, attention.query_norm_weight, attention)
 
     def store(self, keys: Tensor, values: Tensor, cache: Cache) -> None:
-        cache.keys[self.indices.slots] = keys.to(self.dtype)
-        cache.values[self.indices.slots] = values.to(self.dtype)
+        cache.write(self.indices.slots, keys, values)
 
     def paged_attention(self, queries: Tensor, cache: Cache, options: AttentionOptions) -> Tensor:
         """[rows, heads, dim] against the cache, to [rows, heads, the values' dim]."""
@@ -137,8 +122,7 @@ class TorchKernels:
         if not self._run_slots:
             self._run_slots = self._find_run_slots()
         for run in self._run_slots:
-            keys = cache.keys.index_select(0, run.slots).float()
-            values = cache.values.index_select(0, run.slots).float()
+            keys, values = cache.read(run.slots)
             out[run.rows] = _attend_run(queries[run.rows].float(), keys, values, run.position, options)
         return out
 
@@ -169,8 +153,8 @@ class TorchKernels:
             x = functional.rms_norm(x, norm_weight.shape, norm_weight, attention.eps)
         if attention.rotary is not None:
             cos, sin = attention.rotary[self.indices.positions, None].chunk(2, -1)
-            low, high = x.chunk(2, -1)
-            x = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+            low, high = x[..., : attention.rotary_dim].chunk(2, -1)
+            x = torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., attention.rotary_dim :]], -1)
         return x.to(heads.dtype)
 
     def _find_run_slots(self) -> list[_RunSlots]:
