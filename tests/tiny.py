@@ -91,7 +91,7 @@ def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
 
 
 def tuned(model, kernels, context):
-    return TunedDecoder(families.describe(model.config), model.state_dict().get, kernels, context)
+    return TunedDecoder(families.describe(model.config), model.state_dict(), kernels, context)
 
 
 def chunked_logits(decoder, texts, chunk, prompt_lengths=None):

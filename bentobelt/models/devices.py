@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -12,12 +11,12 @@ from bentobelt.kernels.interface import Capacity, Kernels, Sampler
 from bentobelt.kernels.pytorch.backend import TorchKernels
 from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import probe, tuned
-from bentobelt.models.description import Description, LayerDescription, Rotary
+from bentobelt.models import specimen as specimens
+from bentobelt.models.description import Description
 from bentobelt.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
 
-SPECIMEN_WIDTH = 96
 MakeDecoder = Callable[[TorchKernels], Decoder]
 
 
@@ -92,23 +91,6 @@ def _triton(dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs
 
 
 def specimen(description: Description) -> MakeDecoder:
-    """Two random layers with this model's heads, which are what the attention kernels are compiled for."""
-    width = SPECIMEN_WIDTH
-    layers = (LayerDescription(window=7, rotates=True), LayerDescription(window=0, rotates=True))
-    small = Description(
-        sizes=replace(
-            description.sizes, hidden=width, intermediate=width, vocabulary=width, layers=len(layers), tied_head=True
-        ),
-        layers=layers,
-        norm_eps=1e-5,
-        query_key_norm=description.query_key_norm,
-        rotary=Rotary.unscaled(theta=1e4, head_dim=description.sizes.head_dim),
-    )
-    chance = torch.Generator().manual_seed(0)
-    weights = {}
-    for name, shape in tuned.weight_shapes(small).items():
-        noise = torch.randn(shape, generator=chance) * shape[-1] ** -0.5
-        is_norm_weight = len(shape) == 1
-        weights[f"{name}.weight"] = 1 + noise if is_norm_weight else noise
-    del weights["lm_head.weight"]  # it is tied
-    return lambda kernels: tuned.TunedDecoder(small, weights.get, kernels, probe.CAPACITY.context)
+    small = specimens.describe(description)
+    weights = specimens.weights(small)
+    return lambda kernels: tuned.TunedDecoder(small, weights, kernels, probe.CAPACITY.context)

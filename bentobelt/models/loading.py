@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -172,7 +173,7 @@ def _plain(model: Any, config: Any, dtype: torch.dtype, options: LoadOptions, fe
 
 
 @contextmanager
-def _open_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: LoadOptions) -> Iterator[tuned.Weights]:
+def _open_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: LoadOptions) -> Iterator[Any]:
     """One at a time from safetensors that have the usual names, and else all at once through transformers."""
     with ExitStack() as opened:
         shard_of = {}
@@ -185,10 +186,10 @@ def _open_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: LoadOptio
             return shard_of[name].get_tensor(name) if name in shard_of else None
 
         if "model.norm.weight" in shard_of:
-            yield read
+            yield SimpleNamespace(keys=shard_of.keys, get=read)
         else:
             loadable = dtype if dtype.is_floating_point else "auto"  # transformers can load nothing as int16
-            yield _pretrained(checkpoint, loadable, options).state_dict().get
+            yield _pretrained(checkpoint, loadable, options).state_dict()
 
 
 def _pretrained(checkpoint: Checkpoint, dtype: torch.dtype | str, options: LoadOptions, **extra: Any) -> Any:

@@ -145,7 +145,7 @@ def _try_paths(config: Any, make_kernels: MakeKernels) -> Verdict:
     def tuned_decoder() -> Decoder:
         families.check(config)  # the miniature is never quantized
         description = families.describe(model.config)
-        return tuned.TunedDecoder(description, model.state_dict().get, make_kernels(description), CAPACITY.context)
+        return tuned.TunedDecoder(description, model.state_dict(), make_kernels(description), CAPACITY.context)
 
     def paged_decoder() -> Decoder:
         return paged.PagedDecoder(model, TorchKernels(torch.float32, CAPACITY, torch.device("cpu")))

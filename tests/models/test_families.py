@@ -4,7 +4,6 @@ import torch
 from bentobelt.kernels.cpu.backend import CpuKernels
 from bentobelt.kernels.interface import Capacity
 from bentobelt.models import families
-from bentobelt.models.description import LayerDescription
 from tests import tiny
 from tests.models.architectures import ARCHITECTURES
 from tests.models.checks import assert_matches
@@ -29,7 +28,7 @@ def test_a_description_is_enough_to_match_transformers(name):
 
 def test_each_layer_has_its_own_window():
     layers = families.describe(build("qwen2").config).layers
-    assert layers == (LayerDescription(window=0, rotates=True), LayerDescription(window=9, rotates=True))
+    assert [layer.window for layer in layers] == [0, 9]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama/tied"])

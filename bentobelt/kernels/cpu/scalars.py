@@ -1,4 +1,4 @@
-"""What Numba lacks: raw pointers, 16-bit floats, atomics, and an `exp` that vectorizes.
+"""What Numba lacks: raw pointers, 16-bit floats, atomics, and an `exp` and a `tanh` that vectorize.
 
 Kernels index pointers, not arrays: an array's test for a negative index keeps LLVM from vectorizing.
 """
@@ -24,6 +24,8 @@ EXPONENT_BIAS = 127
 EXP_MIN = -87.0  # outside these two, the result is no normal float32
 EXP_MAX = 88.0
 EXP_DEGREE = 6
+TANH_SERIES = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)  # the coefficients of x, x^3, x^5 and so on
+TANH_SERIES_LIMIT = 0.35  # below this, the next term is under 3e-7 of the sum
 # Added to a small whole number, this leaves that number and the exponent's bias in the low bits of the sum.
 TO_BIASED_EXPONENT = 1.5 * 2**MANTISSA_BITS + EXPONENT_BIAS
 
@@ -92,7 +94,19 @@ def _exp(b: Any, x: Any) -> Any:
     return b.select(b.fcmp_ordered("<", x, F32(EXP_MIN)), F32(0.0), result)
 
 
+def _tanh(b: Any, x: Any) -> Any:
+    """By `exp`, but by its series near zero, where the difference of two exponentials would lose its digits."""
+    square = b.fmul(x, x)
+    series = F32(TANH_SERIES[-1])
+    for coefficient in reversed(TANH_SERIES[:-1]):
+        series = _call_float(b, "llvm.fmuladd.f32", series, square, F32(coefficient))
+    shortfall = b.fdiv(F32(2.0), b.fadd(_exp(b, b.fadd(x, x)), F32(1.0)))
+    is_small = b.fcmp_ordered("<", square, F32(TANH_SERIES_LIMIT**2))
+    return b.select(is_small, b.fmul(x, series), b.fsub(F32(1.0), shortfall))
+
+
 exp = _unary(types.float32, types.float32, _exp)
+tanh = _unary(types.float32, types.float32, _tanh)
 # An integer that sorts as the float does, with NaN beyond the infinities. Maxima of integers vectorize.
 rank = _unary(types.int32, types.float32, lambda b, x: _flip(b, b.bitcast(x, I32)))
 unrank = _unary(types.float32, types.int32, lambda b, x: b.bitcast(_flip(b, x), F32))
