@@ -1,0 +1,159 @@
+"""Where a model's files are: in a folder, or at one commit on the hub."""
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from bentobelt.errors import StartupError, brief
+
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 5  # for a hub to show that it is there
+
+
+@dataclass(frozen=True)
+class Folder:
+    folder: Path
+    commit = None
+
+    def file(self, name: str) -> Path | None:
+        path = self.folder / name
+        return path if path.is_file() else None
+
+    def size(self, name: str) -> int | None:
+        file = self.file(name)
+        return file.stat().st_size if file else None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Files are asked for by name, since a mirror may not list them, and from the cache first."""
+
+    hub_id: str
+    folder: Path  # the cache's, for the commit. It holds only what has been fetched
+    fetched_last: tuple[str, ...] = ()  # any of these in the cache shows that all that is needed is there
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def file(self, name: str) -> Path | None:
+        """None only if there is no such file. Any other failure raises StartupError."""
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if self._is_known_absent(name):
+            return None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.hub_id, name, revision=self.commit))
+        except Exception as error:
+            self._note_absence(name, error)
+        return None
+
+    def size(self, name: str) -> int | None:
+        """As `file`, without fetching it."""
+        if (self.folder / name).is_file():
+            return (self.folder / name).stat().st_size
+        if self._is_known_absent(name):
+            return None
+        try:
+            return huggingface_hub.get_hf_file_metadata(self._url(name)).size
+        except Exception as error:
+            self._note_absence(name, error)
+        return None
+
+    def log_commit(self) -> None:
+        _log_commit(self.hub_id, self.commit)
+
+    @functools.cached_property
+    def starts_offline(self) -> bool:
+        """It was fetched before, and the hub cannot be reached. A hub that answers with an error is not offline."""
+        if not any((self.folder / name).is_file() for name in self.fetched_last):
+            return False
+        try:
+            huggingface_hub.get_hf_file_metadata(self._url("config.json"), timeout=PROBE_SECONDS)
+        except Exception as error:
+            return not isinstance(error, errors.HfHubHTTPError)
+        return False
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.hub_id, name, revision=self.commit)
+
+    def _is_known_absent(self, name: str) -> bool:
+        if self._absence(name).is_file():
+            return True
+        if self.starts_offline:
+            _warn_of_offline_start(self.hub_id)
+        return self.starts_offline
+
+    def _note_absence(self, name: str, error: Exception) -> None:
+        """Raises StartupError for an error that means anything else."""
+        if not is_absent(error):
+            raise self._failure(name, error) from None
+        with suppress(OSError):  # a mirror's 404 is bare, so the hub's library has not noted it
+            self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+            self._absence(name).touch()
+
+    def _absence(self, name: str) -> Path:
+        """Where the hub's cache notes that this commit has no such file."""
+        return self.folder.parents[1] / ".no_exist" / self.commit / name
+
+    def _failure(self, name: str, error: Exception) -> StartupError:
+        return StartupError(f"cannot fetch {name} of {self.hub_id!r} from the hub: {brief(error.__cause__ or error)}")
+
+
+Repository: TypeAlias = Folder | Snapshot
+
+
+def is_absent(error: BaseException | None) -> bool:
+    """Only a 404 says so. A mirror's has no error code, and may come as the cause of a LocalEntryNotFoundError."""
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+
+
+def hub_refusal(location: str, revision: str | None, error: Exception) -> StartupError:
+    """For a failure of the first request for a model."""
+    wanted = location + (f" at {revision}" if revision else "")
+    if isinstance(error, errors.HFValidationError):
+        return StartupError(f"the model {location!r} is not a folder, and not a valid hub id")
+    if isinstance(error, errors.GatedRepoError):
+        return StartupError(f"the model {wanted!r} is gated: accept its terms on the hub, and set HF_TOKEN")
+    cause = brief(error.__cause__ or error)
+    return StartupError(f"the model {wanted!r} is not a folder, and the hub does not give it: {cause}")
+
+
+def read_json(file: Path | None, location: str) -> Any:
+    if file is None:
+        return None
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{file.name} of {location!r} is not valid JSON: {error}") from None
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """It changes when they do. None of them is read."""
+    digest = hashlib.sha256()
+    for file in files:
+        status = file.stat()
+        digest.update(repr((str(file.resolve()), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:32]
+
+
+@functools.cache
+def _warn_of_offline_start(hub_id: str) -> None:
+    logger.warning("The hub cannot be reached, so files of %s that are not cached are taken not to exist", hub_id)
+
+
+@functools.cache
+def _log_commit(hub_id: str, commit: str) -> None:
+    logger.info("%s is loaded from commit %s", hub_id, commit)
