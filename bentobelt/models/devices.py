@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
 import torch
 
-from bentobelt.kernels.interface import Capacity, Kernels, Sampler
+from bentobelt.kernels.interface import Capacity, Kernels, Products, Sampler
 from bentobelt.kernels.pytorch.backend import TorchKernels
+from bentobelt.kernels.pytorch.products import TorchProducts
 from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import probe, tuned
 from bentobelt.models import specimen as specimens
 from bentobelt.models.description import Description
 from bentobelt.models.interface import Decoder
+from bentobelt.models.paged_kernels import PagedKernels
 
 logger = logging.getLogger(__name__)
 
@@ -53,25 +56,51 @@ def tuned_kernels(
     return CpuKernels(dtype, capacity, threads)
 
 
+def products(dtype: torch.dtype, device: torch.device, threads: int) -> Products:
+    return TorchProducts(dtype, device)
+
+
 def paged_kernels(
-    make_decoder: MakeDecoder, dtype: torch.dtype, capacity: Capacity, device: torch.device
-) -> TorchKernels:
+    make_decoder: MakeDecoder,
+    dtype: torch.dtype,
+    capacity: Capacity,
+    device: torch.device,
+    products: Products | None = None,
+) -> PagedKernels:
+    """On a CPU they share the threads of `products`."""
     if device.type == "cpu":
-        return TorchKernels(dtype, capacity, device)
+        return _cpu_attention(dtype, capacity, products)
     return checked_kernels(make_decoder, dtype, capacity, device, graphs=False)
+
+
+def trial_paged_kernels(
+    dtype: torch.dtype, device: torch.device, int8_cache: bool, products: Products | None
+) -> PagedKernels:
+    """With room for the probe's prompts, and a cache that takes as much for a token as that of `paged_kernels`."""
+    capacity = replace(probe.CAPACITY, int8_cache=int8_cache)
+    if device.type == "cpu":
+        return _cpu_attention(dtype, capacity, products)
+    return TorchKernels(dtype, capacity, device)
+
+
+def _cpu_attention(dtype: torch.dtype, capacity: Capacity, products: Products | None) -> PagedKernels:
+    return TorchKernels(torch.float32, capacity, torch.device("cpu"))
 
 
 def checked_kernels(
     make_decoder: MakeDecoder, dtype: torch.dtype, capacity: Capacity, device: torch.device, graphs: bool = True
 ) -> TorchKernels:
     """Triton with graphs, or Triton alone, or PyTorch: the first that builds and agrees with the last."""
-    expected = probe.mixed_logits(make_decoder(TorchKernels(dtype, probe.CAPACITY, device)))
+    small = replace(probe.CAPACITY, int8_cache=capacity.int8_cache)
+    expected = probe.mixed_logits(make_decoder(TorchKernels(dtype, small, device)))
+    # The last bit of a key can tip it to the next of 256 levels.
+    precision = torch.float16 if capacity.int8_cache and dtype == torch.float32 else dtype
 
     def trial(graphs: bool) -> Decoder:
-        return make_decoder(_triton(dtype, probe.CAPACITY, device, graphs))
+        return make_decoder(_triton(dtype, small, device, graphs))
 
     def passes(name: str, graphs: bool) -> bool:
-        objection = probe.disagreement(partial(trial, graphs), expected, dtype)
+        objection = probe.disagreement(partial(trial, graphs), expected, precision)
         if objection is not None:
             logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, objection)
         return objection is None

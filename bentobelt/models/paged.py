@@ -9,8 +9,9 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
+from bentobelt.kernels.pytorch.backend import AttentionOptions
 from bentobelt.models.interface import Unsupported
+from bentobelt.models.paged_kernels import PagedCache, PagedKernels
 
 NAME = "bentobelt"
 
@@ -61,18 +62,18 @@ AttentionMaskInterface.register(NAME, _mask)
 class PagedDecoder:
     shares_blocks = True
 
-    def __init__(self, model: Any, kernels: TorchKernels) -> None:
+    def __init__(self, model: Any, kernels: PagedKernels) -> None:
         model.set_attn_implementation(NAME)
         self.block_size = kernels.block_size
         self._model = model
         self._kernels = kernels
-        self._caches: list[Cache] = []  # one for each call of attention in a pass, in order
+        self._caches: list[PagedCache] = []  # one for each call of attention in a pass, in order
         self._calls = 0
 
     @property
     def token_bytes(self) -> int:
         """Known after the first pass."""
-        return sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in self._caches)
+        return sum(cache.token_bytes for cache in self._caches)
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:

@@ -1,0 +1,29 @@
+"""What the paged path asks of a device. It is apart from that path, which imports transformers."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from bentobelt.kernels.batch import Span
+from bentobelt.kernels.pytorch.backend import AttentionOptions, Indices
+
+
+class PagedCache(Protocol):
+    @property
+    def token_bytes(self) -> int: ...
+
+
+class PagedKernels(Protocol):
+    block_size: int
+    indices: Indices  # of the step that has begun
+
+    def begin(self, spans: Sequence[Span]) -> None: ...
+
+    def cache(self, kv_heads: int, key_dim: int, value_dim: int) -> PagedCache: ...
+
+    def store(self, keys: Tensor, values: Tensor, cache: Any) -> None:
+        """Each is [rows, kv_heads, dim]."""
+
+    def paged_attention(self, queries: Tensor, cache: Any, options: AttentionOptions) -> Tensor:
+        """[rows, heads, dim] against the cache, to [rows, heads, the values' dim]."""

@@ -1,0 +1,1 @@
+"""Modules that stand in for those of any torch model, and multiply with our kernels."""
