@@ -43,7 +43,7 @@ def assemble(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, **extra)
     source = Source(weights, naming.stored_names(model, weights))
-    places = _places(model)
+    places = {module: name for name, module in model.named_modules()}
     _compute_buffers(model, device)
     _pack(model, source, products, make, device)
     _fill(model, places, source, dtype, device)
@@ -72,10 +72,6 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(tensor.detach(), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor
 
 
-def _places(model: Any) -> dict[nn.Module, str]:
-    return {module: name for name, module in model.named_modules()}
-
-
 def _compute_buffers(model: Any, device: torch.device) -> None:
     """Those that no file holds, such as rotary frequencies. The parameters are on the meta device, so cost nothing."""
     stored = model.state_dict().keys()
@@ -96,11 +92,12 @@ def _pack(model: Any, source: Source, products: Products, make: MakeMatrix, devi
 
 
 def _fill(model: Any, places: dict[nn.Module, str], source: Source, dtype: torch.dtype, device: torch.device) -> None:
-    """Read all that is still on the meta device."""
+    """Read all that is not packed. `places` are the modules' names from before stand-ins took some of them in."""
+    persistent = model.state_dict().keys()
     for path, module in model.named_modules():
         own = itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
         for attribute, empty in list(own):
-            if not empty.is_meta:
+            if f"{path}.{attribute}".removeprefix(".") not in persistent:
                 continue
             name = f"{places.get(module, path)}.{attribute}".removeprefix(".")
             stored = source.floats(name, empty.shape, transposed=isinstance(module, Conv1D))
