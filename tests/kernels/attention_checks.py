@@ -12,6 +12,7 @@ CAPACITY = Capacity(cache_tokens=1024, context=256, step_tokens=256, sequences=4
 LAYERS = {
     "bare": {"window": 0, "rotates": False, "norms": False},
     "full": {"window": 21, "rotates": True, "norms": True},
+    "capped": {"window": 0, "rotates": True, "norms": False, "rotary_dim": 10, "scale": 0.3, "softcap": 1.5},
 }
 OPTIONS = [{}, {"window": 21}, {"segment": 24}, {"softcap": 2.0, "sinks": True}]
 HEAD_SHAPES = [(6, 2, 64, 64), (2, 2, 24, 10)]  # heads, kv_heads, key_dim, value_dim
@@ -21,14 +22,14 @@ def exact(tensor):
     return tensor.double().cpu().numpy()
 
 
-def check_attend(kernels, tolerance, window, rotates, norms):
+def check_attend(kernels, tolerance, window, rotates, norms, rotary_dim=24, scale=24**-0.5, softcap=0.0):
     """Two sequences, in chunks and interleaved blocks, through the kernel interface. The input is an embedding."""
     heads, kv_heads, dim, eps = 4, 2, 24, 1e-3
     lengths = [41, 6]
     chance = torch.Generator().manual_seed(0)
     qkv = torch.randn(sum(lengths), heads + 2 * kv_heads, dim, generator=chance).bfloat16().float()
     query_weight, key_weight = 1 + 0.3 * torch.randn(2, dim, generator=chance)
-    frequencies = 0.7 ** np.arange(dim // 2)
+    frequencies = 0.7 ** np.arange(rotary_dim // 2)
     angles = torch.tensor(np.outer(np.arange(CAPACITY.context), frequencies))
 
     attention = Attention(
@@ -40,8 +41,9 @@ def check_attend(kernels, tolerance, window, rotates, norms):
         query_norm_weight=kernels.vector(query_weight) if norms else None,
         key_norm_weight=kernels.vector(key_weight) if norms else None,
         eps=eps,
-        scale=dim**-0.5,
-        rotary_dim=dim,
+        scale=scale,
+        rotary_dim=rotary_dim,
+        softcap=softcap,
     )
     table = kernels.matrix(qkv.flatten(1))
     state = kernels.attention_state(attention)
@@ -63,7 +65,7 @@ def check_attend(kernels, tolerance, window, rotates, norms):
         if rotates:
             queries = oracle.rotate(queries, frequencies)
             keys = oracle.rotate(keys, frequencies)
-        expected = oracle.attention(queries, keys, values, dim**-0.5, window)
+        expected = oracle.attention(queries, keys, values, scale, window, softcap=softcap)
         np.testing.assert_allclose(found[text], expected.reshape(len(text), -1), atol=tolerance, rtol=0)
 
 

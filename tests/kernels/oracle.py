@@ -39,11 +39,11 @@ def rms_norm(x, weight, eps):
 
 
 def rotate(x, frequencies):
-    """[positions, heads, dim]. Dims i and i + dim / 2 are a complex number, which turns with the position."""
+    """[positions, heads, dim]. Dims i and i + len(frequencies) are a complex number that turns with the position."""
     half = len(frequencies)
-    out = np.zeros_like(x)
+    out = x.copy()
     for position in range(len(x)):
-        turned = (x[position, :, :half] + 1j * x[position, :, half:]) * np.exp(1j * position * frequencies)
+        turned = (x[position, :, :half] + 1j * x[position, :, half : 2 * half]) * np.exp(1j * position * frequencies)
         out[position, :, :half] = turned.real
-        out[position, :, half:] = turned.imag
+        out[position, :, half : 2 * half] = turned.imag
     return out

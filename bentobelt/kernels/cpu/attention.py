@@ -1,19 +1,49 @@
 """Paged attention on the tile. A block is WIDTH tokens.
 
-keys     [block, kv_head, dim, token]                  a panel over tokens
-values   [block, kv_head, dim / WIDTH, token, WIDTH]   panels over the head's width
-queries  [kv_head, row, group, dim]                    so a run's queries for one kv_head are evenly spaced
+keys     [block, kv_head, dim, token]                        a panel over tokens
+values   [block, kv_head, value_dim / WIDTH, token, WIDTH]   panels over the head's width
+queries  [kv_head, row, group, dim]                          so a run's queries for one kv_head are evenly spaced
+
+In an INT8 cache, each head's keys and each head's values in a block end with a float32 scale for each token.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bentobelt.kernels.cpu.dense import rms_norm
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, WIDTH, kernel, round_up
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, HALF_BYTES, INT_BYTES, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.program import RUN_BYTES, run_at, step_at
-from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, peak, write
-from bentobelt.kernels.cpu.tile import Input, Output, Panel, line_bytes, multiply
+from bentobelt.kernels.cpu.scalars import (
+    exp,
+    f32,
+    floats,
+    ints,
+    longs,
+    peak,
+    rank,
+    shorts,
+    signed_bytes,
+    tanh,
+    unrank,
+    write,
+)
+from bentobelt.kernels.cpu.tile import INT8, Input, Output, Panel, line_bytes, multiply
+
+SCALES_BYTES = WIDTH * FLOAT_BYTES  # of a block's tokens, for one head
+WORD_BYTES = 8
+MAX_INT8 = 127
+MIN_SCALE = 1e-30
+ROOT_OF_HALF = 0.5**0.5
+
+
+class Blocks(NamedTuple):
+    """One kv_head's keys, or its values, in a sequence's blocks."""
+
+    address: int  # in block 0 of the cache
+    table: int  # the address of the sequence's block numbers
+    stride: int  # from one block of the cache to the next
+    size: int  # in each block
 
 
 @kernel
@@ -22,67 +52,167 @@ def _padded(count: int) -> int:
 
 
 @kernel
+def _head_bytes(kind: int, lines: int) -> Any:
+    """What one head's keys, or its values, take in a block."""
+    scales = SCALES_BYTES if kind == INT8 else 0
+    return lines * line_bytes(kind) + scales
+
+
+@kernel
 def _norm_and_rotate(op: Any, source: int, norm_weight: int, position: int, target: int, spare: int) -> None:
     x = floats(source)
     out = floats(target)
-    half = op.dim // 2
     if norm_weight:
         rms_norm(x, floats(norm_weight), floats(spare), op.dim, op.eps)
         x = floats(spare)
-    if op.rotary:
-        turn = floats(op.rotary + position * op.dim * FLOAT_BYTES)  # cosines, then sines
+    half = op.rotary_dim // 2 if op.rotary else 0
+    turn = floats(op.rotary + position * op.rotary_dim * FLOAT_BYTES)  # cosines, then sines
+    for i in range(half):
+        out[i] = x[i] * turn[i] - x[half + i] * turn[half + i]
+    for i in range(half):
+        out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i]
+    for i in range(op.dim - 2 * half):
+        out[2 * half + i] = x[2 * half + i]
+    if op.kind == INT8:
+        _spread(out, op.dim, floats(spare))
+
+
+@kernel
+def _spread(x: Any, dim: int, spare: Any) -> None:
+    """A Hadamard transform, in blocks of the largest power of two that divides `dim`.
+
+    A key has a few dims far larger than the rest, which would set its scale. Queries turn alike, so scores stay.
+    """
+    half = dim // 2
+    block = 2
+    while dim % block == 0:
         for i in range(half):
-            out[i] = x[i] * turn[i] - x[half + i] * turn[half + i]
+            spare[i] = x[2 * i] + x[2 * i + 1]
         for i in range(half):
-            out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i]
+            spare[half + i] = x[2 * i] - x[2 * i + 1]
+        for i in range(dim):
+            x[i] = spare[i] * f32(ROOT_OF_HALF)
+        block *= 2
+
+
+@kernel
+def _narrow(kind: int, x: Any, count: int, address: int, scale_address: int) -> None:
+    """Write x as the cache keeps it. An INT8's scale is NaN if any of x is not finite."""
+    if kind != INT8:
+        for i in range(count):
+            write(kind, address, i, x[i])
+        return
+    top = np.int32(0)
+    for i in range(count):
+        top = max(top, rank(abs(x[i])))
+    largest = unrank(top)
+    scale = max(largest / f32(MAX_INT8), f32(MIN_SCALE))
+    inverse = f32(1) / scale
+    for i in range(count):
+        signed_bytes(address)[i] = np.int32(np.rint(x[i] * inverse))
+    floats(scale_address)[0] = scale if largest < np.inf else f32(np.nan)
+
+
+@kernel
+def _copy_entries(size: int, source: int, count: int, target: int, step: int) -> None:
+    """Entries of `size` bytes, from side by side to `step` entries apart."""
+    if size == 1:
+        for i in range(count):
+            signed_bytes(target)[i * step] = signed_bytes(source)[i]
+    elif size == HALF_BYTES:
+        for i in range(count):
+            shorts(target)[i * step] = shorts(source)[i]
     else:
-        for i in range(op.dim):
-            out[i] = x[i]
+        for i in range(count):
+            ints(target)[i * step] = ints(source)[i]
+
+
+@kernel
+def _store_key(op: Any, key: Any, slot: int, kv_head: int, spare: int) -> None:
+    block, token = divmod(slot, WIDTH)
+    size = _head_bytes(op.kind, op.dim)
+    entry = line_bytes(op.kind) // WIDTH
+    head = op.keys + (block * op.kv_heads + kv_head) * size
+    _narrow(op.kind, key, op.dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
+    _copy_entries(entry, spare, op.dim, head + token * entry, WIDTH)
+
+
+@kernel
+def _store_value(op: Any, value: Any, slot: int, kv_head: int, spare: int) -> None:
+    block, token = divmod(slot, WIDTH)
+    size = _head_bytes(op.kind, _padded(op.value_dim))
+    line = line_bytes(op.kind)
+    head = op.values + (block * op.kv_heads + kv_head) * size
+    _narrow(op.kind, value, op.value_dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
+    for column in range(0, op.value_dim, WIDTH):  # whole lines, whose padding only meets sums that nobody reads
+        source = longs(spare + column // WIDTH * line)
+        target = longs(head + (column + token) * line)
+        for i in range(line // WORD_BYTES):
+            target[i] = source[i]
 
 
 @kernel
 def store(op: Any, first: int, last: int, scratch: int) -> None:
     """A task is a row. Its queries and keys are normed and rotated. Queries go to `out`, the rest to the cache."""
     step = step_at(op.step)
-    kind = op.kind
-    dim = op.dim
     group = op.heads // op.kv_heads
-    head_bytes = dim * FLOAT_BYTES
+    head_bytes = op.dim * FLOAT_BYTES
+    key = scratch
     spare = scratch + head_bytes
     for row in range(first, last):
-        row_queries = op.x + row * op.x_stride
-        row_keys = row_queries + op.heads * head_bytes
-        row_values = row_keys + op.kv_heads * head_bytes
+        queries = op.x + row * op.x_stride
+        keys = queries + op.heads * head_bytes
+        values = keys + op.kv_heads * head_bytes
         position = np.int64(ints(step.positions)[row])
-        block, token = divmod(ints(step.slots)[row], WIDTH)
+        slot = np.int64(ints(step.slots)[row])
         for head in range(op.heads):
             place = (head // group * step.row_count + row) * group + head % group
-            target = op.out + place * head_bytes
-            _norm_and_rotate(op, row_queries + head * head_bytes, op.query_norm_weight, position, target, spare)
+            query = op.out + place * head_bytes
+            _norm_and_rotate(op, queries + head * head_bytes, op.query_norm_weight, position, query, spare)
         for head in range(op.kv_heads):
-            _norm_and_rotate(op, row_keys + head * head_bytes, op.key_norm_weight, position, scratch, spare)
-            key = floats(scratch)
-            value = floats(row_values + head * head_bytes)
-            offset = (block * op.kv_heads + head) * _padded(dim) * line_bytes(kind)
-            keys = op.keys + offset
-            values = op.values + offset
-            for i in range(dim):
-                write(kind, keys, i * WIDTH + token, key[i])
-            for column in range(0, dim, WIDTH):
-                for i in range(min(WIDTH, dim - column)):
-                    write(kind, values, (column + token) * WIDTH + i, value[column + i])
+            _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, position, key, spare)
+            _store_key(op, floats(key), slot, head, spare)
+            _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
 
 
 @kernel
-def _softmax(address: int, low: int, high: int, end: int, scale: float) -> Any:
-    """Turn scores[low:high] into weights, zero the rest of [0:end], and return their sum.
+def _first_visible(op: Any, position: int) -> int:
+    first = 0
+    if op.window:
+        first = max(first, position + 1 - op.window)
+    if op.segment:
+        first = max(first, position - position % op.segment)
+    return first
 
-    The loop starts and ends on block edges, so its order depends on `low` and `high` alone.
+
+@kernel
+def _apply_scales(address: int, blocks: Blocks, low: int, high: int) -> None:
+    """Multiply scores[low:high] by their tokens' scales. Any other token's could be stale, and so NaN."""
+    for index in range(low // WIDTH, _padded(high) // WIDTH):
+        start = max(low, index * WIDTH)
+        head = blocks.address + ints(blocks.table)[index] * blocks.stride
+        scales = floats(head + blocks.size - SCALES_BYTES + start % WIDTH * FLOAT_BYTES)
+        scores = floats(address + start * FLOAT_BYTES)
+        for i in range(min(high, (index + 1) * WIDTH) - start):
+            scores[i] *= scales[i]
+
+
+@kernel
+def _softmax(op: Any, head: int, address: int, low: int, high: int, end: int) -> Any:
+    """Turn scores[low:high] into weights, zero the rest of [0:end], and return their sum with the head's sink.
+
+    The loops start and end on block edges, so their order depends on `low` and `high` alone.
     """
     scores = floats(address)
     start = low // WIDTH * WIDTH
     seen = floats(address + start * FLOAT_BYTES)
     count = _padded(high) - start
+    scale = op.scale
+    if op.softcap:
+        to_cap = scale / op.softcap
+        for i in range(count):
+            seen[i] = tanh(seen[i] * to_cap)
+        scale = op.softcap
     for i in range(start, low):
         scores[i] = -np.inf
     for i in range(high, _padded(high)):
@@ -96,12 +226,9 @@ def _softmax(address: int, low: int, high: int, end: int, scale: float) -> Any:
         scores[i] = 0
     for i in range(_padded(high), end):
         scores[i] = 0
+    if op.sinks:
+        total += exp(floats(op.sinks)[head] - top * scale)
     return total
-
-
-@kernel
-def _first_visible(position: int, window: int) -> int:
-    return max(0, position + 1 - window) if window else 0
 
 
 @kernel
@@ -116,71 +243,88 @@ def scratch_floats(queries: int, dim: int, context: int) -> int:
 
 
 @kernel
+def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks:
+    size = _head_bytes(op.kind, lines)
+    return Blocks(cache + kv_head * size, table, op.kv_heads * size, size)
+
+
+@kernel
+def _score(op: Any, count: int, queries: Input, keys: Blocks, end: int, scores: Output) -> None:
+    for block in range(_padded(end) // WIDTH):
+        panel = Panel(
+            address=keys.address,
+            depth=op.dim,
+            table=keys.table + block * INT_BYTES,
+            piece_stride=keys.stride,
+            piece_depth=op.dim,
+            ahead=0,
+        )
+        out = Output(scores.address + block * WIDTH * FLOAT_BYTES, scores.stride, add=0)
+        multiply(op.kind, count, queries, panel, out)
+
+
+@kernel
+def _mix(op: Any, count: int, weights: Input, values: Blocks, end: int, mixed: Output) -> None:
+    for column in range(0, op.value_dim, WIDTH):
+        panel = Panel(
+            address=values.address + column * line_bytes(op.kind),
+            depth=end,
+            table=values.table,
+            piece_stride=values.stride,
+            piece_depth=WIDTH,
+            ahead=0,
+        )
+        out = Output(mixed.address + column * FLOAT_BYTES, mixed.stride, add=0)
+        multiply(op.kind, count, weights, panel, out)
+
+
+@kernel
 def attend(op: Any, first: int, last: int, scratch: int) -> None:
     """A task is one run and one kv_head. Scores sum in order of dim, and outputs in order of position.
 
     Positions that a row must not see have weight zero, which leaves its sums as they would be alone.
     """
     step = step_at(op.step)
-    dim = op.dim
     group = op.heads // op.kv_heads
-    query_stride = dim * FLOAT_BYTES
-    mixed_stride = _padded(dim) * FLOAT_BYTES
-    line = line_bytes(op.kind)
-    head_bytes = _padded(dim) * line
-    block_bytes = op.kv_heads * head_bytes
+    query_stride = op.dim * FLOAT_BYTES
+    value_lines = _padded(op.value_dim)
     for task in range(first, last):
         kv_head, index = divmod(task, step.run_count)
         run = run_at(step.runs + index * RUN_BYTES)
         count = run.rows * group  # of queries
         queries = Input(op.x + (kv_head * step.row_count + run.first_row) * group * query_stride, query_stride)
 
-        # Blocks before the window are skipped, and positions count from the first block that is not.
-        skipped = _first_visible(np.int64(run.position), op.window) // WIDTH
+        # Blocks that no row sees are skipped, and scores count from the first block that is not.
+        skipped = _first_visible(op, np.int64(run.position)) // WIDTH
+        origin = skipped * WIDTH
+        end = run.position + run.rows - origin
         table = step.tables + (run.table_start + skipped) * INT_BYTES
-        position = run.position - skipped * WIDTH
-        end = position + run.rows
+        keys = _blocks(op, op.keys, op.dim, kv_head, table)
+        values = _blocks(op, op.values, value_lines, kv_head, table)
 
         # Scratch holds every query's weighted sum of values, then their weights' totals, then their scores.
-        mixed = scratch
-        totals = floats(scratch + count * mixed_stride)
-        scores = scratch + _padded(count * (_padded(dim) + 1)) * FLOAT_BYTES
-        scores_stride = _scores_stride(end)
+        mixed = Output(scratch, value_lines * FLOAT_BYTES, add=0)
+        totals = floats(scratch + count * mixed.stride)
+        scores = Output(scratch + _padded(count * (value_lines + 1)) * FLOAT_BYTES, _scores_stride(end), add=0)
 
-        for block in range(_padded(end) // WIDTH):
-            keys = Panel(
-                address=op.keys + kv_head * head_bytes,
-                depth=dim,
-                table=table + block * INT_BYTES,
-                piece_stride=block_bytes,
-                piece_depth=dim,
-                ahead=0,
-            )
-            block_scores = Output(scores + block * WIDTH * FLOAT_BYTES, scores_stride, add=0)
-            multiply(op.kind, count, queries, keys, block_scores)
-
+        _score(op, count, queries, keys, end, scores)
         for query in range(count):
-            own = position + query // group
-            low = _first_visible(own, op.window)
-            totals[query] = _softmax(scores + query * scores_stride, low, own + 1, end, f32(1) / np.sqrt(f32(dim)))
-
-        for column in range(0, dim, WIDTH):
-            values = Panel(
-                address=op.values + kv_head * head_bytes + column * line,
-                depth=end,
-                table=table,
-                piece_stride=block_bytes,
-                piece_depth=WIDTH,
-                ahead=0,
-            )
-            mixed_columns = Output(mixed + column * FLOAT_BYTES, mixed_stride, add=0)
-            multiply(op.kind, count, Input(scores, scores_stride), values, mixed_columns)
+            own_scores = scores.address + query * scores.stride
+            position = run.position + query // group
+            low = _first_visible(op, position) - origin
+            high = position + 1 - origin
+            if op.kind == INT8:
+                _apply_scales(own_scores, keys, low, high)
+            totals[query] = _softmax(op, kv_head * group + query % group, own_scores, low, high, end)
+            if op.kind == INT8:
+                _apply_scales(own_scores, values, low, high)
+        _mix(op, count, Input(scores.address, scores.stride), values, end, mixed)
 
         for query in range(count):
             row = run.first_row + query // group
             head = kv_head * group + query % group
-            out = floats(op.out + row * op.out_stride + head * query_stride)
-            sums = floats(mixed + query * mixed_stride)
+            out = floats(op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES)
+            sums = floats(mixed.address + query * mixed.stride)
             share = f32(1) / totals[query]
-            for i in range(dim):
+            for i in range(op.value_dim):
                 out[i] = sums[i] * share

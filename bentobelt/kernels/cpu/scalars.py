@@ -56,6 +56,7 @@ def view(kind: Any) -> Any:
 floats = view(types.CPointer(types.float32))
 ints = view(types.CPointer(types.int32))
 shorts = view(types.CPointer(types.int16))
+signed_bytes = view(types.CPointer(types.int8))
 longs = view(types.CPointer(types.int64))
 
 

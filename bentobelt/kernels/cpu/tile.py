@@ -3,6 +3,7 @@
 A panel is [depth, WIDTH] weights, contiguous. In a panel of PAIRS or SCALED each entry is two 16-bit weights that
 follow each other in depth, and so is each activation. PAIRS are bfloat16. SCALED are integers: one more line holds
 each column's scale as a float32, and one more entry holds each row's. See `dense.quantize` for why no sum overflows.
+INT8 is for the KV cache: its entries are multiplied as floats, and attention applies their scales.
 """
 
 from collections.abc import Container
@@ -26,8 +27,17 @@ from bentobelt.kernels.cpu.isa import (
     kernel,
 )
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED = range(5)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = range(6)
 CASES_PER_KIND = 16  # more than any tile has rows, so that a kind and a row count make one number to switch on
+
+
+def entry_bytes(kind: int) -> int:
+    if kind == INT8:
+        return 1
+    return HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
+
+
+_entry_bytes = kernel(entry_bytes)
 
 
 class _BFloat(ir.Type):
@@ -117,7 +127,7 @@ class Emitter:
         b.position_at_end(done)
 
     def _kinds(self) -> list[int]:
-        kinds = [FLOAT32, BFLOAT16, SCALED]
+        kinds = [FLOAT32, BFLOAT16, SCALED, INT8]
         if HAS_FLOAT16:
             kinds.append(FLOAT16)
         if self.isa.pairs:
@@ -170,8 +180,7 @@ class Emitter:
         return self.b.add(operand.address, self.b.mul(operand.stride, I64(row)))
 
     def _line_bytes(self, kind: int) -> int:
-        entry_bytes = HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
-        return self.isa.width * entry_bytes
+        return self.isa.width * entry_bytes(kind)
 
     def _prefetch(self, kind: int, address: Any, offset: Any) -> None:
         for cache_line in range(0, self._line_bytes(kind), CACHE_LINE_BYTES):
@@ -185,7 +194,7 @@ class Emitter:
     def _load_line(self, kind: int, piece: Any, line: Any) -> list[Any]:
         """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
         b = self.b
-        stored = ir.VectorType(F16, self.isa.lanes) if kind == FLOAT16 else self.floats
+        stored = ir.VectorType({FLOAT16: F16, INT8: I8}.get(kind, F32), self.isa.lanes)
         start = self._at(piece, I8, b.mul(line, I64(self._line_bytes(kind))))
         place = b.bitcast(start, stored.as_pointer())
         if kind == BFLOAT16:
@@ -193,6 +202,8 @@ class Emitter:
         halves = [b.load(b.gep(place, [I64(half)]), align=HALF_BYTES) for half in (0, 1)]
         if kind == FLOAT16:
             return [b.fpext(half, self.floats) for half in halves]
+        if kind == INT8:
+            return [b.sitofp(half, self.floats) for half in halves]
         return halves
 
     def _widen_bfloat16(self, pairs: Any) -> list[Any]:
@@ -286,8 +297,7 @@ def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any)
 
 @kernel
 def line_bytes(kind: int) -> int:
-    entry_bytes = HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
-    return WIDTH * entry_bytes
+    return int(WIDTH * _entry_bytes(kind))
 
 
 @kernel
