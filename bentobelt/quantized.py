@@ -1,9 +1,10 @@
 """A matrix of narrow weights, in the one form that every file format is read into and every device packs from."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ MIN_GROUP = 16
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """What is done to an input before it meets the codes, in this order. Parts that share an input share this object."""
+    """What is done to an input before it meets the codes, in this order. Parts of a matrix share one."""
 
     order: Tensor | None = None  # int64 [inputs]: column i of the codes meets input order[i]
     balance: Tensor | None = None  # float32 [inputs], which multiplies the input
@@ -154,6 +155,18 @@ Weight: TypeAlias = Tensor | Quantized
 
 def as_floats(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, Quantized) else weight
+
+
+def join_alike(parts: Sequence[Weight]) -> list[Weight]:
+    """Neighbours of one format are joined, one below the other."""
+    joined: list[Weight] = []
+    for _, neighbours in itertools.groupby(parts, lambda part: isinstance(part, Quantized) and part._format()):
+        alike: list[Any] = list(neighbours)
+        if isinstance(alike[0], Quantized):
+            joined.append(Quantized.join(alike))
+        else:
+            joined.append(torch.cat(alike) if len(alike) > 1 else alike[0])
+    return joined
 
 
 def rotate(x: Tensor, size: int) -> Tensor:

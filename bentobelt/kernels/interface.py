@@ -64,7 +64,7 @@ class Packer(Protocol):
 
 
 class Products(Packer, Protocol):
-    """The matrix product alone, on tensors. Results are new tensors: float32 on a CPU, and else in the model's dtype."""
+    """The matrix product alone, on tensors. Results are new: float32 on a CPU, and else in the model's dtype."""
 
     def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         """[rows, inputs] to [rows, outputs], with the matrix's bias and gate."""
@@ -100,7 +100,7 @@ class Kernels(Packer, Protocol):
         """add_to + scale * x, in place as in `linear`."""
 
     def softcap(self, x: Rows, cap: float) -> Rows:
-        """cap * tanh(x / cap)."""
+        """cap * tanh(x / cap). It may be made in place, so `x` must not be used again."""
 
     def attend(self, qkv: Rows, state: AttentionState) -> Rows:
         """Norm and rotate, store every row's key and value, and only then attend. So spans may share new blocks."""

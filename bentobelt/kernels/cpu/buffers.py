@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, WIDTH, round_up
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, TALL, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import pages
 
 
@@ -16,6 +16,7 @@ class Rows:
 
     width: int
     count_field: str  # the field of `program.STEP` that says how many rows there are
+    spare: int = 0  # further columns that may be written
 
 
 @dataclass(frozen=True)
@@ -26,32 +27,33 @@ class Operation:
     x: Rows | None
     out: Rows
     fields: Mapping[str, torch.Tensor | float | None]  # the rest of `program.OP`
-    add_to: Rows | None = None  # `out` takes over this value's buffer, and is added to it in place
+    in_place: Rows | None = None  # `out` takes over this value's buffer, with what it holds
+    column: int = 0  # the first that it writes
 
     @property
     def inputs(self) -> list[Rows]:
-        return [rows for rows in (self.x, self.add_to) if rows is not None]
+        return [rows for rows in (self.x, self.in_place) if rows is not None]
 
 
 def assign(operations: Sequence[Operation], result: Rows, max_rows: int) -> dict[Rows, torch.Tensor]:
-    """A buffer for each value, [max_rows, width and padding]. It is given out again after the value's last use."""
+    """A buffer for each value, with room for whole tiles. It is given out again after the value's last use."""
     last_use = _last_uses(operations, result)
     buffers: dict[Rows, torch.Tensor] = {}
     free: dict[int, list[torch.Tensor]] = defaultdict(list)  # by padded width
     for index, operation in enumerate(operations):
         out = operation.out
-        if operation.add_to is not None:
-            if last_use[operation.add_to] > index or operation.add_to is operation.x:
-                raise ValueError("`add_to` is overwritten with the sum, so nothing may read it afterwards")
-            buffers[out] = buffers[operation.add_to]
-        elif free[_padded_width(out)]:
-            buffers[out] = free[_padded_width(out)].pop()  # the last one freed is the likeliest to be in a cache
+        if operation.in_place is not None:
+            if last_use[operation.in_place] > index or operation.in_place is operation.x:
+                raise ValueError("a value is overwritten in place, so nothing may read it afterwards")
+            buffers[out] = buffers[operation.in_place]
+        elif free[padded_width(out)]:
+            buffers[out] = free[padded_width(out)].pop()  # the last one freed is the likeliest to be in a cache
         else:
-            buffers[out] = _allocate(max_rows, _padded_width(out))
+            buffers[out] = _allocate(max_rows + TALL, padded_width(out))
         # Inputs are freed only once the output has its buffer, so that it is never one of theirs.
         for rows in (*operation.inputs, out):
-            if last_use[rows] == index and rows is not operation.add_to:
-                free[_padded_width(rows)].append(buffers[rows])
+            if last_use[rows] == index and rows is not operation.in_place:
+                free[buffers[rows].shape[1]].append(buffers[rows])
     return buffers
 
 
@@ -64,9 +66,9 @@ def _last_uses(operations: Sequence[Operation], result: Rows) -> dict[Rows, int]
     return last_use
 
 
-def _padded_width(rows: Rows) -> int:
+def padded_width(rows: Rows) -> int:
     """The tile writes whole panels. An odd number of cache lines keeps its rows in different cache sets."""
-    width = round_up(rows.width, WIDTH)
+    width = round_up(rows.width + rows.spare, WIDTH)
     if width % (2 * CACHE_LINE_FLOATS) == 0:
         width += CACHE_LINE_FLOATS
     return width

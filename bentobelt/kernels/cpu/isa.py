@@ -1,5 +1,6 @@
 """The shape of the register tile for this CPU, and how kernels are compiled for it."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -88,13 +89,18 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
+@functools.cache
+def sources_digest(pattern: str) -> str:
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob(pattern)))
+    return hashlib.sha256(sources).hexdigest()[:16]
+
+
 def entry(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that Python calls, and cache it with everything that it calls.
 
     Numba notices edits only in the function's own file, so the folder is named after all the sources.
     """
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    folder = cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(sources).hexdigest()[:16]}"
+    folder = cache_folder() / "kernels" / f"{ISA.name}-{sources_digest('*.py')}"
     config: Any = numba.config
     previous_folder = config.CACHE_DIR
     try:

@@ -10,12 +10,17 @@ END = 0
 EMBED = 1
 GATHER = 2
 NORM = 3
-NARROW = 4
-LINEAR = 5
-GATED = 6
+TO_HALVES = 4
+TO_BYTES = 5
+LINEAR = 6
 STORE = 7
 ATTEND = 8
 SAMPLE = 9
+ADD = 10
+SOFTCAP = 11
+
+GATES = {"silu": 1, "gelu_tanh": 2}
+SILU = GATES["silu"]
 
 # One operation. Arrays are given by address, where 0 means "none", and strides are in bytes.
 OP = np.dtype(
@@ -27,17 +32,30 @@ OP = np.dtype(
         ("x_stride", "i8"),
         ("out", "i8"),
         ("out_stride", "i8"),
-        ("width", "i8"),  # columns of `out`; for SAMPLE, of `x`
+        ("width", "i8"),  # columns of `out`; for SAMPLE and TO_BYTES, of `x`
         ("scratch", "i8"),  # memory of each thread's own
         ("scratch_stride", "i8"),
         # Matrices and norms
         ("kind", "i8"),  # how the weights or the KV cache are stored: one of the kinds in `tile`
         ("weights", "i8"),
-        ("depth", "i8"),  # lines in each panel
+        ("depth", "i8"),  # lines in each panel; for narrow weights, its inputs and their padding
+        ("panel_bytes", "i8"),
         ("bias", "i8"),
         ("add", "i8"),  # whether the product is added to `out`
+        ("gate", "i8"),  # one of GATES, if the product is to multiply the activation of `out`
         ("eps", "f4"),
         ("scale", "f4"),
+        # Narrow weights
+        ("tile", "i8"),  # the address of the function that reads them
+        ("tile_rows", "i8"),
+        ("input_bytes", "i8"),
+        ("zero", "i8"),
+        ("blocks", "i8"),
+        ("steps", "i8"),
+        ("chunks", "i8"),
+        ("order", "i8"),
+        ("balance", "i8"),
+        ("rotation", "i8"),
         # Attention
         ("heads", "i8"),
         ("kv_heads", "i8"),
@@ -80,9 +98,14 @@ STEP = np.dtype(
 # One row of `PackedStep.runs`, with the fields of `batch.Run`.
 RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table_start", "i4")], align=True)
 
+# Of one row's inputs in one step of a narrow product: their scale, their sum, and what the integer sums start from.
+FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
+
+FACTORS_BYTES = FACTORS.itemsize
 OP_BYTES = OP.itemsize
 RUN_BYTES = RUN.itemsize
 
 op_at = view(numba.from_dtype(OP))
 step_at = view(numba.from_dtype(STEP))
+factors_at = view(numba.from_dtype(FACTORS))
 run_at = view(numba.from_dtype(RUN))

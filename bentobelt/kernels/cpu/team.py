@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from bentobelt.kernels.cpu import attention, dense, program, sampling
+from bentobelt.kernels.cpu import attention, dense, linear, program, rounding, sampling
 from bentobelt.kernels.cpu.isa import entry, kernel
 from bentobelt.kernels.cpu.program import OP_BYTES, op_at, step_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, longs, pause
@@ -49,8 +49,8 @@ _usleep = types.ExternalFunction("usleep", types.int32(types.int32))
 @kernel
 def _task_count(op: Any) -> Any:
     rows = longs(op.rows)[0]
-    if op.code in (program.LINEAR, program.GATED):
-        return dense.linear_tasks(op, rows)
+    if op.code == program.LINEAR:
+        return linear.task_count(op, rows)
     if op.code == program.ATTEND:
         return step_at(op.step).run_count * op.kv_heads
     return rows
@@ -59,20 +59,26 @@ def _task_count(op: Any) -> Any:
 @numba.njit(inline="always")
 def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
     scratch = op.scratch + thread * op.scratch_stride
-    if op.code in (program.LINEAR, program.GATED):
-        dense.linear(op, longs(op.rows)[0], first, last, scratch)
+    if op.code == program.LINEAR:
+        linear.linear(op, longs(op.rows)[0], first, last, scratch)
     elif op.code == program.NORM:
         dense.norm(op, first, last)
     elif op.code == program.STORE:
         attention.store(op, first, last, scratch)
     elif op.code == program.ATTEND:
         attention.attend(op, first, last, scratch)
-    elif op.code == program.NARROW:
-        dense.narrow(op, first, last)
+    elif op.code == program.TO_HALVES:
+        rounding.to_halves(op, first, last)
+    elif op.code == program.TO_BYTES:
+        rounding.to_bytes(op, first, last, scratch)
+    elif op.code == program.ADD:
+        dense.add(op, first, last)
+    elif op.code == program.SOFTCAP:
+        dense.softcap(op, first, last)
     elif op.code == program.GATHER:
         dense.gather(op, first, last)
     elif op.code == program.EMBED:
-        dense.embed(op, first, last)
+        dense.embed(op, first, last, scratch)
     elif op.code == program.SAMPLE:
         sampling.sample(op, first, last, scratch)
     else:

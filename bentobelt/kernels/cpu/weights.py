@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
 
 from bentobelt.kernels.cpu import tile
-from bentobelt.kernels.cpu.dense import row_scale
-from bentobelt.kernels.cpu.isa import FEATURES, ISA, WIDTH, round_up
+from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import Arena
+from bentobelt.kernels.cpu.narrow import packing
+from bentobelt.kernels.cpu.narrow.layout import panel_bytes
+from bentobelt.kernels.cpu.narrow.packing import Plan
+from bentobelt.kernels.cpu.rounding import row_scale
+from bentobelt.kernels.interface import Activation
+from bentobelt.quantized import Quantized, Transform, Weight, join_alike
 
 KINDS = {
     torch.float32: tile.FLOAT32,
@@ -19,17 +24,34 @@ KINDS = {
     torch.int16: tile.SCALED,
 }
 PAIRED_KINDS = (tile.PAIRS, tile.SCALED)  # these have two weights in an entry, and need 16-bit activations
+MAX_INPUTS = 2**18
 SLICE = 512  # outputs that are packed at once, so that no float32 copy of a whole matrix is made
 
 
 @dataclass(frozen=True)
-class Matrix:
-    panels: torch.Tensor  # [outputs / WIDTH, sides, lines, WIDTH, weights in an entry]; a gated matrix has two sides
-    bias: torch.Tensor | None  # [outputs / WIDTH, sides, WIDTH]
-    depth: int
-    inputs: int
+class Section:
+    """Consecutive outputs whose weights have one format."""
+
+    panels: torch.Tensor  # bytes: [outputs / WIDTH, a panel's]
     outputs: int
-    gated: bool
+    depth: int
+    kind: int = 0  # of `tile`, unless it has a plan
+    plan: Plan | None = None  # of narrow weights
+    transform: Transform | None = None
+    bias: torch.Tensor | None = None  # padded to whole panels
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    sections: tuple[Section, ...]  # side by side; but with a gate, the second multiplies the first's activation
+    inputs: int
+    gate: Activation | None
+
+    @property
+    def outputs(self) -> int:
+        if self.gate:
+            return self.sections[0].outputs
+        return sum(section.outputs for section in self.sections)
 
 
 def fastest(stored: torch.dtype) -> torch.dtype:
@@ -48,29 +70,66 @@ def weight_kind(dtype: torch.dtype) -> int:
     return KINDS[dtype]
 
 
-def pack(
-    parts: Sequence[torch.Tensor], bias: torch.Tensor | None, gated: bool, dtype: torch.dtype, arena: Arena
-) -> Matrix:
-    kind = weight_kind(dtype)
-    sides = parts if gated or len(parts) == 1 else [torch.cat(list(parts))]
-    outputs, inputs = sides[0].shape
-    per_entry = 2 if kind in PAIRED_KINDS else 1
-    depth = math.ceil(inputs / per_entry)
-    lines = depth + 1 if kind == tile.SCALED else depth
-    shape = (math.ceil(outputs / WIDTH), len(sides), lines, WIDTH, per_entry)
-    panels = arena.take(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-    for side, weight in enumerate(sides):
-        _fill(panels[:, side], weight, kind)
+class CpuPacker:
+    """Keeps quantized weights as they are, and others in `dtype`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = torch.float32 if dtype == torch.float16 and not HAS_FLOAT16 else dtype
+        self._arena = Arena()
+
+    def matrix(self, *parts: Weight, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        _check(parts, bias, gate)
+        sections = []
+        first = 0
+        for weight in parts if gate else join_alike(parts):
+            section = self._narrow(weight) if isinstance(weight, Quantized) else self._wide(weight)
+            if bias is not None:
+                own = bias.detach()[first : first + section.outputs].float()
+                section = replace(section, bias=functional.pad(own, (0, -section.outputs % WIDTH)))
+            sections.append(section)
+            first += section.outputs
+        return Matrix(tuple(sections), parts[0].shape[1], gate)
+
+    def _wide(self, weight: torch.Tensor) -> Section:
+        kind = weight_kind(self.dtype)
+        outputs, inputs = weight.shape
+        per_entry = 2 if kind in PAIRED_KINDS else 1
+        depth = math.ceil(inputs / per_entry)
+        lines = depth + 1 if kind == tile.SCALED else depth
+        panels = self._panels(outputs, lines * WIDTH * per_entry * self.dtype.itemsize)
+        _fill(panels.view(self.dtype).view(-1, lines, WIDTH, per_entry), weight.detach(), kind)
+        return Section(panels, outputs, depth, kind)
+
+    def _narrow(self, weight: Quantized) -> Section:
+        outputs = weight.shape[0]
+        plan = packing.plan(packing.with_byte_levels(weight[:1]))
+        panels = self._panels(outputs, panel_bytes(plan.layout, plan.counts, WIDTH))
+        for index, target in enumerate(panels.split(SLICE // WIDTH)):
+            rows = weight[index * SLICE : (index + 1) * SLICE]
+            packing.fill(target, packing.with_byte_levels(rows), plan, WIDTH)
+        return Section(panels, outputs, plan.depth, plan=plan, transform=weight.transform)
+
+    def _panels(self, outputs: int, size: int) -> torch.Tensor:
+        return self._arena.take(math.ceil(outputs / WIDTH) * size).view(-1, size)
+
+
+def _check(parts: Sequence[Weight], bias: torch.Tensor | None, gate: Activation | None) -> None:
+    """The kernels check no bounds."""
+    shapes = [tuple(part.shape) for part in parts]
+    inputs = shapes[0][-1]
+    fits = all(len(shape) == 2 and shape[0] > 0 and shape[1] == inputs for shape in shapes) and 0 < inputs <= MAX_INPUTS
+    if gate:
+        fits &= len(shapes) == 2 and shapes[0] == shapes[1]
     if bias is not None:
-        bias = _pad(bias.float().view(len(sides), -1), row_multiple=1, column_multiple=WIDTH)
-        bias = bias.view(len(sides), -1, WIDTH).transpose(0, 1).contiguous()
-    return Matrix(panels, bias, depth, inputs, outputs, gated)
+        fits &= bias.shape == (sum(shape[0] for shape in shapes),)
+    if not fits:
+        raise ValueError(f"weights of the shapes {shapes} and their bias do not make a matrix")
 
 
 def _fill(panels: torch.Tensor, weight: torch.Tensor, kind: int) -> None:
     per_entry = panels.shape[-1]
-    weight = _pad(weight, row_multiple=WIDTH, column_multiple=per_entry)
     for rows, target in zip(weight.split(SLICE), panels.split(SLICE // WIDTH), strict=True):
+        rows = _pad(rows, row_multiple=WIDTH, column_multiple=per_entry).contiguous()
         if kind == tile.SCALED:
             rows = _quantize(rows)
         target.copy_(rows.view(len(target), WIDTH, -1, per_entry).transpose(1, 2))
@@ -87,7 +146,7 @@ def _pad(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch
 
 
 def _quantize(weight: torch.Tensor) -> torch.Tensor:
-    """Each row as int16, and its float32 scale as two more, as `dense.quantize` writes activations."""
+    """Each row as int16, and its float32 scale as two more, as `rounding.quantize` writes activations."""
     weight = weight.detach().to(torch.float32, copy=True)
     length = weight.norm(dim=1, keepdim=True).numpy()
     largest = weight.abs().amax(1, keepdim=True).numpy()

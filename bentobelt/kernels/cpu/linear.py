@@ -1,0 +1,127 @@
+"""The matrix product, as tasks for a tile."""
+
+import math
+from typing import Any
+
+from bentobelt.kernels.cpu.calls import TileArguments, call
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
+from bentobelt.kernels.cpu.program import SILU
+from bentobelt.kernels.cpu.scalars import exp, f32, floats
+from bentobelt.kernels.cpu.tile import SCALED, Input, Output, Panel, multiply
+
+BAND_TILES = 8  # their rows stay in the L2 cache while panels stream past them
+BAND = BAND_TILES * TALL
+TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
+AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
+FLOAT_ROWS = 4  # a few rows of floats take as long as this many
+NARROW_AHEAD = 2048
+# GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+@kernel
+def _bands(op: Any, rows: int) -> int:
+    band = BAND_TILES * op.tile_rows if op.tile else BAND
+    return int((rows + band - 1) // band)
+
+
+@kernel
+def task_count(op: Any, rows: int) -> int:
+    panels = (op.width + WIDTH - 1) // WIDTH
+    return int(_bands(op, rows) * panels)
+
+
+@kernel
+def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
+    """A task is a band of rows by WIDTH output columns."""
+    bands = _bands(op, rows)
+    panels = (op.width + WIDTH - 1) // WIDTH
+    together = op.tile_rows if op.tile else 1  # rows whose inputs lie together, which no band may part
+    pieces = (rows + together - 1) // together
+    for task in range(first, last):
+        band, index = divmod(task, panels)
+        row = pieces * band // bands * together
+        count = min(rows, pieces * (band + 1) // bands * together) - row
+        x = Input(op.x + row * op.x_stride, op.x_stride)
+        out = Output(op.out + row * op.out_stride + index * TILE_ROW_BYTES, op.out_stride, op.add)
+        product = Output(scratch, TILE_ROW_BYTES, add=0) if op.gate else out
+        panel = op.weights + index * op.panel_bytes
+        if op.tile:
+            _multiply_narrow(op, count, x, panel, product)
+        else:
+            _multiply(op, count, x, panel, product)
+        if op.bias:
+            _add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
+        if op.gate:
+            _gate(op.gate, out, scratch, count)
+
+
+@kernel
+def _multiply(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
+    if rows > TALL:  # several tiles pass over this panel, which is time enough to fetch the next
+        ahead = op.panel_bytes
+    elif op.kind == SCALED:
+        ahead = AHEAD * rows
+    else:
+        ahead = AHEAD * FLOAT_ROWS
+    any_table = op.step  # a panel is one piece, and with a stride of 0 any readable address will do as its table
+    weights = Panel(panel, op.depth, table=any_table, piece_stride=0, piece_depth=op.depth, ahead=ahead)
+    multiply(op.kind, rows, x, weights, out)
+
+
+@kernel
+def _multiply_narrow(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
+    """Each tile prefetches a share of the next panel, as large as its share of the rows."""
+    chunks = op.blocks * op.steps * op.chunks
+    ahead = panel + (op.panel_bytes if rows > op.tile_rows else NARROW_AHEAD)
+    for row in range(0, rows, op.tile_rows):
+        count = min(op.tile_rows, rows - row)
+        inputs = x.address + row * x.stride
+        pace = op.panel_bytes * count // (rows * chunks)
+        arguments = TileArguments(
+            rows=count,
+            inputs=inputs,
+            factors=inputs + op.tile_rows * op.depth * op.input_bytes,
+            panel=panel,
+            blocks=op.blocks,
+            steps=op.steps,
+            chunks=op.chunks,
+            ahead=ahead,
+            pace=pace,
+            out=out.address + row * out.stride,
+            out_stride=out.stride,
+            add=out.add,
+        )
+        call(op.tile, arguments)
+        ahead += pace * chunks
+
+
+@kernel
+def _add_bias(out: Output, bias: Any, rows: int) -> None:
+    for row in range(rows):
+        line = floats(out.address + row * out.stride)
+        for i in range(WIDTH):
+            line[i] += bias[i]
+
+
+@kernel
+def _gate(activation: int, out: Output, scratch: int, rows: int) -> None:
+    """out = activation(out) * scratch, by way of one contiguous array, whose length is a whole number of vectors."""
+    up = floats(scratch)
+    gate = floats(scratch + BAND * TILE_ROW_BYTES)
+    for row in range(rows):
+        line = floats(out.address + row * out.stride)
+        for i in range(WIDTH):
+            gate[row * WIDTH + i] = line[i]
+    if activation == SILU:
+        for i in range(rows * WIDTH):
+            up[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
+    else:
+        for i in range(rows * WIDTH):
+            inner = gate[i] * (f32(GELU_LINEAR) + f32(GELU_CUBIC) * gate[i] * gate[i])
+            up[i] = gate[i] * up[i] / (f32(1) + exp(-inner))
+    for row in range(rows):
+        line = floats(out.address + row * out.stride)
+        for i in range(WIDTH):
+            line[i] = up[row * WIDTH + i]

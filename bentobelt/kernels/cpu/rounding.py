@@ -1,0 +1,238 @@
+"""Rounding rows of inputs for a product. A task is a row, and nothing in it depends on another row.
+
+For narrow weights, each `op.tile_rows` rows lie together, in the room of as many strides:
+
+    inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
+    factors  [steps, tile_rows]                each a `program.FACTORS`
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
+from bentobelt.kernels.cpu.program import FACTORS_BYTES, factors_at
+from bentobelt.kernels.cpu.scalars import f32, floats, longs, rank, shorts, to_bfloat16, unrank
+from bentobelt.kernels.cpu.tile import F32, I8, I16, I32, SCALED
+
+# The limits of a row of scaled int16. The length leaves room for rounding 400,000 entries.
+MAX_ENTRY = 32_767
+MAX_LENGTH = 46_000
+MIN_SCALE = 1e-18
+
+MAX_BYTE = 127
+UNIT = 16  # inputs that are handled as one vector
+UNIT_BYTES = UNIT * FLOAT_BYTES
+FLOATS = ir.VectorType(F32, UNIT)
+WORDS = ir.VectorType(I32, UNIT)
+TO_INTEGER = 1.5 * 2**23  # added to a small float, this leaves it rounded in the low bits of the sum
+
+
+def row_scale(length: Any, largest: Any) -> Any:
+    """The scale for a row with this Euclidean length and largest entry. For weights it takes arrays of them."""
+    return np.maximum(np.maximum(length / f32(MAX_LENGTH), largest / f32(MAX_ENTRY)), f32(MIN_SCALE))
+
+
+_row_scale = kernel(row_scale)
+
+
+@kernel
+def quantize(x: Any, count: int, address: int) -> None:
+    """Write x as int16 multiples of a scale, and then the scale, which is NaN or infinite if any of x is.
+
+    The scale keeps the integers' Euclidean length under the root of 2^31. So by Cauchy-Schwarz, the product of
+    two such rows fits in int32, and it is exact in any order.
+    """
+    squares = f32(0)
+    top = np.int32(0)
+    for i in range(count):
+        squares += x[i] * x[i]
+        top = max(top, rank(abs(x[i])))  # `peak` would take another pass, and a copy without signs
+    zero_or_nan = f32(0) * squares  # NaN unless all of x is finite, whatever a maximum makes of NaN
+    scale = _row_scale(np.sqrt(squares), unrank(top)) + zero_or_nan
+    inverse = f32(1) / scale
+    out = shorts(address)
+    for i in range(count):
+        out[i] = np.int32(np.rint(x[i] * inverse))
+    pairs = (count + 1) // 2
+    floats(address)[pairs] = scale
+
+
+@kernel
+def to_halves(op: Any, first: int, last: int) -> None:
+    """To 16 bits, for a product with PAIRS or SCALED."""
+    for row in range(first, last):
+        x = floats(op.x + row * op.x_stride)
+        out = op.out + row * op.out_stride
+        if op.kind == SCALED:
+            quantize(x, op.width, out)
+        else:
+            for i in range(op.width):
+                shorts(out)[i] = to_bfloat16(x[i])
+        if op.width % 2:  # the tile reads whole pairs, and what the buffer last held could be a NaN
+            shorts(out)[op.width] = 0
+
+
+@kernel
+def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
+    """To 8 bits, with a scale for each step, which is NaN or infinite if any of its inputs is."""
+    steps = op.blocks * op.steps
+    step_units = op.depth // UNIT // steps
+    unit_bytes = UNIT * op.input_bytes
+    for row in range(first, last):
+        _transform(op, floats(op.x + row * op.x_stride), scratch)
+        own = row % op.tile_rows
+        tile = op.out + (row - own) * op.out_stride
+        source = scratch
+        target = tile + own * unit_bytes
+        factors = tile + op.tile_rows * op.depth * op.input_bytes + own * FACTORS_BYTES
+        for _ in range(steps):
+            scale = unrank(_largest_rank(source, step_units)) / f32(MAX_BYTE) + f32(MIN_SCALE)
+            inverse = f32(1) / scale
+            total = 0
+            for _ in range(step_units):
+                total += _round_unit(source, inverse, target, op.input_bytes)
+                source += UNIT_BYTES
+                target += op.tile_rows * unit_bytes
+            step = factors_at(factors)
+            step.scale = scale
+            step.sum = f32(total) * scale
+            step.start = -op.zero * total
+            factors += op.tile_rows * FACTORS_BYTES
+
+
+@kernel
+def _transform(op: Any, x: Any, address: int) -> None:
+    """As `Transform.apply`, and padded with zeros to the panel's depth."""
+    out = floats(address)
+    if op.order:
+        for i in range(op.width):
+            out[i] = x[longs(op.order)[i]]
+    else:
+        for i in range(op.width):
+            out[i] = x[i]
+    for i in range(op.width, op.depth):
+        out[i] = 0
+    _balance(op, out)
+    _rotate(op, address)
+
+
+@kernel
+def fold(op: Any, address: int, out: Any) -> None:
+    """As `Transform.fold`, from a row of weights that is overwritten."""
+    row = floats(address)
+    _rotate(op, address)
+    _balance(op, row)
+    for i in range(op.width):
+        out[longs(op.order)[i] if op.order else i] = row[i]
+
+
+@kernel
+def _balance(op: Any, row: Any) -> None:
+    if op.balance:
+        balance = floats(op.balance)
+        for i in range(op.width):
+            row[i] *= balance[i]
+
+
+@kernel
+def _rotate(op: Any, address: int) -> None:
+    """The fast Hadamard transform: rounds of sums and differences, of pairs twice as far apart each time."""
+    if op.rotation == 1:
+        return
+    end = address + op.depth * FLOAT_BYTES
+    shrink = f32(1) / np.sqrt(f32(op.rotation))
+    for unit in range(address, end, UNIT_BYTES):
+        _rotate_unit(unit, op.rotation, shrink)
+    apart = UNIT_BYTES
+    while apart < op.rotation * FLOAT_BYTES:
+        for start in range(address, end, 2 * apart):
+            for unit in range(start, start + apart, UNIT_BYTES):
+                _sum_and_difference(unit, unit + apart)
+        apart *= 2
+
+
+def _at(b: Any, address: Any, kind: Any) -> Any:
+    return b.inttoptr(address, kind.as_pointer())
+
+
+def _spread(b: Any, value: Any) -> Any:
+    return b.shuffle_vector(b.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), WORDS(None))
+
+
+def _reduce(b: Any, name: str, words: Any) -> Any:
+    signature = ir.FunctionType(I32, [WORDS])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.vector.reduce.{name}.v{UNIT}i32"), [words])
+
+
+@intrinsic
+def _rotate_unit(_: Any, address: Any, rotation: Any, shrink: Any) -> Any:
+    """The rounds whose pairs lie within one unit."""
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        address, rotation, shrink = values
+        place = _at(b, address, FLOATS)
+        x = b.fmul(b.load(place, align=FLOAT_BYTES), _spread(b, shrink))
+        for apart in (1, 2, 4, 8):
+            partners = b.shuffle_vector(x, x, WORDS([lane ^ apart for lane in range(UNIT)]))
+            signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(UNIT)])
+            is_needed = b.icmp_signed(">", rotation, rotation.type(apart))
+            x = b.select(is_needed, b.fadd(b.fmul(x, signs), partners), x)
+        b.store(x, place, align=FLOAT_BYTES)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.float32), emit
+
+
+@intrinsic
+def _sum_and_difference(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        places = [_at(b, address, FLOATS) for address in values]
+        left, right = (b.load(place, align=FLOAT_BYTES) for place in places)
+        b.store(b.fadd(left, right), places[0], align=FLOAT_BYTES)
+        b.store(b.fsub(left, right), places[1], align=FLOAT_BYTES)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def _largest_rank(_: Any, address: Any, units: Any) -> Any:
+    """The `rank` of the largest magnitude."""
+
+    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
+        address, units = values
+        top = cgutils.alloca_once_value(b, WORDS(None))
+        with cgutils.for_range(b, units) as unit:
+            words = b.load(b.gep(_at(b, address, WORDS), [unit.index]), align=FLOAT_BYTES)
+            magnitudes = b.and_(words, WORDS([2**31 - 1] * UNIT))
+            b.store(b.select(b.icmp_signed(">", magnitudes, b.load(top)), magnitudes, b.load(top)), top)
+        return _reduce(b, "smax", b.load(top))
+
+    return types.int32(types.int64, types.int64), emit
+
+
+@intrinsic
+def _round_unit(_: Any, source: Any, inverse: Any, target: Any, input_bytes: Any) -> Any:
+    """Returns the sum of the integers that it writes."""
+
+    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
+        source, inverse, target, input_bytes = values
+        x = b.fmul(b.load(_at(b, source, FLOATS), align=FLOAT_BYTES), _spread(b, inverse))
+        magic = FLOATS([TO_INTEGER] * UNIT)
+        words = b.sub(b.bitcast(b.fadd(x, magic), WORDS), b.bitcast(magic, WORDS))
+        with b.if_else(b.icmp_signed("==", input_bytes, input_bytes.type(1))) as (as_bytes, as_shorts):
+            with as_bytes:
+                narrowed = b.trunc(words, ir.VectorType(I8, UNIT))
+                b.store(narrowed, _at(b, target, narrowed.type), align=1)
+            with as_shorts:
+                evens_first = WORDS([four + lane for four in range(0, UNIT, 4) for lane in (0, 2, 1, 3)])
+                narrowed = b.trunc(b.shuffle_vector(words, words, evens_first), ir.VectorType(I16, UNIT))
+                b.store(narrowed, _at(b, target, narrowed.type), align=1)
+        return _reduce(b, "add", words)
+
+    return types.int32(types.int64, types.float32, types.int64, types.int64), emit

@@ -1,0 +1,161 @@
+import platform
+
+import pytest
+import torch
+from llvmlite import binding
+from torch.nn import functional
+
+from bentobelt.kernels.cpu import isa, operations
+from bentobelt.kernels.cpu.backend import CpuKernels
+from bentobelt.kernels.cpu.narrow import dots, native, packing
+from bentobelt.kernels.cpu.narrow.emitter import Emitter
+from bentobelt.kernels.cpu.products import CpuProducts
+from bentobelt.quantized import Quantized
+from tests.kernels import narrow_weights, running
+from tests.kernels.narrow_weights import FORMS, exact
+
+OUTPUTS = 45  # no multiple of a panel's width
+ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh")}
+
+
+@pytest.fixture(scope="module")
+def products():
+    return CpuProducts(torch.float32, threads=2)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+def whole_numbers(rows, inputs):
+    """Rounding to 8 bits leaves these as they are, in any order: every 16 have a 127."""
+    x = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1)).float()
+    x[:, ::16] = 127
+    return x
+
+
+def assert_near(found, expected, share):
+    assert (found - expected).abs().max() <= share * expected.abs().max()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_product_differs_from_the_exact_one_only_by_the_rounding_of_its_inputs(products, form):
+    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    matrix = products.matrix(weight)
+    x = whole_numbers(29, weight.shape[1])
+    assert_near(products.multiply(x, matrix), x.double() @ exact(weight).T, 1e-2 if weight.transform else 1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_tables_rows_are_the_publishers_weights(products, form):
+    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    tokens = torch.tensor([44, 0, 17, 32, 17])
+    assert_near(products.lookup(tokens, products.matrix(weight)), exact(weight)[tokens], 1e-6)
+    assert_near(weight.dequantize(), exact(weight), 1e-6)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_row_has_the_same_bits_beside_any_others(products, form):
+    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    matrix = products.matrix(weight, weight, bias=noise(2 * OUTPUTS), gate="silu")
+    x = noise(211, weight.shape[1])
+    x[5] = torch.nan
+    x[6, 3] = torch.inf
+    x[7] = 0
+    together = products.multiply(x, matrix)
+    assert (~together.isfinite().all(1)).nonzero().flatten().tolist() == [5, 6]
+    for count in range(1, isa.TALL + 3):
+        assert torch.equal(products.multiply(x[-count:], matrix), together[-count:])
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_levels_and_inputs_overflow_nothing(products, bits, sign):
+    codes = torch.full((1, 64), 2**bits - 1, dtype=torch.uint8)
+    matrix = products.matrix(Quantized(codes, bits, scales=torch.ones(1, 2)))
+    assert products.multiply(torch.full((1, 64), sign * 127.0), matrix) == sign * 127 * 64 * (2**bits - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are those of x86")
+@pytest.mark.parametrize("form", ["4 bits with multipliers", "4 bits with wide levels", "4 bits, rotated", "6 bits"])
+@pytest.mark.parametrize("features", [set(), {"sse2", "ssse3", "avx2", "f16c"}], ids=["plain", "avx2"])
+def test_fewer_instructions_give_the_same_bits(products, form, features, monkeypatch):
+    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    x = noise(17, weight.shape[1])
+    expected = products.multiply(x, products.matrix(weight))
+    features = features & isa.FEATURES
+    layout = packing.plan(packing.with_byte_levels(weight)).layout
+    tile = native.load(native.machine_code(layout, isa.ISA, features), dots.choose(layout, isa.ISA, features))
+    monkeypatch.setattr(operations, "tile_for", lambda _: tile)
+    assert torch.equal(products.multiply(x, products.matrix(weight)), expected)
+
+
+@pytest.mark.parametrize(
+    ("variant", "triple", "cpu", "features", "instructions"),
+    [
+        ("avx512", "x86_64-linux-gnu", "cascadelake", ["avx512bw", "avx512vnni", "f16c"], ["vpdpbusd", "zmm"]),
+        ("avx2", "x86_64-linux-gnu", "alderlake", ["avx2", "avxvnni", "f16c"], ["{vex}", "vpdpbusd", "vpshufb"]),
+        ("avx2", "x86_64-linux-gnu", "haswell", ["avx2", "f16c"], ["vpmaddubsw", "vpshufb"]),
+        ("neon", "aarch64-linux-gnu", "neoverse-n1", ["neon", "dotprod"], ["sdot", "tbl"]),
+    ],
+)
+def test_each_tile_compiles_to_its_own_instructions(variant, triple, cpu, features, instructions):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    layout = packing.plan(packing.with_byte_levels(narrow_weights.random(1, **FORMS["4 bits, rotated"]))).layout
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu)
+    module = Emitter(layout, isa.VARIANTS[variant], features).module()
+    assembly = machine.emit_assembly(native.optimized(module, machine))
+    assert [each for each in instructions if each not in assembly] == []
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_variant_puts_parts_of_different_formats_side_by_side(adds):
+    parts = [narrow_weights.random(21, **FORMS["4 bits"], seed=seed) for seed in (0, 1)]
+    parts += [noise(7, 256), narrow_weights.random(15, **FORMS["8 bits, rotated"] | {"inputs": 256})]
+    weights = torch.cat([part.double() if torch.is_tensor(part) else exact(part) for part in parts])
+    x = noise(31, 256)
+    bias = noise(64)
+    kernels = CpuKernels(torch.float32, running.CAPACITY, threads=2)
+    matrix = kernels.matrix(*parts, bias=bias)
+    before = kernels.matrix(torch.eye(64, 256))
+
+    def product(rows):
+        return kernels.linear(rows, matrix, add_to=kernels.linear(rows, before) if adds else None)
+
+    assert_near(running.run_on_rows(kernels, product, x), x.double() @ weights.T + bias + adds * x[:, :64], 1e-2)
+
+
+@pytest.mark.parametrize("gate", ACTIVATIONS)
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.int16, 1e-3), (torch.bfloat16, 2e-2)])
+def test_a_gate_and_biases_work_on_floats_of_any_strides(gate, dtype, share):
+    products = CpuProducts(dtype, threads=1)
+    gates, ups = noise(2, 512, OUTPUTS).transpose(1, 2) / 10
+    bias = noise(2 * OUTPUTS)
+    matrix = products.matrix(gates, ups, bias=bias, gate=gate)
+    for x in (noise(14, 512), noise(512, 3).T, noise(2, 600)[:, :512].half()):
+        expected = ACTIVATIONS[gate](x.float() @ gates.T + bias[:OUTPUTS]) * (x.float() @ ups.T + bias[OUTPUTS:])
+        assert_near(products.multiply(x, matrix), expected, share)
+    assert products.multiply(noise(0, 512), matrix).shape == (0, OUTPUTS)
+
+
+def test_fp8_is_held_in_bytes(products):
+    levels = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
+    stored = (noise(OUTPUTS, 96) * 100).to(torch.float8_e4m3fn)
+    weight = Quantized(stored.view(torch.uint8), 8, torch.full((OUTPUTS, 1), 0.5), levels=tuple(levels.tolist()))
+    assert_near(products.lookup(torch.arange(OUTPUTS), products.matrix(weight)), stored.float() / 2, 1 / 250)
+
+
+def test_what_the_kernels_would_read_past_is_refused(products):
+    matrix = products.matrix(noise(4, 8))
+    with pytest.raises(ValueError, match="do not fit"):
+        products.multiply(noise(1, 7), matrix)
+    with pytest.raises(IndexError, match="outside"):
+        products.lookup(torch.tensor([4]), matrix)
+    with pytest.raises(ValueError, match="do not make a matrix"):
+        products.matrix(noise(4, 8), noise(4, 9))
+    with pytest.raises(ValueError, match="do not make a matrix"):
+        products.matrix(noise(4, 8), bias=noise(5))
+    with pytest.raises(ValueError, match="equal groups"):
+        Quantized(torch.zeros(2, 64, dtype=torch.uint8), 4, scales=torch.ones(2, 3))
