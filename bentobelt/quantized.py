@@ -21,6 +21,13 @@ class Transform:
     balance: Tensor | None = None  # float32 [inputs], which multiplies the input
     rotation: int = 1  # a power of two: blocks of this many inputs get a Hadamard transform
 
+    def __post_init__(self) -> None:
+        """Kernels read both by address."""
+        if self.order is not None:
+            object.__setattr__(self, "order", self.order.long().contiguous())
+        if self.balance is not None:
+            object.__setattr__(self, "balance", self.balance.float().contiguous())
+
     def apply(self, x: Tensor) -> Tensor:
         if self.order is not None:
             x = x[..., self.order]
@@ -145,7 +152,8 @@ class Quantized:
         order = self.transform.order
         if order is not None and not torch.equal(order.sort().values.cpu(), torch.arange(inputs)):
             return "has an order that does not name each column once"
-        if _shape(self.transform.balance) not in (None, (inputs,)) or inputs % self.transform.rotation:
+        rotation = self.transform.rotation
+        if _shape(self.transform.balance) not in (None, (inputs,)) or inputs % rotation or rotation.bit_count() != 1:
             return "has a transform for another number of inputs"
         return None
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from llvmlite import binding
 from bentobelt.errors import StartupError
 from bentobelt.kernels.cpu.cache import checked_folder
 from bentobelt.machine import cache_folder
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ def entry(function: Callable[..., Any], signature: Any) -> Any:
     previous_folder = config.CACHE_DIR
     try:
         with checked_folder(folder):
+            if not any(folder.iterdir()):
+                logger.info("Compiling the kernels for this CPU, which is done once")
             config.CACHE_DIR = str(folder)
             return numba.njit(signature, cache=True, **_OPTIONS)(function)
     except OSError:  # the folder cannot be written to, or the disk is full

@@ -1,0 +1,189 @@
+"""Packed matrices in the cache, one file for each model, which later starts map into memory.
+
+A file is the matrices' arrays, an index in JSON, the index's length, and a checksum of all that.
+"""
+
+import functools
+import hashlib
+import json
+import logging
+import mmap
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import xxhash
+
+from bentobelt.errors import brief
+from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, ISA
+from bentobelt.kernels.cpu.narrow.layout import Counts, Layout
+from bentobelt.kernels.cpu.narrow.packing import Plan
+from bentobelt.kernels.cpu.weights import CpuPacker, Matrix, Section
+from bentobelt.kernels.interface import Packer
+from bentobelt.machine import cache_folder
+from bentobelt.quantized import Transform
+
+logger = logging.getLogger(__name__)
+
+MAX_BYTES = 64 * 10**9  # of all files; the least recently used make way
+SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
+MAX_UNUSED_SECONDS = 30 * 24 * 3600
+WORD_BYTES = 8  # of the index's length, and of the checksum
+DECIDING_SOURCES = ("quantized.py", "kernels/cpu/**/*.py", "models/*.py", "models/*.txt", "checkpoints/**/*.py")
+DTYPES = {str(dtype): dtype for dtype in (torch.uint8, torch.int64, torch.float32)}
+
+Json = dict[str, Any]
+
+
+class Shelf:
+    def __init__(self, kept: dict[str, Matrix]) -> None:
+        self.matrices = kept
+        self.has_new = False
+
+    def get(self, name: str, make: Callable[[], Matrix]) -> Matrix:
+        if name not in self.matrices:
+            self.matrices[name] = make()
+            self.has_new = True
+        return self.matrices[name]
+
+
+@contextmanager
+def shelf(key: str, packer: Packer) -> Iterator[Shelf]:
+    """What was made is saved at the end. A file that is stale or damaged is as none."""
+    assert isinstance(packer, CpuPacker)
+    name = hashlib.sha256(f"{key} {packer.dtype} {ISA}".encode()).hexdigest()[:32]
+    file = cache_folder() / "weights" / name
+    opened = Shelf(_read(file))
+    yield opened
+    if opened.has_new:
+        try:
+            _write(file, opened.matrices)
+        except OSError as error:
+            logger.warning("The packed weights are not cached, so the next start will be slow too: %s", brief(error))
+
+
+def _read(file: Path) -> dict[str, Matrix]:
+    try:
+        with file.open("rb") as opened:
+            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes no read-only memory
+    except (OSError, ValueError):  # it is missing, or empty
+        return {}
+    with suppress(AttributeError, OSError):
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    checked = memoryview(mapped)[:-WORD_BYTES]
+    if xxhash.xxh3_64_digest(checked, _sources_seed()) != mapped[-WORD_BYTES:]:
+        return {}
+    with suppress(OSError):
+        os.utime(file)
+    index_bytes = int.from_bytes(checked[-WORD_BYTES:], "little")
+    index = json.loads(bytes(checked[-WORD_BYTES - index_bytes : -WORD_BYTES]))
+    reader = _Reader(torch.frombuffer(mapped, dtype=torch.uint8))
+    return {name: reader.matrix(entry) for name, entry in index.items()}
+
+
+def _write(file: Path, matrices: dict[str, Matrix]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink(missing_ok=True)
+    size = sum(section.panels.nbytes for matrix in matrices.values() for section in matrix.sections)
+    _make_room(file.parent, size)
+    if shutil.disk_usage(file.parent).free < size + SPARE_BYTES:
+        raise OSError(f"the disk of {file.parent} has no room for {size / 1e9:.1f} GB")
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder, Path(folder, file.name).open("wb") as opened:
+        writer = _Writer(opened)
+        index = json.dumps({name: writer.matrix(matrix) for name, matrix in matrices.items()}).encode()
+        writer.write(index + len(index).to_bytes(WORD_BYTES, "little"))
+        opened.write(writer.checksum.digest())
+        opened.flush()
+        os.replace(opened.name, file)  # whoever has the old file mapped keeps it
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """A folder in there is that of a writer, which may have been killed."""
+    for path in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True):
+        found = path.stat()
+        size += found.st_size
+        unused_seconds = time.time() - found.st_mtime
+        if path.is_dir():
+            if unused_seconds > 3600:
+                shutil.rmtree(path, ignore_errors=True)
+        elif size > MAX_BYTES or unused_seconds > MAX_UNUSED_SECONDS:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _sources_seed() -> int:
+    """It seeds the checksum, so that another release's file does not pass."""
+    package = Path(__file__).parents[2]
+    files = sorted(file for pattern in DECIDING_SOURCES for file in package.glob(pattern))
+    return xxhash.xxh3_64_intdigest(b"".join(file.read_bytes() for file in files))
+
+
+class _Writer:
+    """Each method writes the arrays of what it is given, and returns its entry for the index."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.checksum = xxhash.xxh3_64(seed=_sources_seed())
+
+    def write(self, data: Any) -> None:
+        self._file.write(data)
+        self.checksum.update(data)
+
+    def matrix(self, matrix: Matrix) -> Json:
+        own = dict.fromkeys(section.transform for section in matrix.sections)  # sections go on sharing theirs
+        transforms = list(own)
+        sections = [self._section(each) | {"transform": transforms.index(each.transform)} for each in matrix.sections]
+        return vars(matrix) | {"sections": sections, "transforms": [self._transform(each) for each in transforms]}
+
+    def _section(self, section: Section) -> Json:
+        plan = section.plan and [asdict(section.plan.layout), asdict(section.plan.counts)]
+        return vars(section) | {"panels": self._array(section.panels), "bias": self._array(section.bias), "plan": plan}
+
+    def _transform(self, transform: Transform | None) -> Json | None:
+        if transform is None:
+            return None
+        return vars(transform) | {"order": self._array(transform.order), "balance": self._array(transform.balance)}
+
+    def _array(self, array: torch.Tensor | None) -> Json | None:
+        if array is None:
+            return None
+        self.write(bytes(-self._file.tell() % CACHE_LINE_BYTES))
+        start = self._file.tell()
+        self.write(array.numpy())
+        return {"start": start, "end": self._file.tell(), "dtype": str(array.dtype), "shape": list(array.shape)}
+
+
+class _Reader:
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = memory
+
+    def matrix(self, entry: Json) -> Matrix:
+        transforms = [self._transform(each) for each in entry["transforms"]]
+        sections = tuple(self._section(each, transforms[each["transform"]]) for each in entry["sections"])
+        return Matrix(sections, entry["inputs"], entry["gate"])
+
+    def _section(self, entry: Json, transform: Transform | None) -> Section:
+        plan = None
+        if entry["plan"]:
+            layout, counts = entry["plan"]
+            layout["levels"] = layout["levels"] and tuple(layout["levels"])
+            plan = Plan(Layout(**layout), Counts(**counts))
+        arrays = {"panels": self._array(entry["panels"]), "bias": self._array(entry["bias"])}
+        return Section(**entry | arrays | {"plan": plan, "transform": transform})
+
+    def _transform(self, entry: Json | None) -> Transform | None:
+        if entry is None:
+            return None
+        return Transform(self._array(entry["order"]), self._array(entry["balance"]), entry["rotation"])
+
+    def _array(self, entry: Json | None) -> torch.Tensor | None:
+        if entry is None:
+            return None
+        return self._memory[entry["start"] : entry["end"]].view(DTYPES[entry["dtype"]]).view(entry["shape"])
