@@ -1,5 +1,6 @@
 """What this process may use: cores and memory within the quotas of its cgroups, and a folder for caches."""
 
+import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -21,22 +22,28 @@ def cores(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
 
 
 def free_memory(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
-    """Bytes that can still be allocated."""
+    """Bytes that can still be allocated. Cached files make way, but those that this process has mapped must stay."""
     import psutil  # here, so that the engine runs on a GPU without it
 
-    free = psutil.virtual_memory().available
-    own = psutil.Process().memory_info().rss
+    own = psutil.Process().memory_info()
+    mapped = getattr(own, "shared", 0)  # only Linux tells
+    free = max(0, psutil.virtual_memory().available - mapped)
     for group in _groups("memory", cgroup, membership):
-        # Other processes may share the limit. Cached files count against it too, but make way.
-        used = max(own, _anonymous_bytes(group))
+        used = max(own.rss, _anonymous_bytes(group) + mapped)  # other processes may share the limit
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit in _numbers(group / name):
                 free = min(free, max(0, limit - used))
     return free
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what was freed among blocks that are still in use, unless it is asked."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cache_folder() -> Path:
-    """Where compiled kernels and probe verdicts go. All of it can be deleted at any time."""
+    """Where compiled kernels, packed weights and the records of first starts go. All of it can be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bentobelt"
 
 

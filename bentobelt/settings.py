@@ -93,7 +93,11 @@ class Settings(BaseSettings):
         frozen=True, allow_inf_nan=False, str_strip_whitespace=True, coerce_numbers_to_str=True
     )
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub id or a folder")
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        min_length=1,
+        description="A hub id, a folder, a GGUF file, or ORG/REPO:Q4_K_M",
+    )
     task: Task | None = Field(None, description="What the model is for; by default told from its files")
     name: str | None = Field(None, description="What requests call the model; by default its hub id or folder name")
     revision: Revision | None = Field(None, description="A branch, tag or commit on the hub; by default main")

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bentobelt.checkpoints.gguf import names
+from bentobelt.checkpoints.gguf.files import GgufFiles
 from bentobelt.checkpoints.pretrained import PretrainedFiles
 from bentobelt.checkpoints.repository import read_json
 from bentobelt.checkpoints.weights import Weights
@@ -15,21 +17,19 @@ from bentobelt.checkpoints.weights import Weights
 class Checkpoint:
     """What cannot be fetched or served raises StartupError."""
 
-    location: str  # a folder or a hub id
+    location: str  # a folder, a hub id, a GGUF file, or either of the first two with a colon and a GGUF type
     revision: str | None = None
 
     @functools.cached_property
-    def _files(self) -> PretrainedFiles:
+    def _files(self) -> PretrainedFiles | GgufFiles:
+        if reference := names.parse(self.location):
+            return GgufFiles(self.location, reference, self.revision)
         return PretrainedFiles(self.location, self.revision)
 
     @property
-    def is_folder(self) -> bool:
-        return Path(self.location).is_dir()
-
-    @property
-    def folder(self) -> Path:
-        """On the hub, the cache's folder for the commit. It holds only what has been fetched."""
-        return self._files.repository.folder
+    def path(self) -> Path:
+        """Its folder, or its first GGUF file. For the hub that is in the cache, which holds only what was fetched."""
+        return self._files.path
 
     @property
     def commit(self) -> str | None:
@@ -39,6 +39,10 @@ class Checkpoint:
     def file(self, name: str) -> Path | None:
         """None only if the model has no such file."""
         return self._files.file(name)
+
+    def small_files(self) -> list[Path]:
+        """Its config, and all that its tokenizer is made from."""
+        return self._files.small_files()
 
     def read_json(self, name: str) -> Any:
         return read_json(self.file(name), self.location)
@@ -59,9 +63,9 @@ class Checkpoint:
         """The size of the weights' files, if that can be told without fetching them."""
         return self._files.stored_bytes()
 
-    def weight_files(self) -> list[Path]:
-        """They are fetched last, so they show that all else has been."""
-        return self._files.weight_files()
+    def copy_to(self, path: Path) -> None:
+        """All that has been fetched of it."""
+        self._files.copy_to(path)
 
     def fingerprint(self) -> str:
         """It changes when the weights' files do. They are fetched, but not read."""

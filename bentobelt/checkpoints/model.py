@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.checkpoints.gguf import names
+from bentobelt.checkpoints.gguf.choosing import refuse_unchosen
 from bentobelt.checkpoints.tasks import recognize
 from bentobelt.errors import StartupError
 from bentobelt.task import Task
 
-CARRIED = "models"  # a project's own copies, each in a folder named as on the hub
+CARRIED = "models"  # a project's own copies, each named as on the hub
 
 
 @dataclass(frozen=True)
 class Model:
-    """`name` is what requests call it. `location` is a hub id or a folder.
+    """`name` is what requests call it. `location` is a hub id, a folder or a GGUF file.
 
-    For a model with a `revision` it is the cache's folder for that commit, so that nothing loads another by mistake.
+    For a model with a `revision` it is in the cache, at that commit, so that nothing loads another by mistake.
     """
 
     name: str
@@ -48,25 +50,48 @@ def checkpoint_of(model: Model) -> Checkpoint:
 def find(
     model: str, task: Task | None = None, name: str | None = None, revision: str | None = None, **own_settings: Any
 ) -> Model:
-    folder = next((each for each in (Path(model).expanduser(), Path(CARRIED, model)) if each.is_dir()), None)
-    if folder and revision:
-        raise StartupError(f"setting revision: it is for a model on the hub, but {model!r} is the folder {folder}")
-    checkpoint = Checkpoint(str(folder.resolve()) if folder else model, revision)
-    try:
-        config = checkpoint.read_json("config.json")
-    except StartupError:
-        if not folder and re.search(r"\.py$|\w:[A-Z]\w*$", model):
-            raise StartupError(
-                f"{model!r} is not a model: serve your own code with `bentoml serve MODULE:Service`"
-            ) from None
-        raise
-    if not isinstance(config, dict):
-        raise StartupError(f"{model!r} has no config.json, so it is not a transformers model")
-    is_path = folder is not None and (Path(model).is_absolute() or model.startswith((".", "~")))
+    local = _on_disk(model)
+    if local and revision:
+        raise StartupError(f"setting revision: it is for a model on the hub, but {model!r} is {local}")
+    checkpoint = Checkpoint(local or model, revision)
+    config = _read_config(model, checkpoint)
+    is_path = local is not None and (Path(model).is_absolute() or model.startswith((".", "~")))
     return Model(
         name or (Path(checkpoint.location).name if is_path else model),
-        str(checkpoint.folder) if revision else checkpoint.location,
+        str(checkpoint.path) if revision else checkpoint.location,
         task or recognize(checkpoint, config),
         own_settings=own_settings,
         _pinned=Checkpoint(model, checkpoint.commit) if revision else None,
     )
+
+
+def _on_disk(model: str) -> str | None:
+    """Its location, which is then good from any directory."""
+    for path in (Path(model).expanduser(), Path(CARRIED, model)):
+        if path.is_dir():
+            return str(path.resolve())
+        if path.is_file() and not model.endswith(".py"):
+            return str(path.parent.resolve() / path.name)  # a link's own name tells of a split model's other files
+        folder, _, choice = str(path).rpartition(":")
+        if folder and choice and Path(folder).is_dir():
+            return f"{Path(folder).resolve()}:{choice}"
+    return None
+
+
+def _read_config(model: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    try:
+        config = checkpoint.read_json("config.json")
+    except StartupError:
+        is_gguf = names.parse(checkpoint.location) is not None and not model.endswith(".py")
+        if is_gguf:
+            raise
+        if not Path(checkpoint.location).is_dir() and re.search(r"\.py$|\w:[A-Z]\w*$", model):
+            raise StartupError(
+                f"{model!r} is not a model: serve your own code with `bentoml serve MODULE:Service`"
+            ) from None
+        refuse_unchosen(checkpoint.location, checkpoint.revision)
+        raise
+    if not isinstance(config, dict):
+        refuse_unchosen(checkpoint.location, checkpoint.revision)
+        raise StartupError(f"{model!r} has no config.json, so it is not a transformers model")
+    return config

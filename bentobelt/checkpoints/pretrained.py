@@ -1,6 +1,7 @@
 """A model as transformers saves it. Imports transformers only for a quantization that we do not read."""
 
 import functools
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -65,15 +66,22 @@ class PretrainedFiles:
             raise hub_refusal(self.location, self.revision, error) from None
         return Snapshot(self.location, Path(config).parent, fetched_last=WEIGHT_FILES)
 
+    @property
+    def path(self) -> Path:
+        return self.repository.folder
+
     def file(self, name: str) -> Path | None:
         return self.repository.file(name)
 
-    def pretrained(self, weights: bool) -> dict[str, Any]:
-        for name in OPTIONAL_FILES:
-            self.file(name)
+    def small_files(self) -> list[Path]:
+        names = ["config.json", *OPTIONAL_FILES]
         if not self.file("tokenizer.json"):
-            for name in VOCABULARY_FILES:
-                self.file(name)
+            names += VOCABULARY_FILES
+        files = [file for name in names if (file := self.file(name))]
+        return files + list(self.path.glob("additional_chat_templates/*.jinja"))
+
+    def pretrained(self, weights: bool) -> dict[str, Any]:
+        self.small_files()
         if weights:
             self._check_transformers_can_load()
             self.weight_files()
@@ -105,6 +113,9 @@ class PretrainedFiles:
         if not files or (scheme is None and self.check_quantization()):
             return nullcontext({})
         return open_weights(files, scheme)
+
+    def copy_to(self, path: Path) -> None:
+        shutil.copytree(self.path, path, ignore=shutil.ignore_patterns("__pycache__", ".*"))
 
     def fingerprint(self) -> str:
         weights = self._fetch_weights()

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
+from bentobelt.checkpoints.remote import open_remote
 from bentobelt.errors import StartupError, brief
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,14 @@ class Folder:
     def size(self, name: str) -> int | None:
         file = self.file(name)
         return file.stat().st_size if file else None
+
+    def names(self) -> list[str]:
+        """Of the files in it, and in its folders, where publishers put a split model."""
+        paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+        return [path.relative_to(self.folder).as_posix() for path in paths if path.is_file()]
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.folder / name).open("rb")
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,11 @@ class Snapshot:
         except Exception as error:
             self._note_absence(name, error)
         return None
+
+    def open(self, name: str) -> IO[bytes]:
+        """If the hub can give parts of a file, only those that are read are fetched."""
+        remote = None if (self.folder / name).is_file() else open_remote(self._url(name))
+        return remote or (self.file(name) or self.folder / name).open("rb")
 
     def log_commit(self) -> None:
         _log_commit(self.hub_id, self.commit)
@@ -111,6 +125,48 @@ class Snapshot:
 
 
 Repository: TypeAlias = Folder | Snapshot
+
+
+class Listing(NamedTuple):
+    commit: str
+    names: list[str]
+
+
+def list_hub(hub_id: str, revision: str | None) -> Listing | None:
+    """None if the hub lists nothing for it, as a mirror may not."""
+    try:
+        found = huggingface_hub.HfApi(endpoint=constants.ENDPOINT).model_info(hub_id, revision=revision)
+    except errors.GatedRepoError:
+        raise
+    except errors.HfHubHTTPError:
+        return None
+    return Listing(str(found.sha), [file.rfilename for file in found.siblings or ()])
+
+
+def cached_snapshot(hub_id: str, revision: str | None) -> Snapshot | None:
+    """The commit that `revision` meant when it was last fetched."""
+    reference = _reference(hub_id, revision)
+    commit = reference.read_text() if reference.is_file() else revision or ""
+    folder = _cache_folder(hub_id) / "snapshots" / commit
+    return Snapshot(hub_id, folder) if commit and folder.is_dir() else None
+
+
+def snapshot_at(hub_id: str, revision: str | None, commit: str) -> Snapshot:
+    """Notes, as the hub's library does when it fetches by `revision`, which commit that means."""
+    if revision != commit:
+        reference = _reference(hub_id, revision)
+        with suppress(OSError):
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(commit)
+    return Snapshot(hub_id, _cache_folder(hub_id) / "snapshots" / commit)
+
+
+def _reference(hub_id: str, revision: str | None) -> Path:
+    return _cache_folder(hub_id) / "refs" / (revision or constants.DEFAULT_REVISION)
+
+
+def _cache_folder(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *hub_id.split("/")]))
 
 
 def is_absent(error: BaseException | None) -> bool:

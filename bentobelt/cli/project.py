@@ -15,6 +15,7 @@ import yaml
 import adaptive_batching
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
+from bentobelt.cli.launch import run_bentoml
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
@@ -53,12 +54,12 @@ def _entry(model: Model) -> dict[str, Any]:
 def serve(host: str | None, port: int | None, flags: dict[str, Any]) -> None:
     export(flags)
     _check_port(host or os.environ.get("BENTOML_HOST") or DEFAULT_HOST, port or _port_from_environment())
-    command = [sys.executable, "-P", "-m", "bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}"]
+    command = ["serve", "service:Service", f"--working-dir={TEMPLATE}"]
     if host:
         command.append(f"--host={host}")
     if port:
         command.append(f"--port={port}")
-    os.execv(sys.executable, command)
+    run_bentoml(command)
 
 
 def _port_from_environment() -> int:
@@ -93,12 +94,13 @@ def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> 
         revision = revision or settings.revision
     found = find(model, revision=revision)
     checkpoint = checkpoint_of(found)
-    if carry and not checkpoint.is_folder:
+    is_on_hub = checkpoint.commit is not None
+    if carry and is_on_hub:
         _download(checkpoint.location, checkpoint.commit)
     _copy_code(folder)
     written = {"model": found.name}
-    if carry or checkpoint.is_folder:  # a folder elsewhere would not be in the Bento
-        shutil.copytree(checkpoint.folder, folder / CARRIED / found.name, ignore=LEFT_OUT)
+    if carry or not is_on_hub:  # files elsewhere would not be in the Bento
+        checkpoint.copy_to(folder / CARRIED / found.name)
     elif checkpoint.revision:
         written["revision"] = checkpoint.revision
     (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))

@@ -23,7 +23,9 @@ from bentobelt.models.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
-WARM_UP_PROMPTS = (2, 16, 48)  # tokens
+WARM_UP_PROMPT = 32  # tokens
+MORE_WARM_UP_PROMPTS = (2, 16, 48)
+QUICK_STEP_SECONDS = 0.01
 
 
 @dataclass
@@ -114,15 +116,16 @@ class Engine:
 
     def warm_up(self) -> None:
         """Run a few shapes of step, so that all is compiled and the scheduler has a first idea of their cost."""
-        self._run_alone(WARM_UP_PROMPTS[0], salt=b"\0")
-        self.scheduler.cost.reset()  # the first steps pay for what is done only once
-        for length in WARM_UP_PROMPTS:
-            self._run_alone(length, salt=bytes([0, length]))
+        self._run_alone(prompt_length=1, max_tokens=1)
+        self.scheduler.cost.reset()  # the first step pays for what is done only once
+        self._run_alone(WARM_UP_PROMPT, max_tokens=2)  # two shapes tell a step's fixed cost from a token's
+        if self.scheduler.cost.fixed < QUICK_STEP_SECONDS:  # more cost next to nothing
+            for length in MORE_WARM_UP_PROMPTS:
+                self._run_alone(length, max_tokens=2)
         self.scheduler.totals = Totals()
 
-    def _run_alone(self, prompt_length: int, salt: bytes) -> None:
-        """The salt keeps it from the prefix cache of every other request."""
-        max_tokens = 2
+    def _run_alone(self, prompt_length: int, max_tokens: int) -> None:
+        salt = bytes([0, prompt_length])  # keeps it from the prefix cache of every other request
         prompt = [0] * max(1, min(prompt_length, self._model.capacity.context - max_tokens))
         self.add(Request(prompt, max_tokens, SamplingParams(top_k=2), salt=salt))
         self.scheduler.waiting.flush_if_due(now=math.inf)

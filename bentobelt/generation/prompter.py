@@ -4,51 +4,36 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from transformers import AutoTokenizer
-
-from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.decoding import lark
 from bentobelt.decoding.grammar import Grammars
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.decoding.text import Detokenizer
 from bentobelt.engine.messages import Request
-from bentobelt.errors import InvalidRequest, StartupError, brief
+from bentobelt.errors import InvalidRequest
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.options import ChatOptions, Function, NamedTool, Options, TextOptions
 from bentobelt.generation.templates import ChatTemplate
 from bentobelt.models.loading import LoadedModel
+from bentobelt.models.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
 
 Number = TypeVar("Number", int, float)
 
 
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    location = checkpoint.location
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(**checkpoint.pretrained(), trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, ImportError, TypeError) as error:
-        raise StartupError(f"cannot load the tokenizer of {location!r}: {brief(error)}") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise StartupError(f"cannot serve {location!r}: it has no tokenizer that the tokenizers library can run")
-    return tokenizer
-
-
 class Prompter:
     """One model's tokenizer, chat template and grammars. Any thread may use it."""
 
-    def __init__(self, tokenizer: Any, defaults: Defaults, model: LoadedModel) -> None:
-        self.tokenizer = tokenizer.backend_tokenizer
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel) -> None:
+        self.tokenizer = tokenizer.backend
         self.template = ChatTemplate(tokenizer)
         self.context = model.capacity.context
         self._vocabulary = model.vocabulary
         self._defaults = defaults
         longest_token = max(map(len, self.tokenizer.get_vocab()))
         self._max_characters = self.context * longest_token
-        self._start_token = tokenizer.bos_token_id
+        self._start_token = tokenizer.config.start_token
         self._end_tokens = self._in_vocabulary(_end_tokens(tokenizer, defaults, model))
         self._banned_tokens = self._in_vocabulary(defaults.suppress_tokens)
         added = self.tokenizer.get_added_tokens_decoder()
@@ -253,11 +238,10 @@ def _format_grammar(options: Options) -> str | None:
     return lark.from_lark(structure.grammar or " ")  # a blank one is refused when it is compiled
 
 
-def _end_tokens(tokenizer: Any, defaults: Defaults, model: LoadedModel) -> list[int]:
+def _end_tokens(tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel) -> list[int]:
     """Three of a model's files may each name one, several or none."""
-    in_config = getattr(model.config.get_text_config(), "eos_token_id", None)
     tokens: list[int | None] = []
-    for named in (defaults.eos_token_id, in_config, tokenizer.eos_token_id):
+    for named in (defaults.eos_token_id, model.end_tokens, tokenizer.config.end_token):
         tokens += named if isinstance(named, list) else [named]
     return [token for token in tokens if token is not None]
 

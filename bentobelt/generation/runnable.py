@@ -34,8 +34,8 @@ class LanguageModel(Runnable):
 
     def __init__(self, model: Model | str | None = None) -> None:
         from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
-        from bentobelt.generation.prompter import Prompter, load_tokenizer
-        from bentobelt.models.loading import LoadOptions, load, read_config
+        from bentobelt.generation.prompter import Prompter
+        from bentobelt.models.loading import Loader, LoadOptions
 
         settings = self.settings
         if not isinstance(model, Model):
@@ -55,12 +55,14 @@ class LanguageModel(Runnable):
             sequences=limits.max_running,
         )
         # All that can refuse the model without its weights comes before they are fetched.
-        read_config(checkpoint, settings.trust_remote_code)
+        loader = Loader(checkpoint, options)
         defaults = read_defaults(checkpoint)
-        tokenizer = load_tokenizer(checkpoint, settings.trust_remote_code)
-        loaded = load(checkpoint, options)
+        tokenizer = loader.tokenizer
+        loaded = loader.load()
         self._prompter = Prompter(tokenizer, defaults, loaded)
         self._engine = Engine(loaded, self._prompter.tokenizer, limits)
+        if loader.progress.has_spoken:
+            loader.progress.begin("Warming up")
         self._engine.warm_up()
         self._inboxes: dict[Request, Inbox] = {}
         self._monitor = Monitor(self.name, self._engine.scheduler)

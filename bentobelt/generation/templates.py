@@ -1,6 +1,5 @@
 """From a conversation to a prompt, by the model's chat template."""
 
-import inspect
 import json
 from contextlib import suppress
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from bentobelt.decoding.tools import GENERIC, WrittenCall, discover
 from bentobelt.errors import InvalidRequest, brief
 from bentobelt.generation.options import ChatOptions, Message, ToolCall
+from bentobelt.models.tokenizer import PreparedTokenizer
 
 Json = dict[str, Any]
 
@@ -22,18 +22,16 @@ Its result will come back in <tool_response></tool_response> tags."""
 class ChatTemplate:
     """Uses the template's own way with tools if it has one that writes arguments as JSON, and else a generic one."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._reserved = {
-            "messages",
-            *inspect.signature(tokenizer.apply_chat_template).parameters,
-            *tokenizer.special_tokens_map,
-        }
-        self._own_syntax = discover(lambda messages, tools: self._apply(messages, tools=tools))
+    def __init__(self, tokenizer: PreparedTokenizer) -> None:
+        config = tokenizer.config
+        self._apply = tokenizer.render_chat
+        self._exists = bool(config.templates)
+        self._reserved = {"messages", "conversations", *config.template_arguments, *config.special_tokens}
+        self._own_syntax = discover(self._apply) if self._exists else None
         self.syntax = self._own_syntax or GENERIC
 
     def render(self, options: ChatOptions) -> str:
-        if not self._tokenizer.chat_template:
+        if not self._exists:
             raise InvalidRequest("this model has no chat template: use /v1/completions", "messages")
         reserved = self._reserved & options.chat_template_kwargs.keys()
         if reserved:
@@ -66,9 +64,6 @@ class ChatTemplate:
                     return prompt
         first = first | {"content": f"{instructions}\n\n{first['content']}"}
         return self._apply([first, *rest], **variables)
-
-    def _apply(self, messages: list[Json], **variables: Any) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
 
 
 def _plain(message: Message) -> Json:

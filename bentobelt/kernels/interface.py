@@ -53,7 +53,6 @@ class Attention:
     scale: float  # multiplies the scores
     rotary_dim: int  # a head's first dims are rotated, and the rest stay
     softcap: float = 0.0  # unless 0, scores become softcap * tanh(score / softcap)
-    query_scales: Vector | None = None  # [context]: multiplies the queries at each position, once rotated
 
 
 class Packer(Protocol):

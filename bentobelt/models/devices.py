@@ -8,9 +8,10 @@ from importlib.metadata import version
 
 import torch
 
+from bentobelt.errors import brief
 from bentobelt.kernels.interface import Capacity, Kernels, Products, Sampler
 from bentobelt.kernels.pytorch.backend import TorchKernels
-from bentobelt.kernels.pytorch.products import TorchProducts
+from bentobelt.kernels.pytorch.products import ACTIVATIONS, TorchProducts
 from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import probe, tuned
 from bentobelt.models import specimen as specimens
@@ -57,34 +58,47 @@ def tuned_kernels(
 
 
 def products(dtype: torch.dtype, device: torch.device, threads: int) -> Products:
-    return TorchProducts(dtype, device)
+    if device.type != "cpu":
+        return checked_products(dtype, device)
+    from bentobelt.kernels.cpu.products import CpuProducts
+
+    return CpuProducts(dtype, threads)
 
 
 def paged_kernels(
-    make_decoder: MakeDecoder,
-    dtype: torch.dtype,
-    capacity: Capacity,
-    device: torch.device,
-    products: Products | None = None,
+    make_decoder: MakeDecoder, dtype: torch.dtype, capacity: Capacity, device: torch.device, threads: int
 ) -> PagedKernels:
-    """On a CPU they share the threads of `products`."""
-    if device.type == "cpu":
-        return _cpu_attention(dtype, capacity, products)
-    return checked_kernels(make_decoder, dtype, capacity, device, graphs=False)
+    if device.type != "cpu":
+        return checked_kernels(make_decoder, dtype, capacity, device, graphs=False)
+    from bentobelt.kernels.cpu.paged import CpuAttention
+
+    return CpuAttention(dtype, capacity, threads)
 
 
-def trial_paged_kernels(
-    dtype: torch.dtype, device: torch.device, int8_cache: bool, products: Products | None
-) -> PagedKernels:
+def trial_paged_kernels(dtype: torch.dtype, device: torch.device, int8_cache: bool) -> PagedKernels:
     """With room for the probe's prompts, and a cache that takes as much for a token as that of `paged_kernels`."""
     capacity = replace(probe.CAPACITY, int8_cache=int8_cache)
-    if device.type == "cpu":
-        return _cpu_attention(dtype, capacity, products)
-    return TorchKernels(dtype, capacity, device)
+    if device.type != "cpu":
+        return TorchKernels(dtype, capacity, device)
+    from bentobelt.kernels.cpu.paged import CpuAttention
+
+    return CpuAttention(dtype, capacity, threads=1)
 
 
-def _cpu_attention(dtype: torch.dtype, capacity: Capacity, products: Products | None) -> PagedKernels:
-    return TorchKernels(torch.float32, capacity, torch.device("cpu"))
+def checked_products(dtype: torch.dtype, device: torch.device) -> TorchProducts:
+    """Triton's if they build and their gate agrees with PyTorch's. They check each kind of narrow weight later."""
+    plain = TorchProducts(dtype, device)
+    both = torch.linspace(-4, 4, 64, device=device, dtype=dtype).view(2, -1)
+    try:
+        from bentobelt.kernels.cuda.products import TritonProducts
+
+        fast = TritonProducts(dtype, device)
+        for activation in ACTIVATIONS:
+            torch.testing.assert_close(fast.gated(both, activation), plain.gated(both, activation), atol=0.1, rtol=0.02)
+    except Exception as failure:
+        logger.warning("Going on without Triton's products, which will be slower: %s", brief(failure))
+        return plain
+    return fast
 
 
 def checked_kernels(

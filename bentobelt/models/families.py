@@ -9,11 +9,47 @@ from bentobelt.models.description import Description, LayerDescription, Rotary, 
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.multimodal import text_config
 
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu"}  # by transformers' names
+ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
+    "silu": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 
 
 def _qwen3(llama: Description, config: Any) -> Description:
     return replace(llama, query_key_norm=True)
+
+
+def _gemma(llama: Description, config: Any) -> Description:
+    return replace(llama, norm_offset=1.0, embedding_scale=config.hidden_size**0.5)
+
+
+def _gemma2(llama: Description, config: Any) -> Description:
+    return replace(
+        _gemma(llama, config),
+        output_norms=True,
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        attention_softcap=config.attn_logit_softcapping or 0.0,
+        logit_softcap=config.final_logit_softcapping or 0.0,
+    )
+
+
+def _gemma3(llama: Description, config: Any) -> Description:
+    return replace(_gemma2(llama, config), query_key_norm=True, attention_softcap=0.0)
+
+
+def _phi3(llama: Description, config: Any) -> Description:
+    return replace(llama, fused_weights=True)
+
+
+def _granite(llama: Description, config: Any) -> Description:
+    return replace(
+        llama,
+        attention_scale=config.attention_multiplier,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
 
 
 @dataclass(frozen=True)
@@ -28,16 +64,20 @@ class Family:
 
 
 FAMILIES = {  # by `model_type`
+    "gemma": Family(_gemma),
+    "gemma2": Family(_gemma2, activation_field="hidden_activation"),
+    "gemma3_text": Family(_gemma3, activation_field="hidden_activation"),
+    "granite": Family(_granite),
     "llama": Family(),
     "mistral": Family(every_layer_slides=True),
+    "phi3": Family(_phi3, every_layer_slides=True, partial_rotary=True),
     "qwen2": Family(),
     "qwen3": Family(_qwen3),
     "smollm3": Family(rotary_flags="no_rope_layers"),  # despite its name, 1 is for a layer that rotates
 }
 
 
-def check(config: Any) -> None:
-    config = text_config(config)
+def _check(config: Any) -> None:
     if config.model_type not in FAMILIES:
         raise Unsupported("it is of no family that the tuned path knows")
     activation = getattr(config, FAMILIES[config.model_type].activation_field)
@@ -50,7 +90,7 @@ def check(config: Any) -> None:
 def describe(config: Any) -> Description:
     """Raises Unsupported for a model that the tuned path cannot run."""
     config = text_config(config)
-    check(config)
+    _check(config)
     family = FAMILIES[config.model_type]
     sizes = read_sizes(config)
     if sizes.heads % sizes.kv_heads:

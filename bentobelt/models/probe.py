@@ -1,47 +1,22 @@
-"""Choosing a model's path by trying each against transformers itself.
+"""Holding a decoder's logits against those that it should give."""
 
-The trial runs on a miniature in float32. On the real weights, 16-bit noise would hide a wrong RoPE scaling,
-and a reference copy would double the memory.
-"""
-
-import hashlib
-import json
 import random
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from bentobelt.errors import brief
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Capacity, Kernels
-from bentobelt.kernels.pytorch.backend import TorchKernels
-from bentobelt.machine import cache_folder
-from bentobelt.models import families, tuned
-from bentobelt.models.description import Description
+from bentobelt.kernels.interface import Capacity
 from bentobelt.models.interface import Decoder, Unsupported
 from bentobelt.models.plain import FEEDS, PlainDecoder
 
-PATHS = ("tuned", "paged", "plain")
 CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3)
 STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}  # shares of the largest logit
-DECIDING_PACKAGES = ("kernels", "models")  # an edit to their sources may change a verdict
-
-MakeKernels = Callable[[Description], Kernels]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    path: str
-    reason: str
-    feed: str | None = None  # on the plain path; None if it is still to be tried on the real model
-    by_chance: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,67 +79,11 @@ def disagreement(
     return Objection(f"its logits are off by {error:.2g}")
 
 
-def choose(config: Any, make_kernels: MakeKernels, hardware: str) -> Verdict:
-    """The verdict is cached, under everything that could change it. One that may be down to chance is not."""
-    file = _verdict_file(config, hardware)
-    with suppress(OSError, ValueError, TypeError):
-        cached = Verdict(**json.loads(file.read_bytes()))
-        if cached.path in PATHS and cached.feed in (None, *FEEDS):
-            return cached
-    verdict = _try_paths(config, make_kernels)
-    if not verdict.by_chance:
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(asdict(verdict)))
-    return verdict
-
-
-def choose_feed(model: Any) -> str:
+def choose_feed(model: Any, dtype: torch.dtype) -> str:
+    """The best way to continue its cache that gives the same logits, within the noise of `dtype`."""
     expected = reference_logits(model)
     for feed in FEEDS:
-        objection = disagreement(partial(PlainDecoder, model, feed), expected, model.dtype)
+        objection = disagreement(partial(PlainDecoder, model, feed), expected, dtype)
         if objection is None:
             return feed
     raise Unsupported(f"it does not behave as a causal language model: token by token, {objection}")
-
-
-def _verdict_file(config: Any, hardware: str) -> Path:
-    digest = hashlib.sha256()
-    root = Path(__file__).parents[1]
-    for package in DECIDING_PACKAGES:
-        for source in sorted((root / package).rglob("*.py")):
-            digest.update(source.read_bytes())
-    for fact in (config.to_json_string(use_diff=False), version("transformers"), version("torch"), hardware):
-        digest.update(fact.encode())
-    return cache_folder() / "verdicts" / f"{digest.hexdigest()[:32]}.json"
-
-
-def _try_paths(config: Any, make_kernels: MakeKernels) -> Verdict:
-    from bentobelt.models import miniature, paged
-
-    def tuned_decoder() -> Decoder:
-        families.check(config)  # the miniature is never quantized
-        description = families.describe(model.config)
-        return tuned.TunedDecoder(description, model.state_dict(), make_kernels(description), CAPACITY.context)
-
-    def paged_decoder() -> Decoder:
-        return paged.PagedDecoder(model, TorchKernels(torch.float32, CAPACITY, torch.device("cpu")))
-
-    try:
-        model = miniature.build(config)
-    except Unsupported as error:
-        return Verdict("plain", str(error), by_chance=True)
-    expected = reference_logits(model)
-    reasons: list[str] = []
-    by_chance = False
-    for path, make in (("tuned", tuned_decoder), ("paged", paged_decoder)):
-        objection = disagreement(make, expected)
-        if objection is None:
-            reasons.append("its logits agree with transformers")
-            return Verdict(path, "; ".join(reasons), by_chance=by_chance)
-        reasons.append(f"not {path}, as {objection}")
-        by_chance |= objection.by_chance
-    feed = None
-    with suppress(Unsupported):  # a deep random recurrence can be chaotic, so only the real model is refused
-        feed = choose_feed(miniature.build(config))
-    return Verdict("plain", "; ".join(reasons), feed, by_chance=by_chance or feed != FEEDS[0])

@@ -1,5 +1,6 @@
-"""How long a model's context is, and how much of the free memory goes to its KV cache."""
+"""Whether a model fits, how long its context is, and how much of the free memory goes to its KV cache."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +16,58 @@ BLOCK_MULTIPLE = 32  # of every backend's block size
 GPU_SHARE = 0.8  # of the memory that the weights leave free
 CPU_SHARE = 0.5
 CPU_TOKENS_PER_SEQUENCE = 1024
+BITS_WITH_SCALES = {8: 8.05, 4: 4.6}  # for each weight that is rounded to so many bits
+MIN_SPARE_SHARE = 0.05  # of the weights' size, for a step's rows and the smallest KV cache
 
 
-def capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: int = 0) -> Capacity:
-    """`weight_bytes` are still to be allocated."""
-    context = _context(config.get_text_config())
+@dataclass(frozen=True)
+class WeightCounts:
+    layers: int
+    tables: int  # the embedding and the head, which are never rounded to fewer than 8 bits
+
+    def bytes_in(self, dtype: torch.dtype) -> int:
+        return (self.layers + self.tables) * dtype.itemsize
+
+    def bytes_rounded(self, bits: int) -> int:
+        return int(self.layers * BITS_WITH_SCALES[bits] + self.tables * BITS_WITH_SCALES[8]) // 8
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return machine.free_memory()
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
+
+
+def check_fit(weight_bytes: int, precision: str, alternatives: dict[str, int], device: torch.device) -> None:
+    """`alternatives` are the weights' sizes under other values of the setting `dtype`, the most exact first."""
+    free = free_bytes(device)
+
+    def fits(size: int) -> bool:
+        return size * (1 + MIN_SPARE_SHARE) <= free
+
+    if fits(weight_bytes):
+        return
+    problem = (
+        f"its weights take {in_words(weight_bytes)} in {precision}, "
+        f"which leaves no room for a KV cache in the {in_words(free)} free on {device}"
+    )
+    for dtype, size in alternatives.items():
+        if fits(size):
+            raise Unsupported(f"{problem}: with --dtype {dtype} they would take {in_words(size)}")
+    raise Unsupported(f"{problem}: take a smaller model, or a smaller GGUF file of it")
+
+
+def in_words(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def capacity(context: int, options: LoadOptions, token_bytes: int, spare_bytes: int) -> Capacity:
+    """`spare_bytes` are what is free beside the weights."""
     if options.context:
         context = min(context, options.context)
-    tokens = options.cache_tokens or _affordable_tokens(options, context, token_bytes, weight_bytes)
+    tokens = options.cache_tokens or _affordable_tokens(options, context, token_bytes, spare_bytes)
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")
@@ -30,28 +75,27 @@ def capacity(config: Any, options: LoadOptions, token_bytes: int, weight_bytes: 
     return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences, int8_cache)
 
 
-def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, weight_bytes: int) -> int:
+def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, spare_bytes: int) -> int:
     if options.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(options.device)
-        room = GPU_SHARE * (free - weight_bytes)
+        room = GPU_SHARE * spare_bytes
         useful_tokens = 2 * options.sequences * context
     else:
-        room = CPU_SHARE * (machine.free_memory() - weight_bytes)
+        room = CPU_SHARE * spare_bytes
         useful_tokens = max(context, CPU_TOKENS_PER_SEQUENCE * options.sequences)
     return int(min(useful_tokens, room // token_bytes))
 
 
-def _context(config: Any) -> int:
-    context = _stated_context(config)
+def context(config: Any) -> int:
+    """The most tokens that a model with this text config can be given."""
+    stated = _stated_context(config)
     rope = getattr(config, "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings") or context
+    original = rope.get("original_max_position_embeddings") or stated
     if rope.get("rope_type") == "longrope":  # past this, its frequencies change, and all that is cached goes stale
-        return int(min(context, original))
+        return int(min(stated, original))
     if rope.get("rope_type") == "yarn":  # a model's card tells its users to add the factor, and to change nothing else
         factor = rope.get("factor") or 1
-        return int(max(context, original * factor))
-    return context
+        return int(max(stated, original * factor))
+    return stated
 
 
 def _stated_context(config: Any) -> int:

@@ -64,7 +64,7 @@ class TunedDecoder:
 
     def _logits(self) -> Rows:
         kernels = self._kernels
-        x = kernels.embed(self._embedding)
+        x = kernels.embed(self._embedding, self._description.embedding_scale)
         for layer in self._layers:
             qkv = kernels.linear(self._norm(x, layer.attention_norm_weight), layer.qkv)
             attended = kernels.attend(qkv, layer.attention)

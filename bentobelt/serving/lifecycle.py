@@ -83,6 +83,7 @@ class Lifecycle:
         names = ", ".join(pool.spec.name for pool in self.group.pools)
         try:
             logger.info("Loading: %s", names)
+            _import_torch()
             self.group.start()
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
@@ -128,3 +129,13 @@ class Lifecycle:
         await anyio.sleep(2 * FAREWELL_SECONDS)
         if self._connections:
             self._connections.abort()
+
+
+def _import_torch() -> None:
+    """With no collections, which would take a quarter of the time. Later ones pass over all that it made."""
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()

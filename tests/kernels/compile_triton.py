@@ -6,35 +6,46 @@ from triton.backends.compiler import GPUTarget
 from bentobelt.kernels.batch import RUN_FIELDS
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.attention import paged_attention
+from bentobelt.kernels.cuda.narrow import narrow_product
 
-KERNELS = (paged_attention, fused.rms_norm, fused.gated, fused.rotate_and_store)
+KERNELS = (paged_attention, narrow_product, fused.rms_norm, fused.gated, fused.rotate_and_store)
 TYPES = {  # every other argument points to the model's dtype
     **dict.fromkeys(("runs", "tables", "positions", "slots"), "*i64"),
-    **dict.fromkeys(("window", "segment"), "i32"),
+    **dict.fromkeys(("window", "segment", "rows", "outputs"), "i32"),
+    **dict.fromkeys(("scales", "offsets", "levels", "bias", "key_scales", "value_scales"), "*fp32"),
+    **dict.fromkeys(("scale_multipliers", "offset_multipliers"), "*i8"),
+    "codes": "*u8",
     **dict.fromkeys(("norm_weight", "rotary", "query_norm_weight", "key_norm_weight"), "*fp32"),
-    **dict.fromkeys(("eps", "scale", "softcap"), "fp32"),
+    **dict.fromkeys(("eps", "scale", "softcap", "zero"), "fp32"),
 }
 CONSTANTS = {
     **dict.fromkeys(("DIM", "WIDTH", "KEY_DIM", "VALUE_DIM", "KEY_WIDTH", "VALUE_WIDTH"), 128),
     "HEADS": 32,
     "KV_HEADS": 8,
-    "GROUP": 4,
     "BLOCK_SIZE": 16,
     "RUN_FIELDS": RUN_FIELDS,
     "TILE_POSITIONS": 64,
-    "ROTATES": True,
+    "ROTARY_DIM": 96,
     "NORMS": True,
     "GELU": True,
+    "INPUTS": 4096,
+    "SCALE_SPAN": 256,
+    "TILE_INPUTS": 128,
+    "PIECE": 32,
 }
+FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS")
+TILES = ("TILE_QUERIES", "TILE_ROWS", "TILE_OUTPUTS")
 CASES = {
-    "*bf16": CONSTANTS | {"TILE_QUERIES": 64, "CAPPED": False, "SINKS": False},
-    "*fp16": CONSTANTS | {"TILE_QUERIES": 16, "CAPPED": True, "SINKS": True},
+    "*bf16": CONSTANTS | dict.fromkeys(FLAGS, False) | dict.fromkeys(TILES, 64) | {"LEVELS": "e4m3"},
+    "*fp16": CONSTANTS | dict.fromkeys(FLAGS, True) | dict.fromkeys(TILES, 16) | {"LEVELS": "table"},
 }
 
 
 def check(kernel, architecture, dtype):
-    constants = {name: CASES[dtype][name] for name in kernel.arg_names if name.isupper()}
-    signature = {name: "constexpr" if name in constants else TYPES.get(name, dtype) for name in kernel.arg_names}
+    case = CASES[dtype] | {"GROUP": 32 if kernel is narrow_product else 4}
+    types = TYPES | (dict.fromkeys(("keys", "values"), "*i8") if case["INT8"] else {})
+    constants = {name: case[name] for name in kernel.arg_names if name.isupper()}
+    signature = {name: "constexpr" if name in constants else types.get(name, dtype) for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     built = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_stages": 2})
     assert built.asm["cubin"]

@@ -12,11 +12,16 @@ from bentobelt.kernels.batch import Span
 from bentobelt.kernels.pytorch.backend import AttentionOptions, TorchKernels
 from bentobelt.models import devices, families
 from bentobelt.models.paged import PagedDecoder
+from bentobelt.models.rounding import rounded
+from bentobelt.models.tuned import TunedDecoder
 from tests import tiny
 from tests.kernels import attention_checks as checks
+from tests.kernels import product_checks
 from tests.kernels.attention_checks import CAPACITY
+from tests.models.architectures import ARCHITECTURES
 
 pytest.importorskip("triton")
+from bentobelt.kernels.cuda import products
 from bentobelt.kernels.cuda.backend import TritonKernels
 from bentobelt.kernels.cuda.graphs import Recorder
 from tests.kernels import fake_graphs
@@ -53,9 +58,51 @@ def test_a_layers_attention_agrees_with_the_oracle(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("qwen3", {}), ("smollm3", {"no_rope_layers": [1, 0]})])
-def test_the_tuned_path_matches_transformers_through_padded_graphs(kind, changes):
-    model = tiny.build(kind, **changes)
+def test_attention_over_a_cache_of_8_bits_is_close_to_the_oracle():
+    kernels = TritonKernels(torch.float32, replace(CAPACITY, int8_cache=True), DEVICE, recorder())
+    checks.check_attend(kernels, 0.04, **checks.LAYERS["full"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "rows"), list(zip(TOLERANCES, (70, 3, 1), strict=False)))
+@pytest.mark.parametrize("kind", product_checks.KINDS)
+def test_a_narrow_product_is_that_of_the_dequantized_weights(dtype, rows, kind, caplog):
+    product_checks.check_product(products.TritonProducts(dtype, DEVICE), TOLERANCES[dtype], kind, rows)
+    assert "without" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh"])
+def test_the_parts_of_a_matrix_may_differ_in_format(gate):
+    product_checks.check_mixed_parts(devices.checked_products(torch.float32, DEVICE), 1e-4, gate)
+
+
+def test_a_narrow_kernel_that_is_wrong_is_not_used(caplog, monkeypatch):
+    monkeypatch.setattr(products, "_launch", lambda x, part, add_to: x.new_ones(len(x), part.outputs))
+    product_checks.check_product(products.TritonProducts(torch.float32, DEVICE), 1e-4, "reordered", rows=2)
+    assert caplog.text.count("without the Triton product") == 2  # with a bias, and without
+
+
+@pytest.mark.slow
+def test_rounded_weights_decode_through_a_graph_as_they_do_in_pytorch():
+    model = tiny.build("llama", num_hidden_layers=1)
+
+    def logits(kernels):
+        def make(stored):
+            return kernels.matrix(*rounded(stored.read(), bits=4), bias=stored.bias, gate=stored.gate)
+
+        decoder = TunedDecoder(families.describe(model.config), model.state_dict(), kernels, CAPACITY.context, make)
+        return tiny.chunked_logits(decoder, tiny.texts(5), 3, [3])
+
+    capacity = replace(CAPACITY, sequences=1)
+    found = logits(TritonKernels(torch.float32, capacity, DEVICE, recorder()))
+    torch.testing.assert_close(found, logits(TorchKernels(torch.float32, capacity, DEVICE)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "gemma2", "phi3/partial"])
+def test_the_tuned_path_matches_transformers_through_padded_graphs(name):
+    model = tiny.build(name.partition("/")[0], **ARCHITECTURES[name][1])
     texts = tiny.texts(21, 6, 9)
     decoder = tiny.tuned(model, TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), CAPACITY.context)
     decoder.forward([Span(0, texts[0], 0, range(4), logit_count=0)])

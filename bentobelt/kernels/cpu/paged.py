@@ -39,15 +39,15 @@ class Cache:
 
 
 class CpuAttention:
-    """Tensors may have any strides and any float dtype. With a `team`, `threads` is not used."""
+    """Tensors may have any strides and any float dtype."""
 
     block_size = WIDTH
 
-    def __init__(self, dtype: torch.dtype, capacity: Capacity, threads: int, team: Team | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, capacity: Capacity, threads: int) -> None:
         self.indices: Indices
         self._dtype = dtype
         self._capacity = capacity
-        self._team = team or Team(threads)
+        self._team = Team(threads)
         self._step = np.zeros(1, program.STEP)
         self._packed: PackedStep  # keeps alive what `_step` points to
         self._scratch = torch.empty(self._team.threads, 0)

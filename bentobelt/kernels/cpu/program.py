@@ -66,7 +66,6 @@ OP = np.dtype(
         ("segment", "i8"),
         ("softcap", "f4"),
         ("sinks", "i8"),
-        ("query_scales", "i8"),
         ("rotary", "i8"),
         ("query_norm_weight", "i8"),
         ("key_norm_weight", "i8"),

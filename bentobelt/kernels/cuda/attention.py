@@ -9,6 +9,8 @@ def paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     out: tl.tensor,
     runs: tl.tensor,
     tables: tl.tensor,
@@ -29,6 +31,7 @@ def paged_attention(
     TILE_POSITIONS: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """A program takes one run, one kv_head, and TILE_QUERIES of the run's (token, head in the group) pairs.
 
@@ -70,6 +73,8 @@ def paged_attention(
 
             key_mask = exists[None, :] & (key_dims[:, None] < KEY_DIM)
             key = tl.load(keys + cached[None, :] * KEY_DIM + key_dims[:, None], key_mask, other=0.0)
+            if INT8:
+                key = (key * tl.load(key_scales + cached, exists, other=0.0)[None, :]).to(query.dtype)
             scores = tl.dot(query, key, input_precision="ieee") * scale
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which `tl` lacks
@@ -81,6 +86,8 @@ def paged_attention(
             fade = tl.exp(top - new_top)
             value_mask = exists[:, None] & (value_dims[None, :] < VALUE_DIM)
             value = tl.load(values + cached[:, None] * VALUE_DIM + value_dims[None, :], value_mask, other=0.0)
+            if INT8:
+                value = (value * tl.load(value_scales + cached, exists, other=0.0)[:, None]).to(query.dtype)
             mixed = mixed * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
             total = total * fade + tl.sum(weights, 1)
             top = new_top

@@ -11,7 +11,7 @@ from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.attention import paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
-from bentobelt.kernels.cuda.products import TritonProducts
+from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.interface import Attention, Capacity, Forward
 from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
 
@@ -51,17 +51,20 @@ class TritonKernels(TorchKernels):
             queries=queries,
             keys=cache.keys,
             values=cache.values,
+            key_scales=or_unread(cache.key_scales, qkv),
+            value_scales=or_unread(cache.value_scales, qkv),
             positions=self.indices.positions,
             slots=self.indices.slots,
-            rotary=_or_unread(attention.rotary, qkv),
-            query_norm_weight=_or_unread(attention.query_norm_weight, qkv),
-            key_norm_weight=_or_unread(attention.key_norm_weight, qkv),
+            rotary=or_unread(attention.rotary, qkv),
+            query_norm_weight=or_unread(attention.query_norm_weight, qkv),
+            key_norm_weight=or_unread(attention.key_norm_weight, qkv),
             eps=attention.eps,
             HEADS=attention.heads,
             KV_HEADS=attention.kv_heads,
             DIM=attention.dim,
             WIDTH=_width(attention.dim),
-            ROTATES=attention.rotary is not None,
+            ROTARY_DIM=0 if attention.rotary is None else attention.rotary_dim,
+            INT8=cache.key_scales is not None,
             NORMS=attention.query_norm_weight is not None,
             num_warps=1,
         )
@@ -80,10 +83,12 @@ class TritonKernels(TorchKernels):
             queries=queries.to(self.dtype).contiguous(),
             keys=cache.keys,
             values=cache.values,
+            key_scales=or_unread(cache.key_scales, out),
+            value_scales=or_unread(cache.value_scales, out),
             out=out,
             runs=self.indices.runs,
             tables=self.indices.tables,
-            sinks=_or_unread(options.sinks, out),
+            sinks=or_unread(options.sinks, out),
             scale=float(options.scale),
             softcap=float(options.softcap),
             window=options.window or ENDLESS,
@@ -100,6 +105,7 @@ class TritonKernels(TorchKernels):
             TILE_POSITIONS=tile_positions,
             CAPPED=bool(options.softcap),
             SINKS=options.sinks is not None,
+            INT8=cache.key_scales is not None,
             num_stages=2,
         )
         return out
@@ -141,8 +147,3 @@ def _is_decode(span: Span) -> bool:
 def _width(dim: int) -> int:
     """Triton's ranges are powers of two."""
     return max(MIN_TILE, 1 << (dim - 1).bit_length())
-
-
-def _or_unread(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
-    """A kernel takes a pointer even where a flag tells it not to read there."""
-    return stand_in if tensor is None else tensor

@@ -5,8 +5,12 @@ import math
 import triton
 import triton.language as tl
 
+from bentobelt.kernels.pytorch import cache
+
 ROOT_OF_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 GELU_CUBIC = tl.constexpr(0.044715)
+INT8_MAX = tl.constexpr(cache.INT8_MAX)
+MIN_SCALE = tl.constexpr(cache.MIN_SCALE)
 
 
 @triton.jit
@@ -42,6 +46,8 @@ def rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     rotary: tl.tensor,
@@ -52,15 +58,17 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROTATES: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     NORMS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """A program takes one query head of a row, or one key head and its value. The key and value go to the cache."""
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     dims = tl.arange(0, WIDTH)
     real = dims < DIM
-    partners = (dims + DIM // 2) % DIM  # each dim is rotated with the one half a head away
+    half: tl.constexpr = ROTARY_DIM // 2
+    partners = tl.where(dims < half, dims + half, dims - half) % DIM  # the dim that each is rotated with
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     x = tl.load(source + dims, real, other=0.0).to(tl.float32)
     partner = tl.load(source + partners, real, other=0.0).to(tl.float32)
@@ -71,14 +79,24 @@ def rotate_and_store(
         x *= inverse_rms * weight
         partner_weight = tl.where(is_query, tl.load(query_norm_weight + partners), tl.load(key_norm_weight + partners))
         partner *= inverse_rms * partner_weight
-    if ROTATES:
-        turn = rotary + tl.load(positions + row) * DIM + dims % (DIM // 2)
-        cos = tl.load(turn)
-        sin = tl.load(turn + DIM // 2)
-        x = x * cos + tl.where(dims < DIM // 2, -partner, partner) * sin
+    if ROTARY_DIM:
+        turn = rotary + tl.load(positions + row) * ROTARY_DIM + dims % half
+        cos = tl.load(turn, dims < ROTARY_DIM, other=1.0)
+        sin = tl.load(turn + half, dims < ROTARY_DIM, other=0.0)
+        x = x * cos + tl.where(dims < half, -partner, partner) * sin
     if head < HEADS:
         tl.store(queries + (row * HEADS + head) * DIM + dims, x, real)
     else:
-        places = (tl.load(slots + row) * KV_HEADS + head - HEADS) * DIM + dims
-        tl.store(keys + places, x, real)
-        tl.store(values + places, tl.load(source + KV_HEADS * DIM + dims, real), real)
+        cached = tl.load(slots + row) * KV_HEADS + head - HEADS
+        value = tl.load(source + KV_HEADS * DIM + dims, real, other=0.0).to(tl.float32)
+        _keep(x, keys + cached * DIM + dims, key_scales + cached, real, INT8)
+        _keep(value, values + cached * DIM + dims, value_scales + cached, real, INT8)
+
+
+@triton.jit
+def _keep(head: tl.tensor, places: tl.tensor, scale_place: tl.tensor, real: tl.tensor, INT8: tl.constexpr) -> None:
+    if INT8:
+        scale = tl.maximum(tl.max(tl.where(real, tl.abs(head), 0.0), 0) / INT8_MAX, MIN_SCALE)
+        tl.store(scale_place, scale)
+        head = tl.floor(head / scale + 0.5)
+    tl.store(places, head, real)

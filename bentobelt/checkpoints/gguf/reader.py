@@ -1,0 +1,104 @@
+"""Weights from GGUF files, under the names and in the shapes that they have in safetensors."""
+
+import logging
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from io import BufferedReader
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bentobelt.checkpoints.gguf.blocks import BLOCK_TYPES, block_type
+from bentobelt.checkpoints.gguf.index import Entry, Index
+from bentobelt.checkpoints.weights import Weights
+from bentobelt.errors import StartupError
+from bentobelt.quantized import Quantized, Weight, as_floats
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FIELD_DTYPES = {
+    "codes": np.uint8,
+    "scales": np.float32,
+    "offsets": np.float32,
+    "scale_multipliers": np.int8,
+    "offset_multipliers": np.int8,
+}
+CHUNK_WEIGHTS = 2**20  # are read and unpacked at a time, which keeps the work in the CPU's cache
+
+
+@contextmanager
+def open_weights(location: str, files: Sequence[Path], index: Index) -> Iterator[Weights]:
+    widened = {entry.type for entry in index.entries.values()} - BLOCK_TYPES.keys() - DTYPES.keys()
+    if widened:
+        listed = ", ".join(sorted(widened))
+        logger.warning("%s has weights of the type %s, which has no kernel: they are held at 8 bits", location, listed)
+    with ExitStack() as opened:
+        yield _Weights(location, [opened.enter_context(file.open("rb")) for file in files], index)
+
+
+class _Weights:
+    """The files are read and not mapped, so none of them stays in this process's memory."""
+
+    def __init__(self, location: str, shards: Sequence[BufferedReader], index: Index) -> None:
+        self._location = location
+        self._shards = shards
+        self._entries = index.entries
+
+    def keys(self) -> Collection[str]:
+        return self._entries.keys()
+
+    def get(self, name: str, /) -> Weight | None:
+        entry = self._entries.get(name)
+        if entry is None:
+            return None
+        try:
+            weight = self._floats(entry) if entry.type in DTYPES else self._quantized(entry)
+        except (ValueError, OSError) as error:
+            raise StartupError(f"cannot serve {self._location!r}: {name} cannot be read: {error}") from None
+        if len(entry.shape) == 1:
+            weight = as_floats(weight).reshape(entry.shape)
+        if entry.interleaved_heads:
+            rows = torch.arange(entry.shape[0]).view(entry.interleaved_heads, -1, 2)
+            weight = weight[rows.transpose(1, 2).flatten()]
+        if entry.added:
+            weight = as_floats(weight).float() - entry.added
+        return weight
+
+    def _floats(self, entry: Entry) -> torch.Tensor:
+        weights = torch.empty(entry.shape, dtype=DTYPES[entry.type])
+        stored = weights.view(-1).view(torch.uint8).numpy()
+        for start in range(0, entry.length, CHUNK_WEIGHTS):
+            chunk = stored[start : start + CHUNK_WEIGHTS]
+            chunk[:] = np.frombuffer(self._read(entry, start, len(chunk)), np.uint8)
+        return weights
+
+    def _quantized(self, entry: Entry) -> Quantized:
+        kind = block_type(entry.type)
+        rows = math.prod(entry.shape[:-1])
+        row_bytes = entry.length // rows
+        chunk_rows = max(1, CHUNK_WEIGHTS // entry.shape[-1])
+        fields = {}
+        for first in range(0, rows, chunk_rows):
+            count = min(chunk_rows, rows - first)
+            with np.errstate(all="ignore"):  # for a damaged scale, which is found below
+                unpacked = kind.unpack(self._read(entry, first * row_bytes, count * row_bytes))
+            for name, values in unpacked._asdict().items():
+                if values is None:
+                    continue
+                if name not in fields:
+                    fields[name] = np.empty((rows, values.size // count), FIELD_DTYPES[name])
+                fields[name][first : first + count] = values.reshape(count, -1)
+        if not all(np.isfinite(fields[name]).all() for name in fields.keys() & {"scales", "offsets"}):
+            raise ValueError("the file is damaged, since a scale is not a finite number")
+        tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
+        return Quantized(bits=kind.bits, zero=kind.zero, levels=kind.levels, transform=None, **tensors)
+
+    def _read(self, entry: Entry, start: int, length: int) -> bytes:
+        data = os.pread(self._shards[entry.shard].fileno(), length, entry.start + start)
+        if len(data) < length:
+            raise ValueError("the file is cut short")
+        return data

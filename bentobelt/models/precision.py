@@ -1,0 +1,81 @@
+"""From the setting `dtype` to how a model's weights are held."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from bentobelt.models import devices
+from bentobelt.models.interface import Unsupported
+from bentobelt.models.options import LoadOptions
+from bentobelt.models.survey import Survey
+
+ROUNDED_BITS: dict[str, Literal[4, 8]] = {"int8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype  # of the matrices that are not quantized, and of the KV cache
+    quantization: str | None = None  # the checkpoint's
+    rounding_bits: Literal[4, 8] | None = None
+
+    @property
+    def dequantizes(self) -> bool:
+        return self.quantization is not None and self.dtype == torch.float32
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has weights of 8 bits or fewer."""
+        return self.rounding_bits is not None or (self.quantization is not None and not self.dequantizes)
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        if self.rounding_bits:
+            name = f"int{self.rounding_bits}"
+        if self.quantization is None:
+            return name
+        if self.rounding_bits:
+            return f"{self.quantization}, with wider matrices rounded to {name}"
+        if self.dequantizes:
+            return f"{name}, dequantized from {self.quantization}"
+        return self.quantization
+
+
+def choose(survey: Survey, quantization: str | None, options: LoadOptions) -> Precision:
+    """Raises Unsupported for a setting that cannot be honoured."""
+    rounding_bits = ROUNDED_BITS.get(options.dtype)
+    if options.dtype != "auto" and not rounding_bits:
+        dtype = getattr(torch, options.dtype)
+    elif options.device.type == "cpu":
+        dtype = _default_on_cpu(survey, is_narrow=bool(rounding_bits or quantization))
+    else:
+        dtype = _default_on_gpu(survey)
+    precision = Precision(dtype, quantization, rounding_bits)
+    _check(precision, survey, options)
+    return precision
+
+
+def _default_on_cpu(survey: Survey, is_narrow: bool) -> torch.dtype:
+    if survey.verdict.against_products:  # torch does the sums, and is slow at 16 bits
+        return torch.float32
+    if is_narrow:  # a KV cache is more exact in float16 than in bfloat16
+        return devices.fastest_on_cpu(torch.float16)
+    return devices.fastest_on_cpu(getattr(torch, survey.stored_dtype))
+
+
+def _default_on_gpu(survey: Survey) -> torch.dtype:
+    if survey.stored_dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
+
+
+def _check(precision: Precision, survey: Survey, options: LoadOptions) -> None:
+    verdict = survey.verdict
+    if options.dtype == "int16" and options.device.type != "cpu":
+        raise Unsupported(f"dtype int16 is for a CPU, not for {options.device}")
+    if options.cache_dtype == "int8" and verdict.path == "plain":
+        raise Unsupported("kv_cache_dtype int8 is not for the plain path, where the model keeps its own cache")
+    needs_products = precision.quantization or options.dtype in ("int16", *ROUNDED_BITS)
+    if needs_products and verdict.against_products:
+        wanted = precision.quantization or f"dtype {options.dtype}"
+        raise Unsupported(f"{wanted} needs our matrix products, which it cannot use, as {verdict.against_products}")
