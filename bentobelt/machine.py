@@ -43,7 +43,7 @@ def return_freed_memory() -> None:
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels, packed weights and the records of first starts go. All of it can be deleted at any time."""
+    """For compiled kernels, packed weights and the records of first starts. All can be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bentobelt"
 
 

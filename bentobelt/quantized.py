@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -80,10 +81,10 @@ class Quantized:
         return self.shape[1] // per_group.shape[1]
 
     def group_scales(self) -> Tensor:
-        return _multiplied(self.scales, self.scale_multipliers)
+        return multiplied(self.scales, self.scale_multipliers)
 
     def group_offsets(self) -> Tensor | None:
-        return None if self.offsets is None else _multiplied(self.offsets, self.offset_multipliers)
+        return None if self.offsets is None else multiplied(self.offsets, self.offset_multipliers)
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
         return self._with_rows(lambda name: getattr(self, name)[rows])
@@ -94,7 +95,7 @@ class Quantized:
             levels = self.codes.float()
         else:
             levels = torch.tensor(self.levels, dtype=torch.float32, device=self.codes.device)[self.codes.int()]
-        groups = levels.sub_(self.zero).unflatten(1, (-1, self.group))
+        groups: Tensor = levels.sub_(self.zero).unflatten(1, (-1, self.group))
         groups *= self.group_scales()[..., None]
         offsets = self.group_offsets()
         if offsets is not None:
@@ -102,13 +103,9 @@ class Quantized:
         weights = groups.flatten(1)
         return self.transform.fold(weights) if self.transform else weights
 
-    def is_like(self, other: "Quantized") -> bool:
-        """Whether the two differ only in their rows, so that they can be joined."""
-        return self._format() == other._format()
-
     @staticmethod
     def join(parts: Sequence["Quantized"]) -> "Quantized":
-        """One below the other. Each must be like the first."""
+        """One below the other. They may differ only in their rows."""
         if len(parts) == 1:
             return parts[0]
         return parts[0]._with_rows(lambda name: torch.cat([getattr(part, name) for part in parts]))
@@ -181,7 +178,8 @@ def rotate(x: Tensor, size: int) -> Tensor:
     """An orthonormal Hadamard transform of each `size` numbers in a row. It is its own inverse."""
     if size == 1:
         return x
-    return (x.unflatten(-1, (-1, size)) @ _hadamard(size, x.device, x.dtype)).flatten(-2)
+    blocks: Tensor = x.unflatten(-1, (-1, size))
+    return (blocks @ _hadamard(size, x.device, x.dtype)).flatten(-2)
 
 
 @functools.cache
@@ -189,13 +187,15 @@ def _hadamard(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return (matrix * size**-0.5).to(device, dtype)
+    return matrix.div(math.sqrt(size)).to(device, dtype)
 
 
-def _multiplied(floats: Tensor, multipliers: Tensor | None) -> Tensor:
+def multiplied(floats: Tensor, multipliers: Tensor | None) -> Tensor:
+    """Scales or offsets, as [outputs, groups]."""
     if multipliers is None:
         return floats
-    return (multipliers.unflatten(1, (floats.shape[1], -1)) * floats[..., None]).flatten(1)
+    by_float: Tensor = multipliers.unflatten(1, (floats.shape[1], -1))
+    return (by_float * floats[..., None]).flatten(1)
 
 
 def _shape(tensor: Tensor | None) -> torch.Size | None:

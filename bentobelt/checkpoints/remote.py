@@ -4,7 +4,8 @@ import io
 from http import HTTPStatus
 from typing import IO, Any
 
-from huggingface_hub import utils
+from huggingface_hub import get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from bentobelt.errors import brief
 
@@ -44,15 +45,13 @@ class _RemoteFile(io.RawIOBase):
 
 def _get(url: str, start: int, length: int) -> bytes | None:
     """None if the server has no such part, or would send the whole file."""
-    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
     try:
-        request = utils.get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
-        )
+        request = get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS)
         with request as response:
             if response.status_code in (HTTPStatus.OK, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
                 return None
-            utils.hf_raise_for_status(response)
+            hf_raise_for_status(response)
             return response.read()[:length]
     except Exception as error:
         raise OSError(f"the hub does not give its header: {brief(error)}") from error

@@ -58,7 +58,8 @@ class Job:
 
         def measure(gauge: calibration.Gauge) -> None:
             self.progress.begin("Running a sample of text through the model, to round its weights by")
-            calibration.run_sample(on_gauge(gauge), calibration.sample_tokens(self.encode))
+            tokens = calibration.sample_tokens(self.encode)[: self.survey.context]
+            calibration.run_sample(on_gauge(gauge), tokens)
 
         def read(stored: StoredMatrix) -> list[Weight]:
             """Only a matrix that is not in the cache is read."""
@@ -96,7 +97,9 @@ def build_tuned(job: Job, description: Description) -> Built:
     with _tuned_weights(job) as weights:
 
         def on_gauge(gauge: calibration.Gauge) -> Decoder:
-            return TunedDecoder(description, weights, calibration.GaugeKernels(gauge), calibration.CONTEXT, gauge.make)
+            return TunedDecoder(
+                description, weights, calibration.GaugeKernels(gauge), calibration.MAX_TOKENS, gauge.make
+            )
 
         with job.making(kernels, on_gauge, layout="tuned") as make:
             decoder = TunedDecoder(description, weights, kernels, capacity.context, make)

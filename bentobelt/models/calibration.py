@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Activation, Capacity
 from bentobelt.kernels.pytorch.backend import TorchKernels
+from bentobelt.kernels.pytorch.products import ACTIVATIONS
 from bentobelt.models.interface import Decoder
 from bentobelt.models.options import CPU
 from bentobelt.models.stored import StoredMatrix
@@ -21,10 +21,6 @@ MAX_TOKENS = 512
 CAPACITY = Capacity(cache_tokens=MAX_TOKENS, context=MAX_TOKENS, step_tokens=MAX_TOKENS, sequences=1)
 MIN_ROWS = 16  # fewer, as an expert may get, say too little
 SLICE = 1024  # outputs that are in float32 at once
-GATES: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
 
 
 def sample_tokens(encode: Callable[[str], Sequence[int]]) -> list[int]:
@@ -74,7 +70,7 @@ class Gauge:
             out += matrix.bias
         if matrix.gate:
             gate, up = out.chunk(2, 1)
-            out = GATES[matrix.gate](gate) * up
+            out = ACTIVATIONS[matrix.gate](gate) * up
         return out.to(device)
 
     def lookup(self, tokens: Tensor, table: StoredMatrix) -> Tensor:

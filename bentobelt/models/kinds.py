@@ -35,7 +35,7 @@ class KindCheck:
             sample = torch.randn(OUTPUTS, weight.shape[1], generator=chance)
         error = self._error(sample, torch.randn(max(ROW_COUNTS), weight.shape[1], generator=chance))
         if not error <= (TOLERANCE_AT_4_BITS if is_rounded and rounding_bits == 4 else TOLERANCE):
-            described = f"{weight.bits}-bit weights" if isinstance(sample, Quantized) else self._precision
+            described = f"{sample.bits}-bit weights" if isinstance(sample, Quantized) else self._precision
             raise Unsupported(f"on {self._device}, our kernels for {described} fail their check: off by {error:.0%}")
         self._passed.add(kind)
 

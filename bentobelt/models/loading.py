@@ -98,7 +98,7 @@ class Loader:
         return tokens
 
     def _settled_capacity(self, built: Built) -> Capacity:
-        """A CPU's cache takes memory only as it is used, so it can still be cut if the weights took more than expected."""
+        """A CPU's cache takes memory only as it is used, so it can still be cut if the weights took more."""
         if self._options.device.type != "cpu":
             return built.capacity
         now = sizing.capacity(self._survey.context, self._options, built.token_bytes, machine.free_memory())

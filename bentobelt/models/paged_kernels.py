@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.pytorch.backend import AttentionOptions, Indices
+from bentobelt.kernels.pytorch.backend import AttentionOptions
 
 
 class PagedCache(Protocol):
@@ -14,9 +14,23 @@ class PagedCache(Protocol):
     def token_bytes(self) -> int: ...
 
 
+class StepIndices(Protocol):
+    @property
+    def tokens(self) -> Tensor: ...
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    @property
+    def logit_rows(self) -> Tensor: ...
+
+
 class PagedKernels(Protocol):
     block_size: int
-    indices: Indices  # of the step that has begun
+
+    @property
+    def indices(self) -> StepIndices:
+        """Of the step that has begun."""
 
     def begin(self, spans: Sequence[Span]) -> None: ...
 

@@ -60,7 +60,7 @@ def _round_to_bytes(rows: Tensor, codes: Tensor) -> Tensor:
 
 def _round_to_levels(rows: Tensor, codes: Tensor) -> Tensor:
     """As `_round_to_bytes`. The scale leaves the error at right angles to the row, so that products do not shrink."""
-    lengths = rows.norm(dim=1, keepdim=True)
+    lengths: Tensor = rows.norm(dim=1, keepdim=True)
     deviations = (lengths * rows.shape[1] ** -0.5).clamp_min(TINY)
     # Every boundary between two levels is a multiple of a half, so the count of halves decides the code.
     halves = rows * (2 * LEVELS_PER_DEVIATION / deviations)

@@ -38,10 +38,10 @@ class PreparedTokenizer:
             return str(self.own_chat(messages, tools=tools, tokenize=False, **variables))
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        arguments = self.config.special_tokens | variables
+        arguments: Json = self.config.special_tokens | variables
         arguments |= {"conversations": [messages], "tools": tools, "chat_template": self._template(tools)}
-        (text,), _ = render_jinja_template(**arguments)
-        return str(text)
+        texts, _ = render_jinja_template(**arguments)
+        return str(texts[0])
 
     def _template(self, tools: list[Json] | None) -> str:
         templates = self.config.templates

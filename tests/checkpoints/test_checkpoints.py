@@ -2,12 +2,10 @@
 
 import json
 import logging
-import time
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import bentobelt
@@ -17,25 +15,9 @@ from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.generation.catalog import find_models
 from runners.embedding import Embedding
 from tests import tiny as models
-from tests.checkpoints.hub import MAIN, NAME, OLDER, Hub
+from tests.checkpoints.hub import MAIN, NAME, OLDER
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "progress": False}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    served = Hub()
-    served.folders[MAIN] = models.save(models.build("llama"), tmp_path / "main")
-    # First, since this client is made on first use, and would keep the endpoint below for every later test.
-    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", served.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "ENDPOINT", served.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", served.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr("huggingface_hub.utils._http.time", type("Clock", (), vars(time) | {"sleep": lambda _: None}))
-    yield served
-    served.stop()
 
 
 def edit(file, **fields):
@@ -112,11 +94,11 @@ def test_an_extra_model_has_settings_of_its_own_and_takes_the_rest_from_the_firs
 @pytest.mark.parametrize(
     ("name", "fields", "reason"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "hf_quant_config.json says that it is quant"),
-        ("quantize_config.json", {"bits": 4}, "quantize_config.json"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT2"}}, "quantized as ModelOpt .*INT2"),
+        ("quantize_config.json", {"bits": 7}, "quantized as GPTQ with bits 7"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "quantized"),
         ("config.json", {"quantization_config": {"quant_method": "homemade"}}, "quantized with homemade"),
-        ("config.json", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantized with awq"),
+        ("config.json", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "quantized as AWQ .*gemv"),
         ("config.json", {"model_type": "unheard_of"}, "unheard_of"),
         ("config.json", {"model_type": "vit"}, "no causal language model of the type vit"),
         ("generation_config.json", {"temperature": "warm"}, "generation_config.json .* temperature"),
@@ -187,8 +169,9 @@ def test_keys_of_generation_config_are_applied_or_named(tmp_path, caplog):
 
 
 def test_replicas_agree_on_the_least_of_their_contexts(tiny, monkeypatch):
-    free = iter([2**30, 400_000])
-    monkeypatch.setattr("bentobelt.machine.free_memory", lambda: next(free))
+    free = [2**30]
+    monkeypatch.setattr("bentobelt.machine.free_memory", lambda: free[-1])
+    monkeypatch.setattr("bentobelt.engine.loop.Engine.warm_up", lambda _: free.append(400_000))
     with bentobelt.Runner(
         bentobelt.LanguageModel, init={"model": str(tiny)}, replicas=2, balance="round_robin"
     ) as runner:

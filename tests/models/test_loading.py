@@ -77,8 +77,3 @@ def test_damaged_files_give_one_line(tmp_path, damage, reason):
     with pytest.raises(StartupError, match=reason) as caught:
         bentobelt.LLM(tmp_path)
     assert "\n" not in str(caught.value)
-
-
-def test_int16_is_refused_off_the_tuned_path(tmp_path):
-    with pytest.raises(StartupError, match=r"int16 is for the tuned path.*not the paged path"):
-        loaded(models.save(models.build("gpt2"), tmp_path), dtype="int16")

@@ -1,5 +1,5 @@
 from bentobelt.kernels.cpu import isa
-from bentobelt.models import devices, families, probe
+from bentobelt.models import devices, families, paths
 from bentobelt.models.description import Rotary
 from tests import tiny as models
 from tests.models.architectures import ARCHITECTURES
@@ -8,10 +8,10 @@ from tests.models.checks import loaded
 
 def test_the_probe_notices_a_tuned_path_that_is_subtly_wrong(tmp_path, monkeypatch):
     model = models.build("llama", **ARCHITECTURES["llama/llama3"][1])
-    monkeypatch.setattr(families, "_rotary", lambda config, head_dim: Rotary.unscaled(100.0, head_dim))
+    monkeypatch.setattr(families, "_rotary", lambda config, *_: Rotary.unscaled(100.0, config.head_dim))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert loaded(models.save(model, tmp_path)).path == "paged"
-    monkeypatch.setattr(probe, "_try_paths", None)
+    monkeypatch.setattr(paths, "choose", None)
     assert loaded(tmp_path).path == "paged", "the verdict is cached"
 
 
@@ -27,4 +27,4 @@ def test_a_probe_that_failed_by_chance_is_tried_again_and_other_hardware_has_its
     assert loaded(folder).path == "tuned"
     monkeypatch.setattr(isa, "FEATURES", isa.FEATURES | {"one more"})
     assert loaded(folder).path == "tuned"
-    assert len(list(tmp_path.rglob("verdicts/*"))) == 2
+    assert len(list(tmp_path.rglob("surveys/*"))) == 2

@@ -158,7 +158,7 @@ def _dimensions(config: Config) -> dict[str, int]:
 def _rename(architecture: Architecture, config: Config, stored: Mapping[str, Entry]) -> dict[str, Entry]:
     places = _places(architecture, config)
     dimensions = _dimensions(config)
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, place in places.items():
         if name not in stored:
             raise ValueError(f"it lacks the tensor {name}")

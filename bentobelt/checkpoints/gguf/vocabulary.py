@@ -99,7 +99,7 @@ class Vocabulary:
         tokenizer = Tokenizer(models.BPE(self._ids, usable, ignore_merges=kind.ignore_merges))
         if self._metadata.flag("normalizer.nfc", False):
             tokenizer.normalizer = normalizers.NFC()
-        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
+        steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         missing = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - self._ids.keys())
         if missing:  # a byte that has no token is dropped, but still keeps its neighbours apart
@@ -112,7 +112,7 @@ class Vocabulary:
         unknown = self.token("unknown")
         unknown_text = None if unknown is None else self.texts[unknown]
         model = models.BPE(self._ids, self._merges_by_score(), unk_token=unknown_text, byte_fallback=True)
-        writing = [normalizers.Replace(" ", SPACE)]
+        writing: list[Any] = [normalizers.Replace(" ", SPACE)]
         reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._metadata.flag("add_space_prefix", True):  # at the start, and after each added token
             writing.insert(0, normalizers.Prepend(SPACE))

@@ -110,7 +110,7 @@ def _gptq(described: Json) -> Scheme:
     _require("GPTQ", "format", version, tuple(GPTQ_ZERO_SHIFTS))
     _require("GPTQ", "pack_dtype", described.get("pack_dtype") or "int32", ("int32",))
     _forbid("GPTQ", described, "rotation", "adapter")
-    general = {"bits": described.get("w_bit"), "group_size": -1} | described
+    general: Json = {"bits": described.get("w_bit"), "group_size": -1} | described
     overrides = (described.get("dynamic") or {}).values()
     variants = [general, *(general | (override or {}) for override in overrides)]
     for variant in variants:
@@ -136,7 +136,7 @@ def _fp8(described: Json) -> Scheme:
 def _modelopt(described: Json) -> Scheme:
     described = described.get("quantization") or described
     label = described.get("quant_algo")
-    algorithms = [label]
+    algorithms: list[Any] = [label]
     if label == "MIXED_PRECISION":
         algorithms = [layer["quant_algo"] for layer in described["quantized_layers"].values()]
     for algorithm in algorithms:

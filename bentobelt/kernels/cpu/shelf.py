@@ -176,7 +176,8 @@ class _Reader:
             layout["levels"] = layout["levels"] and tuple(layout["levels"])
             plan = Plan(Layout(**layout), Counts(**counts))
         arrays = {"panels": self._array(entry["panels"]), "bias": self._array(entry["bias"])}
-        return Section(**entry | arrays | {"plan": plan, "transform": transform})
+        fields: Json = entry | arrays | {"plan": plan, "transform": transform}
+        return Section(**fields)
 
     def _transform(self, entry: Json | None) -> Transform | None:
         if entry is None:

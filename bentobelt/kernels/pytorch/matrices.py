@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bentobelt.kernels.interface import Activation
-from bentobelt.quantized import Quantized, Transform, Weight
+from bentobelt.quantized import Quantized, Transform, Weight, join_alike, multiplied
 
 NIBBLE_BITS = 4
 LOW_NIBBLE = 15
@@ -51,7 +51,7 @@ class Narrow:
         if self.has_nibbles:
             codes = torch.stack([codes & LOW_NIBBLE, codes >> NIBBLE_BITS], -1).flatten(1)
         levels = codes.float() if self.levels is None else self.levels[codes.int()]
-        groups = levels.sub_(self.zero).unflatten(1, (-1, self.group))
+        groups: Tensor = levels.sub_(self.zero).unflatten(1, (-1, self.group))
         groups *= _for_each_group(self.scales, self.scale_multipliers, rows)
         if self.offsets is not None:
             groups += _for_each_group(self.offsets, self.offset_multipliers, rows)
@@ -73,7 +73,7 @@ def keep(weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, dev
     on_device = {transform: _moved_transform(transform, device) for transform in transforms}
     parts: list[Part] = []
     first_row = 0
-    for weight in _joined([each if isinstance(each, Quantized) else each.to(device, dtype) for each in weights]):
+    for weight in join_alike([each if isinstance(each, Quantized) else each.to(device, dtype) for each in weights]):
         rows = slice(first_row, first_row + weight.shape[0])
         first_row = rows.stop
         own_bias = None if bias is None else bias[rows].to(device, torch.float32, copy=True)
@@ -90,19 +90,6 @@ def results_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def _in_results_dtype(bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
     return None if bias is None else bias.to(results_dtype(dtype, device))
-
-
-def _joined(weights: Sequence[Weight]) -> list[Weight]:
-    joined: list[Weight] = []
-    for weight in weights:
-        last = joined[-1] if joined else None
-        if isinstance(last, Tensor) and isinstance(weight, Tensor):
-            joined[-1] = torch.cat([last, weight])
-        elif isinstance(last, Quantized) and isinstance(weight, Quantized) and last.is_like(weight):
-            joined[-1] = Quantized.join([last, weight])
-        else:
-            joined.append(weight)
-    return joined
 
 
 def _narrow(weight: Quantized, transform: Transform | None, bias: Tensor | None, device: torch.device) -> Narrow:
@@ -145,7 +132,4 @@ def _moved(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 
 def _for_each_group(floats: Tensor, multipliers: Tensor | None, rows: slice | Tensor) -> Tensor:
     """[rows, groups, 1]."""
-    own = floats[rows][..., None]
-    if multipliers is None:
-        return own
-    return (multipliers[rows].unflatten(1, (floats.shape[1], -1)) * own).flatten(1)[..., None]
+    return multiplied(floats[rows], None if multipliers is None else multipliers[rows])[..., None]

@@ -112,7 +112,7 @@ class RoutedExperts(Experts):
         out = torch.cat([self._run(expert, rows) for expert, rows in zip(chosen.tolist(), groups, strict=True)])
         if getattr(self.original, "has_post_expert_norm", False):
             out = self.original._apply_post_expert_norm(out, experts)
-        by_row = out[order.argsort()].unflatten(0, (-1, top_k))
+        by_row: Tensor = out[order.argsort()].unflatten(0, (-1, top_k))
         return (by_row * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _layout_of(self, original: Any) -> Layout:

@@ -75,7 +75,7 @@ class PackedWeight(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DESCRIPTIONS:
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         result = _SHORTCUTS[func](*args, **kwargs) if func in _SHORTCUTS else None
         if result is None:
             result = func(*_unpacked(args), **{name: _unpacked(value) for name, value in kwargs.items()})
