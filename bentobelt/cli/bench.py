@@ -1,4 +1,4 @@
-"""Six workloads for any OpenAI-compatible server.
+"""Workloads for any OpenAI-compatible server.
 
 Prompts are new on every run, so nothing is cached from the last, and sampled, so no greedy loop can be guessed.
 Their lengths are always the same.
@@ -25,6 +25,9 @@ WORDS = """river stone window garden paper market road light music table winter 
 bridge doctor morning evening picture animal answer reason color number engine ocean mountain street kitchen
 teacher history science flower season castle train metal glass cloud field horse bread coffee""".split()  # noqa: SIM905
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "stream_options": {"include_usage": True}}
+SMALL_MODEL_WORKLOADS = ("solo", "chat", "burst", "prefix", "stall", "schema")
+LARGE_MODEL_WORKLOADS = ("one", "four", "sixteen", "read")  # shorter, for billions of weights on a CPU
+READ_TOKENS = 1000
 RECORDS: tuple[Json, ...] = (
     {"name": {"type": "string", "maxLength": 24}, "age": {"type": "integer", "minimum": 0, "maximum": 120}},
     {"city": {"type": "string", "maxLength": 24}, "is_capital": {"type": "boolean"}},
@@ -77,6 +80,10 @@ def plans() -> dict[str, Workload]:
         "prefix": Workload(16, [completion(f"{prefix} {words(16)}", 32) for _ in range(32)]),
         "stall": Workload(5, [*streams, long_prompt]),
         "schema": Workload(16, [extraction(RECORDS[index % 4]) for index in range(48)]),
+        "one": Workload(1, [completion(words(32), 64) for _ in range(2)]),
+        "four": Workload(4, [completion(words(32), 64) for _ in range(4)]),
+        "sixteen": Workload(16, [completion(words(64), 48) for _ in range(16)]),
+        "read": Workload(1, [completion(words(READ_TOKENS), 2)]),
     }
 
 
@@ -165,7 +172,7 @@ def _is_json(text: str) -> bool:
 def report(workloads: Sequence[str], url: str, json_file: TextIO | None, **options: Any) -> None:
     json_has_stdout = json_file is not None and json_file.name == "<stdout>"
     rows: list[Json] = []
-    for name in workloads or plans():
+    for name in workloads or SMALL_MODEL_WORKLOADS:
         row = asyncio.run(measure(url, name, **options))
         if not rows:
             click.echo("  ".join(row.keys()), err=json_has_stdout)

@@ -9,6 +9,7 @@ from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.errors import BentobeltError
 
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+WORKLOADS = ("solo", "chat", "burst", "prefix", "stall", "schema", "one", "four", "sixteen", "read")
 api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, or $OPENAI_API_KEY")
 
 
@@ -55,7 +56,7 @@ def main() -> None:
 @click.option("--host", help="By default loopback")
 @click.option("--port", type=click.IntRange(1, 65535), help=f"By default {DEFAULT_PORT}")
 def serve(host: str | None, port: int | None, **flags: Any) -> None:
-    """Serve MODEL, a hub id or a folder, with the runner for its kind."""
+    """Serve MODEL, a hub id, a folder, a GGUF file or ORG/REPO:Q4_K_M, with the runner for its kind."""
     from bentobelt.cli import project
 
     project.serve(host, port, flags)
@@ -63,7 +64,7 @@ def serve(host: str | None, port: int | None, **flags: Any) -> None:
 
 @main.command(cls=Command)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--model", help="A hub id or a folder; by default that of the settings")
+@click.option("--model", help="A hub id, a folder or a GGUF file; by default that of the settings")
 @click.option("--revision", help="Pin the model to this branch, tag or commit on the hub")
 @click.option("--carry", is_flag=True, help="Copy the model into the project, so that its Bento starts offline")
 def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
@@ -109,14 +110,14 @@ def batch(**options: Any) -> None:
 
 
 @main.command(cls=Command)
-@click.argument("workloads", nargs=-1, type=click.Choice(["solo", "chat", "burst", "prefix", "stall", "schema"]))
+@click.argument("workloads", nargs=-1, type=click.Choice(WORKLOADS))
 @click.option("--url", default=DEFAULT_URL, show_default=True, help="Any OpenAI-compatible server")
 @click.option("--model", help="By default the server's first")
 @click.option("--seconds", type=click.FloatRange(1), default=900, show_default=True, help="Cut a workload short")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the figures here; - for JSON alone")
 @api_key
 def bench(**options: Any) -> None:
-    """Load a server with these workloads, or with all six."""
+    """Load a server with these workloads, or with the first six. The last four are for a large model."""
     from bentobelt.cli.bench import report
 
     report(**options)

@@ -40,7 +40,8 @@ class PreparedTokenizer:
 
         arguments: Json = self.config.special_tokens | variables
         arguments |= {"conversations": [messages], "tools": tools, "chat_template": self._template(tools)}
-        texts, _ = render_jinja_template(**arguments)
+        rendered: Any = render_jinja_template(**arguments)
+        texts, _ = rendered
         return str(texts[0])
 
     def _template(self, tools: list[Json] | None) -> str:

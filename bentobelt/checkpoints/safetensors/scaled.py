@@ -100,7 +100,7 @@ def _zero_points(module: Module, bits: int, grid: torch.Size) -> Tensor:
         return unpack(words.T, bits, rows).T
     if stored.shape != module.tensors[_scales_leaf(module)].shape:
         raise module.damage("has more or fewer zero points than scales")
-    return stored.read().view(grid).int() + 2 ** (bits - 1)
+    return stored.read().view(grid).int().add_(2 ** (bits - 1))
 
 
 def _scales(module: Module, codes: Tensor) -> tuple[Block, Tensor]:
