@@ -9,12 +9,11 @@ from bentobelt.kernels.cpu.program import SILU
 from bentobelt.kernels.cpu.scalars import exp, f32, floats
 from bentobelt.kernels.cpu.tile import SCALED, Input, Output, Panel, multiply
 
-BAND_TILES = 8  # their rows stay in the L2 cache while panels stream past them
-BAND = BAND_TILES * TALL
+BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
 AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
 FLOAT_ROWS = 4  # a few rows of floats take as long as this many
-NARROW_AHEAD = 2048
+NARROW_AHEAD = 4096
 # GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
@@ -22,7 +21,7 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 @kernel
 def _bands(op: Any, rows: int) -> int:
-    band = BAND_TILES * op.tile_rows if op.tile else BAND
+    band = BAND // op.tile_rows * op.tile_rows if op.tile else BAND
     return int((rows + band - 1) // band)
 
 

@@ -11,6 +11,7 @@ from bentobelt.kernels.cpu.narrow.vectors import Instruction, Vectors, constant
 MAX_INPUT = 127
 MAX_INT16 = 32_767
 MAX_INT8 = 127
+MIN_ROWS = 6  # that share the unpacking of a line
 
 Sums: TypeAlias = list[list[Any]]  # where they are: two vectors of int32 for each row
 LoadLine: TypeAlias = Callable[[], list[Any]]  # its two vectors of levels
@@ -27,6 +28,10 @@ class Dot:
     def __init__(self, instruction: Instruction | None, layout: Layout, isa: Isa) -> None:
         self.instruction = instruction
         self.rows = isa.rows  # of a tile
+        # Short steps add to the float totals so often that a tall tile does better to give them half its registers.
+        self.totals_in_memory = layout.long_steps or isa.rows < 2 * MIN_ROWS
+        if not self.totals_in_memory:
+            self.rows //= 2
 
     def add_chunk(self, v: Vectors, lines: Sequence[LoadLine], load_input: LoadInput, sums: Sums) -> None:
         for line, load_line in enumerate(lines):
@@ -34,7 +39,7 @@ class Dot:
             for row, places in enumerate(sums):
                 x = load_input(row, line, 0)
                 for half, place in zip(levels, places, strict=True):
-                    v.b.store(self._add(v, v.b.load(place), half, x), place)
+                    v.b.store(v.pin(self._add(v, v.b.load(place), half, x)), place)
                 v.keep_order()  # or LLVM would load every row first, and run out of registers
 
     def _add(self, v: Vectors, total: Any, levels: Any, x: Any) -> Any:
@@ -62,6 +67,7 @@ class BytePairs(Dot):
     def __init__(self, instruction: Instruction, layout: Layout, isa: Isa) -> None:
         super().__init__(instruction, layout, isa)
         self.rows = isa.rows - 1
+        self.totals_in_memory = True
         self.span = MAX_INT16 // (2 * MAX_INPUT * max(1, layout.top_level))
         self.sums_in_memory = layout.long_steps or self.span * 4 < layout.chunk
 

@@ -18,7 +18,7 @@ from bentobelt.kernels.cpu.narrow import dots
 from bentobelt.kernels.cpu.narrow.layout import BYTE, LINE, LINES, NIBBLE, UNIT, Layout
 from bentobelt.kernels.cpu.narrow.vectors import Vectors, constant
 from bentobelt.kernels.cpu.program import FACTORS
-from bentobelt.kernels.cpu.tile import AS_DATA, F32, FOR_READING, I8, I32, I64, INTO_EVERY_CACHE
+from bentobelt.kernels.cpu.tile import F32, I8, I32, I64
 
 HALVES = (0, 1)  # of a panel's columns, each a vector
 
@@ -93,26 +93,27 @@ class PanelReader:
 
     def _levels(self, chunk: Any, line: int) -> list[Any]:
         v = self._v
-        codes = [self._codes(chunk, line, half) for half in HALVES]
+        codes = self._codes(chunk, line)
         if self._layout.levels:
             table = [level ^ self._shift for level in self._layout.levels]
             return [v.look_up(table, each) for each in codes]
         return [v.b.xor(each, constant(v.bytes, self._shift)) for each in codes]  # 128 less, as a signed byte
 
-    def _codes(self, chunk: Any, line: int, half: int) -> Any:
+    def _codes(self, chunk: Any, line: int) -> list[Any]:
         v = self._v
         bits = self._layout.bits
         unit, line = divmod(line, LINES)
         start = unit * bits * v.size  # a unit has a vector for each bit
         if bits == BYTE:
-            return v.load(v.bytes, chunk, start + (2 * line + half) * v.size)
-        nibbles = v.load(v.shorts, chunk, start + line * v.size)
-        codes = self._field(nibbles, at=half * NIBBLE, bits=NIBBLE, to=0)
-        if bits > NIBBLE:
-            vector, at = divmod((2 * line + half) * (bits - NIBBLE), BYTE)
-            high_bits = v.load(v.shorts, chunk, start + (LINES + vector) * v.size)
-            codes = v.b.or_(codes, self._field(high_bits, at, bits - NIBBLE, to=NIBBLE))
-        return codes
+            return [v.load(v.bytes, chunk, start + (2 * line + half) * v.size) for half in HALVES]
+        nibbles = v.pin(v.load(v.shorts, chunk, start + line * v.size))  # or it would be loaded for each half
+        codes = [self._field(nibbles, at=half * NIBBLE, bits=NIBBLE, to=0) for half in HALVES]
+        if bits == NIBBLE:
+            return codes
+        more_bits = bits - NIBBLE
+        vector, at = divmod(2 * line * more_bits, BYTE)
+        high = v.load(v.shorts, chunk, start + (LINES + vector) * v.size)
+        return [v.b.or_(codes[half], self._field(high, at + half * more_bits, more_bits, NIBBLE)) for half in HALVES]
 
     def _field(self, shorts: Any, at: int, bits: int, to: int) -> Any:
         """These bits of each byte, moved to another place in it. x86 can shift nothing smaller than int16."""
@@ -162,7 +163,7 @@ class Emitter:
         inputs = Cursor(b, given.inputs)
         factors = Cursor(b, given.factors)
         ahead = Cursor(b, given.ahead)
-        totals = [[v.variable(v.floats, in_memory=True) for _ in HALVES] for _ in range(rows)]
+        totals = [[v.variable(v.floats, dot.totals_in_memory) for _ in HALVES] for _ in range(rows)]
         sums = [[v.variable(v.words, dot.sums_in_memory) for _ in HALVES] for _ in range(rows)]
         for places in totals:
             for place in places:
@@ -171,7 +172,9 @@ class Emitter:
         with panel.steps() as step:
             step_factors = factors.take(dot.rows * FACTORS.itemsize)
             for row, places in enumerate(sums):
-                start = _input_factor(v, step_factors, row, "start", I32)
+                start = v.words(None)
+                if self._layout.zero != dot.shift:
+                    start = _input_factor(v, step_factors, row, "start", I32)
                 for place in places:
                     b.store(start, place)
             with panel.chunks() as lines:
@@ -192,8 +195,7 @@ class Emitter:
         size = layout.chunk_bytes(self._isa.width)
         size += layout.header_bytes(self._isa.width) // max(1, layout.multipliers)
         for offset in range(0, size, CACHE_LINE_BYTES):
-            place = v.pointer(I8, address, offset)
-            v.call("llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
+            v.prefetch(address, offset)
 
     def _add_step(
         self, v: Vectors, panel: PanelReader, step: Step, factors: Any, sums: dots.Sums, totals: list[list[Any]]
