@@ -1,14 +1,13 @@
 """Reading a model's weights into a decoder: what all paths share, and the tuned path."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Capacity, Matrix, Packer
+from bentobelt.kernels.interface import Capacity, Packer
 from bentobelt.models import calibration, devices, matrices, sizing
 from bentobelt.models.description import Description
 from bentobelt.models.interface import Decoder
@@ -17,7 +16,7 @@ from bentobelt.models.multimodal import TextWeights
 from bentobelt.models.options import LoadOptions
 from bentobelt.models.precision import Precision
 from bentobelt.models.progress import Progress
-from bentobelt.models.stored import MakeMatrix, StoredMatrix
+from bentobelt.models.stored import MakeMatrix
 from bentobelt.models.survey import Survey
 from bentobelt.models.tuned import TunedDecoder
 from bentobelt.quantized import Weight
@@ -50,42 +49,33 @@ class Job:
     def capacity(self, token_bytes: int, spare_bytes: int) -> Capacity:
         return sizing.capacity(self.survey.context, self.options, token_bytes, spare_bytes)
 
-    @contextmanager
-    def making(self, packer: Packer, on_gauge: OnGauge, layout: str) -> Iterator[MakeMatrix]:
+    def making(self, packer: Packer, on_gauge: OnGauge, layout: str) -> AbstractContextManager[MakeMatrix]:
         """Matrices in this precision. Those that are packed for one `layout` are of no use to another."""
         precision = self.precision
-        kinds = KindCheck(precision, self.options.device)
+        kinds = KindCheck(precision.dtype, self.options.device)
 
         def measure(gauge: calibration.Gauge) -> None:
             self.progress.begin("Running a sample of text through the model, to round its weights by")
             tokens = calibration.sample_tokens(self.encode)[: self.survey.context]
             calibration.run_sample(on_gauge(gauge), tokens)
 
-        def read(stored: StoredMatrix) -> list[Weight]:
-            """Only a matrix that is not in the cache is read."""
+        def inspect(part: Weight) -> None:
             self._announce_packing()
-            parts = stored.read()
-            for part in parts:
-                kinds.check(part)
-            return parts
+            kinds.check(part)
+            self.progress.advance(part.shape.numel())
 
         recipe = matrices.Recipe(precision.rounding_bits, self._fingerprint(layout), dequantize=precision.dequantizes)
-        with matrices.making(packer, recipe, measure, self.progress.advance) as make:
-
-            def watched_make(stored: StoredMatrix) -> Matrix:
-                return make(replace(stored, read=partial(read, stored)))
-
-            yield watched_make
+        return matrices.making(packer, recipe, measure, inspect)
 
     def _fingerprint(self, layout: str) -> str | None:
-        if self.survey.has_own_code:  # which may change while the files do not
+        """None if the packed weights are not to be cached. A model's own code may change while its files do not."""
+        if self.options.device.type != "cpu" or self.survey.has_own_code:
             return None
         return f"{self.checkpoint.fingerprint()} {layout}"
 
     def _announce_packing(self) -> None:
         counts = self.survey.weights
-        bits = self.precision.rounding_bits
-        phase = f"Rounding the weights to {bits} bits" if bits else "Packing the weights"
+        phase = "Rounding the weights" if self.precision.rounding_bits else "Packing the weights"
         self.progress.begin(phase, total=counts.layers + counts.tables if counts else 0)
 
 

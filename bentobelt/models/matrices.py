@@ -1,18 +1,15 @@
 """From a model's stored matrices to those that the kernels keep: out of the cache, or read, rounded and packed."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bentobelt.kernels.interface import Matrix, Packer
 from bentobelt.models.calibration import Gauge
-from bentobelt.models.rounding import rounded
+from bentobelt.models.rounding import bits_for, rounded
 from bentobelt.models.stored import MakeMatrix, StoredMatrix
 from bentobelt.quantized import Quantized, Weight, as_floats
-
-TABLE_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -31,9 +28,9 @@ def making(
     packer: Packer,
     recipe: Recipe,
     measure: Callable[[Gauge], None],
-    progress: Callable[[int], None] = lambda _: None,
+    inspect: Callable[[Weight], None],
 ) -> Iterator[MakeMatrix]:
-    """`measure` runs the sample through the model on a gauge. `progress` is told the weights in each matrix made."""
+    """`measure` runs the sample through the model on a gauge. `inspect` sees each part that is about to be packed."""
 
     @functools.cache
     def gauge() -> Gauge:
@@ -47,9 +44,9 @@ def making(
             parts = [as_floats(part) for part in parts]
         if bits := _bits_to_round_to(stored, parts, recipe):
             parts = [*rounded(parts, bits, gauge().input_sizes(stored.name))]
-        matrix = packer.matrix(*parts, bias=stored.bias, gate=stored.gate)
-        progress(sum(math.prod(part.shape) for part in parts))
-        return matrix
+        for part in parts:
+            inspect(part)
+        return packer.matrix(*parts, bias=stored.bias, gate=stored.gate)
 
     if recipe.fingerprint is None:
         yield make
@@ -63,7 +60,7 @@ def making(
 def _bits_to_round_to(stored: StoredMatrix, parts: list[Weight], recipe: Recipe) -> int | None:
     if recipe.rounding_bits is None:
         return None
-    bits = TABLE_BITS if stored.is_table else recipe.rounding_bits
+    bits = bits_for(stored, recipe.rounding_bits)
     if all(isinstance(part, Quantized) and part.bits <= bits for part in parts):
         return None
     return bits

@@ -1,16 +1,17 @@
-"""Rounding a matrix to 8 or 4 bits, with one scale for each row, which is what kernels multiply fastest.
+"""Rounding a matrix to 8 bits or fewer, with one scale for each row, which is what kernels multiply fastest.
 
 That is precise only once outliers are gone. So each column is first balanced, until its weights and its inputs are of
 like size, and then both are rotated, which spreads what is left. A row is then close to a normal distribution.
 """
 
-import functools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from bentobelt.models.stored import StoredMatrix
 from bentobelt.quantized import Quantized, Transform, Weight, as_floats, rotate
 
 MAX_ROTATION = 256
@@ -18,12 +19,20 @@ SLICE = 128  # outputs that are in float32 at once
 FLOOR = 0.05  # no column is taken for smaller than this share of the median, since the sample is short
 TINY = 1e-30
 
-BYTE_ZERO = 128
-BYTE_TOP = 127
-# The 16 levels with the least error for a normal distribution, as whole numbers. Their range is under 64, so that
-# AVX2 can sum two lines of products in int16.
-LEVELS = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 31)
-LEVELS_PER_DEVIATION = 11.52
+BYTE = 8
+# For so many bits, the distance between levels, in deviations, that gives a normal distribution the least error.
+SPACINGS = {4: 0.3352, 5: 0.1881, 6: 0.1041}
+# int4 is a mix, as Q4_K_M is. For each weight, an MLP's way in harms the least and its way out the most.
+MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|w1|w3|c_fc|fc1|fc_in|dense_h_to_4h)\b")
+MLP_OUT = re.compile(r"\b(down_proj|w2|mlp\.c_proj|fc2|fc_out|dense_4h_to_h)\b")
+
+
+def bits_for(stored: StoredMatrix, nominal_bits: int) -> int:
+    if nominal_bits == BYTE or stored.is_table:
+        return BYTE
+    if MLP_IN.search(stored.name):
+        return 4
+    return 6 if MLP_OUT.search(stored.name) else 5
 
 
 def rounded(parts: Sequence[Weight], bits: int, input_sizes: Tensor | None = None) -> list[Quantized]:
@@ -39,46 +48,29 @@ def rounded(parts: Sequence[Weight], bits: int, input_sizes: Tensor | None = Non
 
 
 def _rounded(weight: Weight, bits: int, transform: Transform) -> Quantized:
+    zero = 2 ** (bits - 1)
     codes = torch.empty(weight.shape, dtype=torch.uint8)
     scales = torch.empty(len(codes), 1)
-    round_rows = _round_to_bytes if bits == 8 else _round_to_levels
     for rows, own_codes, own_scales in zip(_slices(weight), codes.split(SLICE), scales.split(SLICE), strict=True):
         if transform.balance is not None:
             rows = rows / transform.balance
-        own_scales.copy_(round_rows(rotate(rows, transform.rotation), own_codes))
-    if bits == 8:
-        return Quantized(codes, bits, scales, zero=BYTE_ZERO, transform=transform)
-    return Quantized(codes, bits, scales, levels=LEVELS, transform=transform)
+        rows = rotate(rows, transform.rotation)
+        levels = (rows / _spacings(rows, bits).clamp_min(TINY)).round_().clamp_(-zero, zero - 1)
+        # This scale leaves the error at right angles to the row, so that products do not shrink.
+        own_scales.copy_(_dot(rows, rows) / _dot(rows, levels).clamp_min(TINY))
+        own_codes.copy_(levels.add_(zero))
+    return Quantized(codes, bits, scales, zero=zero, transform=transform)
 
 
-def _round_to_bytes(rows: Tensor, codes: Tensor) -> Tensor:
-    """Fills in the codes, and returns the scales."""
-    scales = rows.abs().amax(1, keepdim=True) / BYTE_TOP
-    codes.copy_((rows / scales.clamp_min(TINY)).round_().add_(BYTE_ZERO))
-    return scales
+def _spacings(rows: Tensor, bits: int) -> Tensor:
+    """At 8 bits nothing is cut off. With fewer, the largest weights are, for finer levels."""
+    if bits == BYTE:
+        return rows.abs().amax(1, keepdim=True) / torch.iinfo(torch.int8).max
+    return (_dot(rows, rows) / rows.shape[1]).sqrt() * SPACINGS[bits]
 
 
-def _round_to_levels(rows: Tensor, codes: Tensor) -> Tensor:
-    """As `_round_to_bytes`. The scale leaves the error at right angles to the row, so that products do not shrink."""
-    lengths: Tensor = rows.norm(dim=1, keepdim=True)
-    deviations = (lengths * rows.shape[1] ** -0.5).clamp_min(TINY)
-    # Every boundary between two levels is a multiple of a half, so the count of halves decides the code.
-    halves = rows * (2 * LEVELS_PER_DEVIATION / deviations)
-    halves = halves.sub_(2 * LEVELS[0]).to(torch.int32).clamp_(0, len(_code_of_halves()) - 1).flatten()
-    codes.copy_(_code_of_halves().index_select(0, halves).view_as(codes))
-    levels = _level_of_halves().index_select(0, halves).view_as(rows)
-    return lengths.square() / levels.mul_(rows).sum(1, keepdim=True).clamp_min(TINY)
-
-
-@functools.cache
-def _code_of_halves() -> Tensor:
-    middles = torch.arange(LEVELS[0], LEVELS[-1], 0.5) + 0.25
-    return (middles[:, None] - torch.tensor(LEVELS)).abs().argmin(1).to(torch.uint8)
-
-
-@functools.cache
-def _level_of_halves() -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32)[_code_of_halves().long()]
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(1, keepdim=True)
 
 
 def _slices(weight: Weight) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ BLOCK_MULTIPLE = 32  # of every backend's block size
 GPU_SHARE = 0.8  # of the memory that the weights leave free
 CPU_SHARE = 0.5
 CPU_TOKENS_PER_SEQUENCE = 1024
-BITS_WITH_SCALES = {8: 8.05, 4: 4.6}  # for each weight that is rounded to so many bits
+BITS_WITH_SCALES = {8: 8.05, 4: 4.8}  # for each weight, on average, under int8 and int4
 MIN_SPARE_SHARE = 0.05  # of the weights' size, for a step's rows and the smallest KV cache
 
 

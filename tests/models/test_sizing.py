@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bentobelt.errors import StartupError
 from tests import tiny as models
 from tests.models.checks import assert_matches, loaded
 
@@ -27,3 +28,32 @@ def test_yarn_gives_its_factor_times_the_original_context(tmp_path, stated, expe
     assert ours.capacity.context == expected
     (logits,) = models.chunked_logits(ours.decoder, [text], 64)
     torch.testing.assert_close(logits, models.reference(model, text), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("free", "advice"),
+    [(200_000, "with --dtype int8"), (60_000, "with --dtype int4"), (20_000, "take a smaller model")],
+)
+def test_a_model_that_cannot_fit_is_refused_with_the_option_that_would(tmp_path, monkeypatch, free, advice):
+    (models.save(models.build("llama"), tmp_path) / "model.safetensors").unlink()
+    monkeypatch.setattr("bentobelt.machine.free_memory", lambda: free)
+    with pytest.raises(StartupError, match=advice):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["llama", "olmo2"])
+def test_a_kv_cache_of_8_bits_holds_more_tokens_in_the_same_memory(tmp_path, monkeypatch, kind):
+    model = models.build(kind, head_dim=64)
+    monkeypatch.setattr("bentobelt.machine.free_memory", lambda: 10**7)
+    options = {"dtype": "float16", "cache_tokens": None}
+    wide, narrow = (loaded(models.save(model, tmp_path), **options, cache_dtype=each) for each in ("auto", "int8"))
+    assert narrow.capacity.cache_tokens > 1.8 * wide.capacity.cache_tokens
+    (text,) = models.texts(40)
+    (logits,) = models.chunked_logits(narrow.decoder, [text], 16)
+    expected = models.reference(model, text)
+    assert (logits - expected).norm() < 0.03 * expected.norm()
+
+
+def test_a_kv_cache_of_8_bits_is_refused_where_the_model_keeps_its_own(tmp_path):
+    with pytest.raises(StartupError, match="kv_cache_dtype int8 is not for the plain path"):
+        loaded(models.save(models.build("lfm2", layer_types=["conv", "full_attention"]), tmp_path), cache_dtype="int8")
