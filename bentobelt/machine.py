@@ -1,10 +1,13 @@
 """What this process may use: cores and memory within the quotas of its cgroups, and a folder for caches."""
 
 import ctypes
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -40,6 +43,17 @@ def return_freed_memory() -> None:
     """glibc keeps what was freed among blocks that are still in use, unless it is asked."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """For large imports. They make next to no garbage, and looking for it would take a quarter of their time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def cache_folder() -> Path:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 import adaptive_batching
+from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
-from bentobelt.cli.launch import run_bentoml
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
@@ -54,12 +54,14 @@ def _entry(model: Model) -> dict[str, Any]:
 def serve(host: str | None, port: int | None, flags: dict[str, Any]) -> None:
     export(flags)
     _check_port(host or os.environ.get("BENTOML_HOST") or DEFAULT_HOST, port or _port_from_environment())
-    command = ["serve", "service:Service", f"--working-dir={TEMPLATE}"]
+    command = ["bentoml", "serve", "service:Service", f"--working-dir={TEMPLATE}"]
     if host:
         command.append(f"--host={host}")
     if port:
         command.append(f"--port={port}")
-    run_bentoml(command)
+    sys.argv = command
+    with machine.seldom_collecting():  # in this process, since a new one would import much of the same again
+        runpy.run_module("bentoml", run_name="__main__")
 
 
 def _port_from_environment() -> int:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
+from bentobelt import machine
 from bentobelt.errors import StartupError, Unavailable
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.serving import supervisor
@@ -83,8 +84,8 @@ class Lifecycle:
         names = ", ".join(pool.spec.name for pool in self.group.pools)
         try:
             logger.info("Loading: %s", names)
-            _import_torch()
-            self.group.start()
+            with machine.seldom_collecting():
+                self.group.start()
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
             logger.info("Ready: %s", names)
@@ -129,13 +130,3 @@ class Lifecycle:
         await anyio.sleep(2 * FAREWELL_SECONDS)
         if self._connections:
             self._connections.abort()
-
-
-def _import_torch() -> None:
-    """With no collections, which would take a quarter of the time. Later ones pass over all that it made."""
-    gc.disable()
-    try:
-        import torch  # noqa: F401
-    finally:
-        gc.freeze()
-        gc.enable()

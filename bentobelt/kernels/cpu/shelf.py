@@ -36,7 +36,7 @@ MAX_BYTES = 64 * 10**9  # of all files; the least recently used make way
 SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 WORD_BYTES = 8  # of the index's length, and of the checksum
-DECIDING_SOURCES = ("quantized.py", "kernels/cpu/**/*.py", "models/*.py", "models/*.txt", "checkpoints/**/*.py")
+DECIDING_SOURCES = ("quantized.py", "kernels/cpu/**/*.py", "models/**/*.py", "models/*.txt", "checkpoints/**/*.py")
 DTYPES = {str(dtype): dtype for dtype in (torch.uint8, torch.int64, torch.float32)}
 
 Json = dict[str, Any]
