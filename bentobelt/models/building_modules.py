@@ -1,10 +1,13 @@
 """Building a decoder of transformers' modules, for the paged and plain paths."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Products
 from bentobelt.models import assembly, calibration, devices, pretrained, probe, sizing
 from bentobelt.models.building import ONE_TOKEN, Built, Job
@@ -14,11 +17,14 @@ from bentobelt.models.options import CPU
 from bentobelt.models.paged import PagedDecoder
 from bentobelt.models.plain import PlainDecoder
 
+SHORT_STEP_TOKENS = 128
+
 
 def build_on_modules(job: Job) -> Built:
     options = job.options
     dtype = job.precision.dtype
     config = pretrained.read_config(job.checkpoint, options.trust_remote_code)
+    products = None
     if _needs_products(job):
         products = devices.products(dtype, options.device, options.threads)
         model = _assembled(job, config, products) or _adopted(job, config, products)
@@ -27,8 +33,33 @@ def build_on_modules(job: Job) -> Built:
     # A CPU's weights may be in files that are mapped, and not yet read.
     spare_bytes = job.spare_bytes if options.device.type == "cpu" else sizing.free_bytes(options.device)
     if job.survey.verdict.path == "paged":
-        return _paged(job, model, spare_bytes)
-    return _plain(job, model, spare_bytes)
+        built = _paged(job, model, spare_bytes)
+    else:
+        built = _plain(job, model, spare_bytes)
+    if products and options.device.type == "cpu":
+        return replace(built, decoder=_SparingTorchThreads(built.decoder))
+    return built
+
+
+class _SparingTorchThreads:
+    """torch's threads spin after each operation, on the cores that our products need. Short steps do without them."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.block_size = decoder.block_size
+        self.shares_blocks = decoder.shares_blocks
+        self._decoder = decoder
+
+    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+        threads = torch.get_num_threads()
+        if sum(len(span.tokens) for span in spans) <= SHORT_STEP_TOKENS:
+            torch.set_num_threads(1)
+        try:
+            return self._decoder.forward(spans)
+        finally:
+            torch.set_num_threads(threads)
+
+    def forget(self, sequence: int) -> None:
+        self._decoder.forget(sequence)
 
 
 def _needs_products(job: Job) -> bool:
