@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 
 from transformers import AutoConfig
 
@@ -109,24 +108,6 @@ def summary(workload: str, figures: dict[str, list[float]], best: float | None) 
     return f"{workload}, {FIGURES[workload]}: {' | '.join(cells)}"
 
 
-def draw(results: dict[str, dict[str, list[float]]], title: str, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    workloads = [workload for workload in results if FIGURES[workload] == "tokens_per_s"]
-    figure = Figure(figsize=(10, 2.3), layout="constrained")
-    charts = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
-    for axes, workload in zip(charts, workloads, strict=True):
-        peers = list(reversed(results[workload]))  # bars are drawn from the bottom up
-        medians = [statistics.median(results[workload][peer]) for peer in peers]
-        colours = ["#2563eb" if peer == "bentobelt" else "#a8a29e" for peer in peers]
-        bars = axes.barh(peers, medians, color=colours)
-        axes.bar_label(bars, fmt="%.0f", padding=3)
-        axes.set(title=workload, xticks=[], xlim=(0, 1.25 * max(medians)))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(title)
-    figure.savefig(file, dpi=110)
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=servers.SMOLLM)
@@ -136,7 +117,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--slow-rounds", type=int, default=3, help="rounds that include transformers and stock BentoML")
     parser.add_argument("--slow-seconds", type=float, default=60, help="after which those two are cut short")
-    parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf):
         parser.error("--llama-server and --gguf go together")
@@ -164,8 +144,6 @@ def main() -> None:
     print(f"\n{options.model} on {ceiling.cpu()}: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
     for workload, figures in results.items():
         print(summary(workload, figures, best.get(workload)))
-    if options.chart:
-        draw(results, f"Output tokens/s: {options.model.rpartition('/')[2]} on {ceiling.cpu()}", options.chart)
 
 
 if __name__ == "__main__":

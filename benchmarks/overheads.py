@@ -1,22 +1,17 @@
-"""What bentobelt costs beside the model: time to start, memory, time outside the forward pass, and grammars."""
+"""What bentobelt costs beside the model: time outside the forward pass, grammars, and idling."""
 
 import asyncio
 import statistics
 import sys
-import time
 
 import psutil
-from transformers import AutoConfig
 
 from benchmarks import ceiling, servers
 from bentobelt.cli import bench
 from bentobelt.cli.client import connect
-from bentobelt.models import families
 
 # Its strings never end within the token limit, so every token is sampled under a mask, and none is forced.
 ENDLESS = {"type": "array", "items": {"type": "string", "minLength": 4000}, "minItems": 1}
-CACHE_TOKENS = 8192
-BYTES_PER_NUMBER = 2  # of the weights, and of the KV cache
 
 
 def load(server: servers.Server, users: int, asks: list[bench.Ask]) -> float:
@@ -52,30 +47,15 @@ def endless_asks() -> list[bench.Ask]:
     return [bench.Ask(bench.extraction({"text": ENDLESS}).body | {"max_tokens": 48}) for _ in range(16)]
 
 
-def model_bytes(model: str) -> int:
-    """Of the weights and a full KV cache."""
-    sizes = families.read_sizes(AutoConfig.from_pretrained(model))
-    weights = sizes.weights
-    per_token = sizes.cached_per_token
-    return BYTES_PER_NUMBER * (weights + CACHE_TOKENS * per_token)
-
-
 def main(model: str = servers.SMOLLM) -> None:
     print(f"{model} on {ceiling.cpu()}")
-    with servers.bentoml(BENTOBELT_MODEL=model):
-        pass  # fills the caches
-    started = time.perf_counter()
-    with servers.bentoml(BENTOBELT_MODEL=model, BENTOBELT_KV_CACHE_TOKENS=CACHE_TOKENS) as server:
-        load(server, 1, [bench.completion("Hello", 1)])
-        print(f"second start, to the first token: {time.perf_counter() - started:.1f} s")
+    with servers.bentoml(BENTOBELT_MODEL=model) as server:
         print(f"outside the forward pass at 64 streams: {share_outside_forward(server, 64):.1%}")
 
         for name, make_asks in (("the schema workload", record_asks), ("no forced tokens", endless_asks)):
             ratio = statistics.median(grammar_ratio(server, make_asks()) for _ in range(3))
             print(f"tokens/s with schemas over without, {name}: {ratio:.0%}")
 
-        beyond = server.memory() - model_bytes(model)
-        print(f"memory beyond the weights and a full KV cache: {beyond / 1e6:.0f} MB")
         worker = psutil.Process(server.process.pid).children()[-1]
         print(f"CPU use when idle: {worker.cpu_percent(3):.1f}%")
 

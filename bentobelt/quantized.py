@@ -80,6 +80,13 @@ class Quantized:
         per_group = self.scales if self.scale_multipliers is None else self.scale_multipliers
         return self.shape[1] // per_group.shape[1]
 
+    @property
+    def has_byte_levels(self) -> bool:
+        """Whether its levels are whole, within a byte's range, and if in a table then few. FP8's are not."""
+        levels = self.levels or range(2**self.bits)
+        is_whole = all(float(number).is_integer() for number in (*levels, self.zero))
+        return is_whole and max(levels) - min(levels) < 2**8 and (self.levels is None or self.bits == min(BITS))
+
     def group_scales(self) -> Tensor:
         return multiplied(self.scales, self.scale_multipliers)
 

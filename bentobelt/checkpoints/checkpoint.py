@@ -10,7 +10,7 @@ from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.files import GgufFiles
 from bentobelt.checkpoints.pretrained import PretrainedFiles
 from bentobelt.checkpoints.repository import read_json
-from bentobelt.checkpoints.weights import Weights
+from bentobelt.checkpoints.weights import Quantization, Weights
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Checkpoint:
         """Arguments for `from_pretrained`, once the small files, and the weights if asked for, are here."""
         return self._files.pretrained(weights)
 
-    def quantization(self) -> str | None:
-        """Such as "Q4_K_M" or "AWQ". None for floats, and for a format that only transformers reads."""
+    def quantization(self) -> Quantization | None:
+        """None for floats, and for a format that only transformers reads."""
         return self._files.quantization()
 
     def check_quantization(self) -> bool:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from bentobelt.checkpoints.repository import Folder, Repository, Snapshot, fingerprint, hub_refusal, read_json
 from bentobelt.checkpoints.safetensors.schemes import Scheme, read_scheme
-from bentobelt.checkpoints.weights import Weights
+from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
 
 # transformers does without any of these that it fails to fetch, whatever the reason. So we fetch them first.
@@ -90,9 +90,9 @@ class PretrainedFiles:
             arguments |= {"revision": self.repository.commit, "local_files_only": self.repository.starts_offline}
         return arguments
 
-    def quantization(self) -> str | None:
+    def quantization(self) -> Quantization | None:
         scheme = self._scheme()
-        return scheme.label if scheme else None
+        return Quantization(scheme.label, scheme.has_fp8) if scheme else None
 
     def check_quantization(self) -> bool:
         return self._scheme() is not None or self._check_transformers_can_load()

@@ -1,7 +1,7 @@
 """A checkpoint's weights by name, whatever the format of its files."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from bentobelt.quantized import Weight
@@ -14,3 +14,8 @@ class Weights(Protocol):
 
     def get(self, name: str, /) -> "Weight | None":
         """Read anew at each call, into memory that is free again once the caller drops it."""
+
+
+class Quantization(NamedTuple):
+    name: str  # such as "Q4_K_M" or "AWQ"
+    has_fp8: bool = False

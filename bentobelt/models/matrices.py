@@ -61,6 +61,6 @@ def _bits_to_round_to(stored: StoredMatrix, parts: list[Weight], recipe: Recipe)
     if recipe.rounding_bits is None:
         return None
     bits = bits_for(stored, recipe.rounding_bits)
-    if all(isinstance(part, Quantized) and part.bits <= bits for part in parts):
+    if all(isinstance(part, Quantized) and part.bits <= bits and part.has_byte_levels for part in parts):
         return None
     return bits

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from bentobelt.checkpoints.weights import Quantization
 from bentobelt.models import devices
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.options import LoadOptions
@@ -18,10 +19,7 @@ class Precision:
     dtype: torch.dtype  # of the matrices that are not quantized, and of the KV cache
     quantization: str | None = None  # the checkpoint's
     rounding_bits: Literal[4, 8] | None = None
-
-    @property
-    def dequantizes(self) -> bool:
-        return self.quantization is not None and self.dtype == torch.float32
+    dequantizes: bool = False  # whether its quantized matrices are held in `dtype` too
 
     @property
     def is_narrow(self) -> bool:
@@ -41,16 +39,21 @@ class Precision:
         return self.quantization
 
 
-def choose(survey: Survey, quantization: str | None, options: LoadOptions) -> Precision:
+def choose(survey: Survey, quantization: Quantization | None, options: LoadOptions) -> Precision:
     """Raises Unsupported for a setting that cannot be honoured."""
     rounding_bits = ROUNDED_BITS.get(options.dtype)
+    # A CPU has no kernels for FP8, and rounding it to integers would change the answers unasked.
+    widens_fp8 = bool(quantization and quantization.has_fp8 and options.device.type == "cpu")
     if options.dtype != "auto" and not rounding_bits:
         dtype = getattr(torch, options.dtype)
     elif options.device.type == "cpu":
-        dtype = _default_on_cpu(survey, is_narrow=bool(rounding_bits or quantization))
+        dtype = _default_on_cpu(survey, is_narrow=bool(rounding_bits or (quantization and not widens_fp8)))
     else:
         dtype = _default_on_gpu(survey)
-    precision = Precision(dtype, quantization, rounding_bits)
+    precision = Precision(dtype, rounding_bits=rounding_bits)
+    if quantization:
+        dequantizes = not rounding_bits and (widens_fp8 or dtype == torch.float32)
+        precision = Precision(dtype, quantization.name, rounding_bits, dequantizes)
     _check(precision, survey, options)
     return precision
 

@@ -34,7 +34,7 @@ def survey(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> 
     """A verdict that may be down to chance is not kept, nor is what a model's own code had a part in."""
     stored_config = checkpoint.read_json("config.json") or {}
     may_run_own_code = options.trust_remote_code and "auto_map" in stored_config
-    facts = [json.dumps(stored_config), checkpoint.quantization() or "", devices.hardware(options.device)]
+    facts = [json.dumps(stored_config), repr(checkpoint.quantization()), devices.hardware(options.device)]
     record = Record("surveys", facts)
     if not may_run_own_code and (kept := record.read()):
         return _from_json(kept)

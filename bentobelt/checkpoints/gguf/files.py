@@ -13,7 +13,7 @@ from bentobelt.checkpoints.gguf.choosing import Chosen, choose
 from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
 from bentobelt.checkpoints.repository import Repository, Snapshot, fingerprint
-from bentobelt.checkpoints.weights import Weights
+from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
 
 
@@ -44,8 +44,9 @@ class GgufFiles:
             raise self._refusal("it is in GGUF, which is read only for the task generation")
         return {"pretrained_model_name_or_path": str(self._converted["config.json"].parent)}
 
-    def quantization(self) -> str | None:
-        return self._index.quantization
+    def quantization(self) -> Quantization | None:
+        name = self._index.quantization
+        return Quantization(name) if name else None
 
     def check_quantization(self) -> bool:
         return self.quantization() is not None

@@ -59,6 +59,7 @@ class Scheme:
     needs_zero_points: bool = False  # every matrix of integers has them
     needs_column_groups: bool = False  # every matrix with several groups says which columns are in each
     zero_shift: int = 0  # a stored zero point is this much too low
+    has_fp8: bool = False
 
 
 def read_scheme(read_json: Callable[[str], Any]) -> Scheme | None:
@@ -130,7 +131,7 @@ def _fp8(described: Json) -> Scheme:
     _require("FP8", "fmt", described.get("fmt") or "e4m3", ("e4m3",))
     _require("FP8", "expert_dtype", described.get("expert_dtype") or "fp8", ("fp8",))
     block = _block(described.get("weight_block_size") or FP8_BLOCK)
-    return Scheme("FP8", "scaled", (block, PER_ROW, PER_TENSOR))
+    return Scheme("FP8", "scaled", (block, PER_ROW, PER_TENSOR), has_fp8=True)
 
 
 def _modelopt(described: Json) -> Scheme:
@@ -141,7 +142,8 @@ def _modelopt(described: Json) -> Scheme:
         algorithms = [layer["quant_algo"] for layer in described["quantized_layers"].values()]
     for algorithm in algorithms:
         _require("ModelOpt", "quant_algo", algorithm, tuple(MODELOPT_BLOCKS))
-    return Scheme(f"ModelOpt {label}", "scaled", tuple(dict.fromkeys(MODELOPT_BLOCKS[each] for each in algorithms)))
+    blocks = tuple(dict.fromkeys(MODELOPT_BLOCKS[each] for each in algorithms))
+    return Scheme(f"ModelOpt {label}", "scaled", blocks, has_fp8=any("FP8" in each for each in algorithms))
 
 
 def _compressed_tensors(described: Json) -> Scheme:
@@ -156,6 +158,7 @@ def _compressed_tensors(described: Json) -> Scheme:
     groups = [group for group in (described.get("config_groups") or {}).values() if group.get("weights")]
     blocks = []
     integers = []
+    float_bits = set()
     for group in groups:
         weights = {"type": "int", "num_bits": 8, "symmetric": True} | group["weights"]
         _require(label, "format", group.get("format") or described.get("format"), COMPRESSED_FORMATS)
@@ -166,6 +169,7 @@ def _compressed_tensors(described: Json) -> Scheme:
             integers.append(weights)
         else:
             _require(label, "floats and symmetric", weights["symmetric"], (True,))
+            float_bits.add(weights["num_bits"])
     return Scheme(
         label=label,
         layout="scaled",
@@ -173,6 +177,7 @@ def _compressed_tensors(described: Json) -> Scheme:
         bits=tuple(int(weights["num_bits"]) for weights in integers),
         needs_zero_points=not any(weights["symmetric"] for weights in integers),
         needs_column_groups=all(group["weights"].get("actorder") in REORDERINGS for group in groups),
+        has_fp8=8 in float_bits,
     )
 
 

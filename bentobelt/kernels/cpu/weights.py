@@ -15,7 +15,7 @@ from bentobelt.kernels.cpu.narrow.layout import panel_bytes
 from bentobelt.kernels.cpu.narrow.packing import Plan
 from bentobelt.kernels.cpu.rounding import row_scale
 from bentobelt.kernels.interface import Activation
-from bentobelt.quantized import Quantized, Transform, Weight, join_alike
+from bentobelt.quantized import Quantized, Transform, Weight, as_floats, join_alike
 
 KINDS = {
     torch.float32: tile.FLOAT32,
@@ -71,7 +71,7 @@ def weight_kind(dtype: torch.dtype) -> int:
 
 
 class CpuPacker:
-    """Keeps quantized weights as they are, and others in `dtype`."""
+    """Keeps integers as they are, and floats in `dtype`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = torch.float32 if dtype == torch.float16 and not HAS_FLOAT16 else dtype
@@ -82,7 +82,10 @@ class CpuPacker:
         sections = []
         first = 0
         for weight in parts if gate else join_alike(parts):
-            section = self._narrow(weight) if isinstance(weight, Quantized) else self._wide(weight)
+            if isinstance(weight, Quantized) and weight.has_byte_levels:
+                section = self._narrow(weight)
+            else:
+                section = self._wide(as_floats(weight))
             if bias is not None:
                 own = bias.detach()[first : first + section.outputs].float()
                 section = replace(section, bias=functional.pad(own, (0, -section.outputs % WIDTH)))

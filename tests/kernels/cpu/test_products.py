@@ -140,11 +140,11 @@ def test_a_gate_and_biases_work_on_floats_of_any_strides(gate, dtype, share):
     assert products.multiply(noise(0, 512), matrix).shape == (0, OUTPUTS)
 
 
-def test_fp8_is_held_in_bytes(products):
+def test_fp8_is_widened(products):
     levels = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
     stored = (noise(OUTPUTS, 96) * 100).to(torch.float8_e4m3fn)
     weight = Quantized(stored.view(torch.uint8), 8, torch.full((OUTPUTS, 1), 0.5), levels=tuple(levels.tolist()))
-    assert_near(products.lookup(torch.arange(OUTPUTS), products.matrix(weight)), stored.float() / 2, 1 / 250)
+    assert_near(products.lookup(torch.arange(OUTPUTS), products.matrix(weight)), stored.float() / 2, 0)
 
 
 def test_what_the_kernels_would_read_past_is_refused(products):

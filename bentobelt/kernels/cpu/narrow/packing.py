@@ -1,7 +1,5 @@
 """From a quantized matrix to the panels that `layout.py` describes, with its integers as they are."""
 
-import functools
-import logging
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,14 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from bentobelt.kernels.cpu.isa import round_up
-from bentobelt.kernels.cpu.narrow.layout import BYTE, LINE, LINES, NIBBLE, UNIT, Counts, Layout
+from bentobelt.kernels.cpu.narrow.layout import BYTE, LINE, LINES, NIBBLE, Counts, Layout
 from bentobelt.quantized import Quantized
-
-logger = logging.getLogger(__name__)
 
 SHORT_STEP = 32  # inputs that share a scale, unless a rotation has evened out their sizes
 MAX_STEP = 2**16  # any longer could overflow int32
-TOP_BYTE = 255
 LARGEST_HALF = 14  # a column's largest float16 is under 2 to this power
 
 
@@ -36,16 +31,11 @@ class Plan(NamedTuple):
 
 
 def with_byte_levels(weight: Quantized) -> Quantized:
-    """The same weights, with whole levels and a whole zero from 0 to 255. Those that have none are rounded again."""
-    levels = weight.levels or range(2**weight.bits)
-    lowest = min(levels)
-    zero = weight.zero - lowest
-    is_whole = all(float(number).is_integer() for number in (*levels, zero))
-    if not is_whole or max(levels) - lowest > TOP_BYTE or (weight.levels and weight.bits != NIBBLE):
-        return _in_bytes(weight)
+    """The same weights, with levels from 0 to 255. It must have `has_byte_levels`."""
     if weight.levels is None:
         return weight
-    return replace(weight, levels=tuple(level - lowest for level in levels), zero=zero)
+    lowest = min(weight.levels)
+    return replace(weight, levels=tuple(level - lowest for level in weight.levels), zero=weight.zero - lowest)
 
 
 def plan(weight: Quantized) -> Plan:
@@ -127,20 +117,3 @@ def _units(codes: Tensor, bits: int) -> Tensor:
     for index in range(1, BYTE // more_bits):
         together |= high[:, :, :, index] << index * more_bits
     return torch.cat([lines, together], 2)
-
-
-def _in_bytes(weight: Quantized) -> Quantized:
-    """At 8 bits, in small groups. For FP8, that adds an error a fifth of the format's own."""
-    _tell_of_rounding()
-    inputs = weight.shape[1]
-    group = math.gcd(inputs, SHORT_STEP) if inputs % UNIT == 0 else inputs
-    groups = replace(weight, transform=None).dequantize().unflatten(1, (-1, group))
-    middle = (TOP_BYTE + 1) // 2
-    scales = groups.abs().amax(2, keepdim=True) / (middle - 1)
-    codes = groups.div_(scales).nan_to_num_(0).round_().add_(middle).to(torch.uint8)
-    return Quantized(codes.flatten(1), BYTE, scales.flatten(1), zero=middle, transform=weight.transform)
-
-
-@functools.cache
-def _tell_of_rounding() -> None:
-    logger.info("A CPU has no kernels for weights such as FP8, so they are held as 8-bit integers in groups of 32")

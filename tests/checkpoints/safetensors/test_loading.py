@@ -1,0 +1,49 @@
+"""Each format on each path, against transformers with the weights that the files stand for."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.checkpoints.safetensors import writers
+from tests.models.checks import assert_matches, loaded
+
+pytestmark = pytest.mark.slow
+
+GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
+FP8 = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+FORMATS = {
+    "AWQ": lambda model, folder: writers.rewritten(model, folder, *writers.awq()),
+    "GPTQ": lambda model, folder: writers.rewritten(model, folder, *writers.gptq(sym=False, desc_act=True)),
+    "FP8": lambda model, folder: writers.rewritten(model, folder, writers.fp8((16, 32), "weight_scale_inv"), FP8),
+    "W4A16": lambda model, folder: writers.compressed(model, folder, (GROUPS, ["Linear"])),
+    "W8A8": lambda model, folder: writers.compressed(model, folder, ("W8A8", ["Linear"])),
+}
+FAMILIES = {
+    "qwen2": {},
+    "phi3": {},
+    "olmo2": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+}
+
+
+def error(folder, model, dtype):
+    (text,) = tiny.texts(40)
+    expected = tiny.reference(model, text)
+    (logits,) = tiny.chunked_logits(loaded(folder, dtype=dtype).decoder, [text], 16, [35])
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_matches_transformers(name, family, tmp_path):
+    torch.manual_seed(0)
+    model = writers.build(family, **FAMILIES[family])
+    FORMATS[name](model, tmp_path)
+    assert_matches(loaded(tmp_path).decoder, model)
+    assert error(tmp_path, model, "auto") < 0.05, "inputs are rounded to 8 bits"
+
+
+def test_a_cpu_rounds_fp8_only_when_asked(tmp_path):
+    model = writers.build()
+    FORMATS["FP8"](model, tmp_path)
+    assert error(tmp_path, model, "auto") < 1e-5 < error(tmp_path, model, "int8") < 0.05
