@@ -32,10 +32,8 @@ def build_on_modules(job: Job) -> Built:
         model = _loaded(job, config, dtype).to(options.device)
     # A CPU's weights may be in files that are mapped, and not yet read.
     spare_bytes = job.spare_bytes if options.device.type == "cpu" else sizing.free_bytes(options.device)
-    if job.survey.verdict.path == "paged":
-        built = _paged(job, model, spare_bytes)
-    else:
-        built = _plain(job, model, spare_bytes)
+    build = _paged if job.survey.verdict.path == "paged" else _plain
+    built = build(job, model, spare_bytes)
     if products and options.device.type == "cpu":
         return replace(built, decoder=_SparingTorchThreads(built.decoder))
     return built

@@ -2,7 +2,7 @@
 
 A panel is [depth, WIDTH] weights, contiguous. In a panel of PAIRS or SCALED each entry is two 16-bit weights that
 follow each other in depth, and so is each activation. PAIRS are bfloat16. SCALED are integers: one more line holds
-each column's scale as a float32, and one more entry holds each row's. See `dense.quantize` for why no sum overflows.
+each column's scale as a float32, and one more entry holds each row's. See `rounding.quantize` for why no sum overflows.
 INT8 is for the KV cache: its entries are multiplied as floats, and attention applies their scales.
 """
 
@@ -298,12 +298,6 @@ def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any)
 @kernel
 def line_bytes(kind: int) -> int:
     return int(WIDTH * _entry_bytes(kind))
-
-
-@kernel
-def panel_bytes(kind: int, depth: int) -> int:
-    lines = depth + 1 if kind == SCALED else depth
-    return int(lines * line_bytes(kind))
 
 
 @kernel

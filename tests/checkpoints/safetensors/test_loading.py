@@ -22,7 +22,7 @@ FAMILIES = {
     "qwen2": {},
     "phi3": {},
     "olmo2": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "tie_word_embeddings": False},
 }
 
 

@@ -2,13 +2,14 @@ import platform
 
 import pytest
 import torch
-from llvmlite import binding
+from llvmlite import binding, ir
 from torch.nn import functional
 
 from bentobelt.kernels.cpu import isa, operations
 from bentobelt.kernels.cpu.backend import CpuKernels
 from bentobelt.kernels.cpu.narrow import dots, native, packing
 from bentobelt.kernels.cpu.narrow.emitter import Emitter
+from bentobelt.kernels.cpu.narrow.vectors import Vectors
 from bentobelt.kernels.cpu.products import CpuProducts
 from bentobelt.quantized import Quantized
 from tests.kernels import narrow_weights, running
@@ -76,15 +77,41 @@ def test_the_largest_levels_and_inputs_overflow_nothing(products, bits, sign):
     assert products.multiply(torch.full((1, 64), sign * 127.0), matrix) == sign * 127 * 64 * (2**bits - 1)
 
 
+AVX2 = {"sse2", "ssse3", "avx2", "f16c"}
+INSTRUCTIONS = {"plain": set(), "avx2": set(), "avxvnni": {"avxvnni"}, "dotprod": {"dotprod"}}
+
+
+def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
+    """vpdpbusd and sdot as their manuals define them, for a CPU that lacks them."""
+    if "vpdpbusd" not in name and "sdot" not in name:
+        return call(v, name, result, *arguments)
+    total, left, right = arguments
+    in_bytes = ir.VectorType(ir.IntType(8), 4 * result.count)
+    wide = ir.VectorType(result.element, in_bytes.count)
+    extend_left = v.b.sext if "sdot" in name else v.b.zext
+    products = v.b.mul(extend_left(v.b.bitcast(left, in_bytes), wide), v.b.sext(v.b.bitcast(right, in_bytes), wide))
+    for first in range(4):
+        total = v.b.add(total, v.b.shuffle_vector(products, products, result(list(range(first, wide.count, 4)))))
+    return total
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are those of x86")
-@pytest.mark.parametrize("form", ["4 bits with multipliers", "4 bits with wide levels", "4 bits, rotated", "6 bits"])
-@pytest.mark.parametrize("features", [set(), {"sse2", "ssse3", "avx2", "f16c"}], ids=["plain", "avx2"])
-def test_fewer_instructions_give_the_same_bits(products, form, features, monkeypatch):
+@pytest.mark.parametrize(
+    ("instructions", "form"),
+    [
+        *(("avx2", form) for form in ("4 bits with multipliers", "4 bits, rotated", "8 bits, rotated")),
+        ("plain", "6 bits"),
+        ("avxvnni", "6 bits"),
+        ("dotprod", "4 bits with wide levels"),
+    ],
+)
+def test_other_instructions_give_the_same_bits(products, form, instructions, monkeypatch):
     weight = narrow_weights.random(OUTPUTS, **FORMS[form])
     x = noise(17, weight.shape[1])
     expected = products.multiply(x, products.matrix(weight))
-    features = features & isa.FEATURES
+    features = AVX2 & isa.FEATURES | INSTRUCTIONS[instructions] if instructions != "plain" else set()
+    monkeypatch.setattr(Vectors, "call", call_with_dots_spelled_out)
     layout = packing.plan(packing.with_byte_levels(weight)).layout
     tile = native.load(native.machine_code(layout, isa.ISA, features), dots.choose(layout, isa.ISA, features))
     monkeypatch.setattr(operations, "tile_for", lambda _: tile)
