@@ -18,7 +18,7 @@ python:
   # For a CPU image, which is several GB smaller:
   # extra_index_url: ["https://download.pytorch.org/whl/cpu"]
   packages:
-    - "gguf>=0.17"
+    - "gguf>=0.19"
     - "greenlet>=3"
     - "httptools>=0.6"
     - "llguidance>=1.9,<2"
@@ -27,6 +27,5 @@ python:
     - "torch==2.13.0"
     - "transformers>=5.17,<6"
     - "uvloop>=0.21"
-    - "xxhash>=3"
 docker:
   python_version: "3.11"

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from adaptive_batching.tokens.limits import Limits
 from bentobelt.decoding.sampling import SamplingParams
@@ -18,6 +18,7 @@ from bentobelt.models.loading import LoadOptions, load
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 256}
+DTYPES = ("auto", "int8", "int4")
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 
 
@@ -25,16 +26,20 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
     config = LlamaConfig(
         **TINY if tiny else ONE_BILLION, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True
     )
-    with torch.device(device), tempfile.TemporaryDirectory() as folder:
+    with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tokenizer = Tokenizer(
+        models.BPE({chr(code): code for code in range(128)}, [])
+    )  # for the sample that rounding needs
+    engines = {}
+    with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        with torch.device("cpu"):
-            loaded = load(
-                folder, LoadOptions(torch.device(device), cache_tokens=65536, step_tokens=8192, sequences=256)
-            )
-    engine = Engine(loaded, Tokenizer(models.BPE()), Limits(max_running=256, step_tokens=8192))
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        for dtype in DTYPES:
+            options = LoadOptions(torch.device(device), dtype, cache_tokens=65536, step_tokens=8192, sequences=256)
+            engines[dtype] = Engine(load(folder, options), tokenizer, Limits(max_running=256, step_tokens=8192))
 
-    def ours(prompts: torch.Tensor, count: int) -> None:
+    def ours(engine: Engine, prompts: torch.Tensor, count: int) -> None:
         for prompt in prompts.tolist():
             engine.add(Request(prompt, count, SamplingParams(**SAMPLING)))
         while engine.seconds_until_work() < math.inf:
@@ -54,10 +59,11 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
 
     print(torch.cuda.get_device_name() if device == "cuda" else device)
     for shape in [(2, 8, 8)] if tiny else [(1, 32, 128), (16, 128, 128), (256, 16, 48), (8, 1900, 64)]:
-        mine, other = rate(ours, *shape), rate(theirs, *shape)
-        print(
-            f"users, tokens in and out {shape}: {mine:.0f} tokens/s, transformers {other:.0f}, ratio {mine / other:.2f}"
-        )
+        other = rate(theirs, *shape)
+        print(f"users, tokens in and out {shape}: transformers {other:.0f} tokens/s")
+        for dtype, engine in engines.items():
+            mine = rate(partial(ours, engine), *shape)
+            print(f"  {dtype}: {mine:.0f} tokens/s, ratio {mine / other:.2f}")
 
 
 if __name__ == "__main__":

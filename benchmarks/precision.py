@@ -31,7 +31,7 @@ class Score(NamedTuple):
     same_best: float
 
     def __str__(self) -> str:
-        return f"KL {self.divergence:.5f}, same best token {self.same_best:.1%}"
+        return f"KL {self.divergence:.2g}, same best token {self.same_best:.1%}"
 
 
 def read_texts(model: str, files: list[Path], max_chunks: int) -> Texts:

@@ -51,7 +51,7 @@ def making(
     if recipe.fingerprint is None:
         yield make
         return
-    from bentobelt.kernels.cpu.shelf import shelf  # a GPU's host need not have its libraries
+    from bentobelt.kernels.cpu.shelf import shelf  # which imports Numba
 
     with shelf(repr(recipe), packer) as packed:
         yield lambda stored: packed.get(stored.name, functools.partial(make, stored))

@@ -120,7 +120,7 @@ class GgufFiles:
     def _refusing(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, ImportError) as error:
             raise self._refusal(brief(error)) from None
 
     def _missing(self, name: str) -> StartupError:

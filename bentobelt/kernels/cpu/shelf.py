@@ -12,14 +12,14 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
-import xxhash
 
 from bentobelt.errors import brief
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, ISA
@@ -35,7 +35,10 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 64 * 10**9  # of all files; the least recently used make way
 SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
-WORD_BYTES = 8  # of the index's length, and of the checksum
+WORD_BYTES = 8
+PAGE_WORDS = 512
+READ_BYTES = 2**24  # whole pages
+CHECKSUM_BYTES = 32
 DECIDING_SOURCES = ("quantized.py", "kernels/cpu/**/*.py", "models/**/*.py", "models/*.txt", "checkpoints/**/*.py")
 DTYPES = {str(dtype): dtype for dtype in (torch.uint8, torch.int64, torch.float32)}
 
@@ -77,8 +80,8 @@ def _read(file: Path) -> dict[str, Matrix]:
         return {}
     with suppress(AttributeError, OSError):
         mapped.madvise(mmap.MADV_HUGEPAGE)
-    checked = memoryview(mapped)[:-WORD_BYTES]
-    if xxhash.xxh3_64_digest(checked, _sources_seed()) != mapped[-WORD_BYTES:]:
+    checked = memoryview(mapped)[:-CHECKSUM_BYTES]
+    if len(checked) % WORD_BYTES or _checksum([checked]) != mapped[-CHECKSUM_BYTES:]:
         return {}
     with suppress(OSError):
         os.utime(file)
@@ -95,11 +98,13 @@ def _write(file: Path, matrices: dict[str, Matrix]) -> None:
     _make_room(file.parent, size)
     if shutil.disk_usage(file.parent).free < size + SPARE_BYTES:
         raise OSError(f"the disk of {file.parent} has no room for {size / 1e9:.1f} GB")
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder, Path(folder, file.name).open("wb") as opened:
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder, Path(folder, file.name).open("w+b") as opened:
         writer = _Writer(opened)
         index = json.dumps({name: writer.matrix(matrix) for name, matrix in matrices.items()}).encode()
-        writer.write(index + len(index).to_bytes(WORD_BYTES, "little"))
-        opened.write(writer.checksum.digest())
+        index += b" " * (-(opened.tell() + len(index)) % WORD_BYTES)
+        opened.write(index + len(index).to_bytes(WORD_BYTES, "little"))
+        opened.seek(0)
+        opened.write(_checksum(iter(functools.partial(opened.read, READ_BYTES), b"")))
         opened.flush()
         os.replace(opened.name, file)  # whoever has the old file mapped keeps it
 
@@ -117,12 +122,21 @@ def _make_room(folder: Path, size: int) -> None:
             path.unlink(missing_ok=True)
 
 
+def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
+    """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed."""
+    digest = hashlib.sha256(_sources_digest())
+    for piece in pieces:
+        words = np.frombuffer(piece, np.uint64)
+        digest.update(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes())
+    return digest.digest()
+
+
 @functools.cache
-def _sources_seed() -> int:
-    """It seeds the checksum, so that another release's file does not pass."""
+def _sources_digest() -> bytes:
+    """It goes into the checksum, so that another release's file does not pass."""
     package = Path(__file__).parents[2]
     files = sorted(file for pattern in DECIDING_SOURCES for file in package.glob(pattern))
-    return xxhash.xxh3_64_intdigest(b"".join(file.read_bytes() for file in files))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 class _Writer:
@@ -130,11 +144,6 @@ class _Writer:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.checksum = xxhash.xxh3_64(seed=_sources_seed())
-
-    def write(self, data: Any) -> None:
-        self._file.write(data)
-        self.checksum.update(data)
 
     def matrix(self, matrix: Matrix) -> Json:
         own = dict.fromkeys(section.transform for section in matrix.sections)  # sections go on sharing theirs
@@ -154,9 +163,9 @@ class _Writer:
     def _array(self, array: torch.Tensor | None) -> Json | None:
         if array is None:
             return None
-        self.write(bytes(-self._file.tell() % CACHE_LINE_BYTES))
+        self._file.write(bytes(-self._file.tell() % CACHE_LINE_BYTES))
         start = self._file.tell()
-        self.write(array.numpy())
+        self._file.write(array.numpy().data)
         return {"start": start, "end": self._file.tell(), "dtype": str(array.dtype), "shape": list(array.shape)}
 
 
