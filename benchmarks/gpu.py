@@ -28,9 +28,7 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
     )
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    tokenizer = Tokenizer(
-        models.BPE({chr(code): code for code in range(128)}, [])
-    )  # for the sample that rounding needs
+    tokenizer = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))  # rounding reads a sample
     engines = {}
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
