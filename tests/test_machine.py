@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from bentobelt import machine
@@ -37,5 +39,6 @@ def test_the_cpu_quota_of_its_cgroup_or_of_any_above_it_limits_the_threads(tmp_p
         ("7:memory:/a", {"memory/a/memory.limit_in_bytes": 65 * GIB, "memory/a/memory.stat": f"total_rss {64 * GIB}"}),
     ],
 )
-def test_free_memory_is_what_the_tightest_cgroup_has_left(tmp_path, membership, files):
-    assert machine.free_memory(*limited(tmp_path, membership, files)) == GIB
+def test_free_memory_is_what_the_tightest_cgroup_has_left(tmp_path, membership, files, monkeypatch):
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=GIB, shared=GIB // 4))
+    assert machine.free_memory(*limited(tmp_path, membership, files)) == GIB * 3 // 4, "mapped weights must stay"

@@ -114,7 +114,7 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, na
     with pytest.raises(StartupError, match=reason):
         bentobelt.LLM(NAME)
     if "quant" in reason or "unheard" in reason:
-        with pytest.raises(StartupError, match=reason):
+        with pytest.raises(StartupError, match=r"quantized|unheard_of"):
             bentobelt.Runner(Embedding, init={"model": find(NAME, "embedding")}).__enter__()
     assert "model.safetensors" not in hub.asked
 

@@ -15,7 +15,7 @@ from bentobelt.checkpoints.safetensors.codes import unpack
 from bentobelt.checkpoints.safetensors.reader import open_weights
 from bentobelt.checkpoints.safetensors.schemes import read_scheme
 from bentobelt.errors import StartupError
-from bentobelt.quantized import Quantized, as_floats
+from bentobelt.quantized import Quantized, as_floats, join_alike
 from tests import tiny
 from tests.checkpoints.safetensors import writers
 
@@ -118,7 +118,7 @@ def test_gptq_is_read(tmp_path, bits, options):
 def test_matrices_with_the_same_order_can_be_joined(tmp_path):
     found = read_all(writers.rewritten(writers.build(), tmp_path, *writers.gptq(desc_act=True)))
     assert found[f"{QUERY}.weight"].transform
-    assert found[f"{QUERY}.weight"].is_like(found["model.layers.0.self_attn.k_proj.weight"])
+    assert len(join_alike([found[f"{QUERY}.weight"], found["model.layers.0.self_attn.k_proj.weight"]])) == 1
 
 
 def test_groups_too_small_for_the_kernels_become_floats(tmp_path):
