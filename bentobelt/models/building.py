@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.kernels.batch import Span
@@ -62,6 +63,7 @@ class Job:
         def inspect(part: Weight) -> None:
             self._announce_packing()
             kinds.check(part)
+            machine.return_freed_memory()
             self.progress.advance(part.shape.numel())
 
         recipe = matrices.Recipe(precision.rounding_bits, self._fingerprint(layout), dequantize=precision.dequantizes)

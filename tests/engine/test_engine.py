@@ -154,5 +154,6 @@ def test_penalties_and_bias_shift_logits_as_openai_and_transformers_define_them(
 def test_the_engine_and_the_gpu_benchmark_need_no_bentoml_pydantic_or_llguidance():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['bentoml', 'pydantic', 'llguidance', 'psutil']))"
     as_on_a_gpu = "from bentobelt import machine; machine.free_memory = lambda: 2**33"  # only a CPU needs psutil
-    script = f"{blocked}; {as_on_a_gpu}; import tests.kernels.test_cuda; from benchmarks import gpu; gpu.main('cpu', tiny=True)"
+    work = "import tests.kernels.test_cuda; from benchmarks import gpu; gpu.main('cpu', tiny=True)"
+    script = f"{blocked}; {as_on_a_gpu}; {work}"
     assert "tokens/s" in subprocess.check_output([sys.executable, "-c", script], text=True)
