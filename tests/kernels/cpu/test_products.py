@@ -78,7 +78,13 @@ def test_the_largest_levels_and_inputs_overflow_nothing(products, bits, sign):
 
 
 AVX2 = {"sse2", "ssse3", "avx2", "f16c"}
-INSTRUCTIONS = {"plain": set(), "avx2": set(), "avxvnni": {"avxvnni"}, "dotprod": {"dotprod"}}
+INSTRUCTIONS = {
+    "plain": set(),
+    "avx2": set(),
+    "avx512": {"avx512bw"} & isa.FEATURES,
+    "avxvnni": {"avxvnni"},
+    "dotprod": {"dotprod"},
+}
 
 
 def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
@@ -101,6 +107,7 @@ def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
     ("instructions", "form"),
     [
         *(("avx2", form) for form in ("4 bits with multipliers", "4 bits, rotated", "8 bits, rotated")),
+        ("avx512", "6 bits"),
         ("plain", "6 bits"),
         ("avxvnni", "6 bits"),
         ("dotprod", "4 bits with wide levels"),
