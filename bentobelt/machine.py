@@ -1,7 +1,9 @@
 """What this process may use: cores and memory within the quotas of its cgroups, and a folder for caches."""
 
 import ctypes
+import functools
 import gc
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -59,6 +61,13 @@ def seldom_collecting() -> Iterator[None]:
 def cache_folder() -> Path:
     """For compiled kernels, packed weights and the records of first starts. All can be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bentobelt"
+
+
+@functools.cache
+def sources_digest(*patterns: str) -> str:
+    """Of the package's files that match. What is cached under it goes stale when they are edited."""
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parent.glob(pattern))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _physical_cores() -> int:

@@ -26,12 +26,14 @@ class KindCheck:
         if kind in self._passed:
             return
         sample = weight[:OUTPUTS]
+        floats = as_floats(sample).float()
+        matrix = self._products.matrix(sample)
         for rows in ROW_COUNTS:
             x = torch.randn(rows, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
-            expected = x @ as_floats(sample).float().T
+            expected = x @ floats.T
             if not expected.isfinite().all():
                 raise Unsupported("some of its weights are not finite numbers")
-            found = self._products.multiply(x.to(self._device), self._products.matrix(sample)).float().cpu()
+            found = self._products.multiply(x.to(self._device), matrix).float().cpu()
             if not (found - expected).norm() <= TOLERANCE * expected.norm():
                 described = f"{weight.bits} bits" if isinstance(weight, Quantized) else self._dtype
                 raise Unsupported(f"on {self._device}, our kernels for weights in {described} fail their check")

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bentobelt.machine import cache_folder
+from bentobelt.machine import cache_folder, sources_digest
 
 DECIDING_SOURCES = ("checkpoints/**/*.py", "kernels/**/*.py", "models/**/*.py", "quantized.py")
 DECIDING_LIBRARIES = ("tokenizers", "torch", "transformers")
@@ -51,10 +51,7 @@ def _checksum(content: bytes) -> bytes:
 
 @functools.cache
 def _code_digest() -> bytes:
-    digest = hashlib.sha256()
-    for pattern in DECIDING_SOURCES:
-        for source in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(source.read_bytes())
+    digest = hashlib.sha256(sources_digest(*DECIDING_SOURCES).encode())
     for library in DECIDING_LIBRARIES:
         digest.update(version(library).encode())
     return digest.digest()

@@ -1,7 +1,6 @@
 """Keeping what was made from a model's headers, so that the next start need not read them."""
 
 import atexit
-import functools
 import hashlib
 import json
 import shutil
@@ -9,14 +8,14 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from bentobelt.machine import cache_folder
+from bentobelt.machine import cache_folder, sources_digest
 
 DIGESTS = "digests.json"
 
 
 def cached_files(identity: str, make: Callable[[], Mapping[str, str]]) -> dict[str, Path]:
     """By name, all under one folder. They are made again if `identity` or this code has changed, or they have."""
-    key = hashlib.sha256(identity.encode() + _own_code()).hexdigest()[:32]
+    key = hashlib.sha256((identity + sources_digest("checkpoints/gguf/*.py")).encode()).hexdigest()[:32]
     folder = cache_folder() / "gguf" / key
     try:
         digests = dict(json.loads((folder / DIGESTS).read_bytes()))
@@ -51,8 +50,3 @@ def _write(folder: Path, texts: Mapping[str, str]) -> None:
 def _digests(folder: Path) -> dict[str, str]:
     files = [file for file in folder.rglob("*") if file.is_file() and file.name != DIGESTS]
     return {file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-
-
-@functools.cache
-def _own_code() -> bytes:
-    return b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))

@@ -1,12 +1,9 @@
 """The shape of the register tile for this CPU, and how kernels are compiled for it."""
 
-import functools
-import hashlib
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,7 +11,7 @@ from llvmlite import binding
 
 from bentobelt.errors import StartupError
 from bentobelt.kernels.cpu.cache import checked_folder
-from bentobelt.machine import cache_folder
+from bentobelt.machine import cache_folder, sources_digest
 
 logger = logging.getLogger(__name__)
 
@@ -92,18 +89,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
-@functools.cache
-def sources_digest(pattern: str) -> str:
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob(pattern)))
-    return hashlib.sha256(sources).hexdigest()[:16]
-
-
 def entry(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that Python calls, and cache it with everything that it calls.
 
     Numba notices edits only in the function's own file, so the folder is named after all the sources.
     """
-    folder = cache_folder() / "kernels" / f"{ISA.name}-{sources_digest('*.py')}"
+    folder = cache_folder() / "kernels" / f"{ISA.name}-{sources_digest('kernels/cpu/*.py')[:16]}"
     config: Any = numba.config
     previous_folder = config.CACHE_DIR
     try:

@@ -27,7 +27,7 @@ from bentobelt.kernels.cpu.narrow.layout import Counts, Layout
 from bentobelt.kernels.cpu.narrow.packing import Plan
 from bentobelt.kernels.cpu.weights import CpuPacker, Matrix, Section
 from bentobelt.kernels.interface import Packer
-from bentobelt.machine import cache_folder
+from bentobelt.machine import cache_folder, sources_digest
 from bentobelt.quantized import Transform
 
 logger = logging.getLogger(__name__)
@@ -124,19 +124,11 @@ def _make_room(folder: Path, size: int) -> None:
 
 def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
     """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed."""
-    digest = hashlib.sha256(_sources_digest())
+    digest = hashlib.sha256(sources_digest(*DECIDING_SOURCES).encode())  # so another release's file does not pass
     for piece in pieces:
         words = np.frombuffer(piece, np.uint64)
         digest.update(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes())
     return digest.digest()
-
-
-@functools.cache
-def _sources_digest() -> bytes:
-    """It goes into the checksum, so that another release's file does not pass."""
-    package = Path(__file__).parents[2]
-    files = sorted(file for pattern in DECIDING_SOURCES for file in package.glob(pattern))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 class _Writer:

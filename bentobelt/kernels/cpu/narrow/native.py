@@ -10,11 +10,11 @@ import llvmlite
 from llvmlite import binding, ir
 
 from bentobelt.kernels.cpu.cache import checked_folder
-from bentobelt.kernels.cpu.isa import FEATURES, ISA, Isa, sources_digest
+from bentobelt.kernels.cpu.isa import FEATURES, ISA, Isa
 from bentobelt.kernels.cpu.narrow import dots
 from bentobelt.kernels.cpu.narrow.emitter import Emitter
 from bentobelt.kernels.cpu.narrow.layout import Layout
-from bentobelt.machine import cache_folder
+from bentobelt.machine import cache_folder, sources_digest
 
 AVX512_LANES = 16
 
@@ -30,7 +30,7 @@ class Tile:
 @functools.cache
 def tile_for(layout: Layout) -> Tile:
     """For this CPU. It stays loaded."""
-    facts = f"{layout} {ISA} {sorted(FEATURES)} {llvmlite.__version__} {sources_digest('**/*.py')}"
+    facts = f"{layout} {ISA} {sorted(FEATURES)} {llvmlite.__version__} {sources_digest('kernels/cpu/**/*.py')}"
     folder = cache_folder() / "tiles" / hashlib.sha256(facts.encode()).hexdigest()[:16]
     try:
         with checked_folder(folder):
