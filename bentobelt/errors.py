@@ -19,6 +19,20 @@ class InvalidRequest(BentobeltError, ValueError):
     code = "invalid_request"
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt leaves too little of the context. Agents shorten their history when they see this code.
+
+    `tokens` is a lower bound for a prompt that was too long to encode.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens
+        self.context = context
+
+
 class Unauthorized(BentobeltError):
     """The API key is missing or wrong."""
 

@@ -61,7 +61,7 @@ def _as_mapping(value: Any) -> Any:
 
 
 class ExtraModel(BaseModel):
-    """What it leaves out is as for the first model, but for `task`, `name` and `revision`."""
+    """What it leaves out is as for the first model, but for `task`, `name`, `revision` and `chat_template`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
 
@@ -75,6 +75,7 @@ class ExtraModel(BaseModel):
     max_running: Slots | None = None
     kv_cache_tokens: CacheTokens | None = None
     max_context: Context | None = None
+    chat_template: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -107,6 +108,12 @@ class Settings(BaseSettings):
     trust_remote_code: bool = Field(False, description="Run the code that a model brings")
     dtype: Dtype = Field("auto", description="Of a language model's weights; int8 and int4 round them at load")
     kv_cache_dtype: CacheDtype = Field("auto", description="int8 halves the KV cache")
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or a template's text, to use in place of its own"
+    )
+    special_tokens_in_messages: bool = Field(
+        False, description="Read a control token that a message spells as that token, and not as text"
+    )
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
     replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")
@@ -155,10 +162,6 @@ class Settings(BaseSettings):
             raise StartupError(
                 "setting fill: it is more than max_running and max_waiting together, so can never be met"
             )
-
-    def _models(self) -> list[ExtraModel]:
-        first = ExtraModel(model=self.model, task=self.task, name=self.name, revision=self.revision)
-        return [first, *self.extra_models]
 
     @classmethod
     def settings_customise_sources(

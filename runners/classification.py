@@ -59,5 +59,6 @@ class Reranking(Classifier):
     def score(self, pairs: Annotated[list[tuple[Text, Text]], FEW]) -> list[Scored]:
         """How well each document answers its query, from 0 to 1."""
         logits, counts = self.logits([tuple(pair) for pair in pairs])
+        logits = logits.double()  # so that a score near 1 still tells its logit
         scores = logits[:, 0].sigmoid() if logits.shape[1] == 1 else logits.softmax(1)[:, -1]
         return [Scored(score=score, tokens=count) for score, count in zip(scores.tolist(), counts, strict=True)]

@@ -1,8 +1,8 @@
 """Which route goes to which runner, and the OpenAPI spec of them all."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from bentobelt.api import bodies, encoders
-from bentobelt.api.language import LanguageRoutes
-from bentobelt.errors import UnknownModel
+from bentobelt.api import chat, completions, embeddings, rerank, tokens
+from bentobelt.api.body import Body
+from bentobelt.api.language import LanguageRoutes, Lookup, NewWriter
+from bentobelt.api.messages.body import CountBody, MessagesBody
+from bentobelt.api.messages.reply import MessageWriter, count_tokens
+from bentobelt.api.responses.body import ResponsesBody
+from bentobelt.api.responses.reply import ResponseWriter
+from bentobelt.errors import InvalidRequest, UnknownModel
 from bentobelt.generation.runnable import LanguageModel
 from bentobelt.generation.validation import parse
 from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
+from bentobelt.serving.bodies import is_checked_as_json
 from bentobelt.serving.replies import error_response, json_response
+from bentobelt.serving.yielding import YieldingRoute
 
 Handler = Callable[[Any], Awaitable[Response]]  # from a route's body to its reply
 
@@ -27,10 +34,12 @@ Handler = Callable[[Any], Awaitable[Response]]  # from a route's body to its rep
 @dataclass(frozen=True)
 class Endpoint:
     path: str
-    body: type[bodies.Body]
-    handlers: dict[str, Handler] = field(default_factory=dict)  # by model name; the first is the default
+    body: type[Body]
+    handlers: dict[str, Handler]  # by model name; the first is the default
 
     async def serve(self, request: Request) -> Response:
+        if not is_checked_as_json(self.path, request.headers):
+            return error_response(InvalidRequest("the body must be JSON, and not an upload"))
         return await self.answer(await request.body())
 
     async def answer(self, encoded: bytes) -> Response:
@@ -38,7 +47,7 @@ class Endpoint:
             body = parse(self.body, encoded)
             return await self._handler(body.model)(body)
         except Exception as error:
-            return error_response(error)
+            return error_response(error, self.path)
 
     def _handler(self, model: str | None) -> Handler:
         if not self.handlers:
@@ -52,37 +61,45 @@ class Endpoint:
 
 
 def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
-    completions = Endpoint("/v1/completions", bodies.CompletionBody)
-    chat = Endpoint("/v1/chat/completions", bodies.ChatBody)
-    tokenize = Endpoint("/tokenize", bodies.TokenizeBody)
-    detokenize = Endpoint("/detokenize", bodies.DetokenizeBody)
-    embeddings = Endpoint("/v1/embeddings", bodies.EmbeddingBody)
-    rerank = Endpoint("/v1/rerank", bodies.RerankBody)
-    for runner in runners:
-        if issubclass(runner.runnable, LanguageModel):
-            language = LanguageRoutes(runner)
-            completions.handlers[runner.name] = language.complete
-            chat.handlers[runner.name] = language.chat
-            tokenize.handlers[runner.name] = language.tokenize
-            detokenize.handlers[runner.name] = language.detokenize
-        if "embed" in methods(runner.runnable):
-            embeddings.handlers[runner.name] = partial(encoders.embed, runner)
-        if "score" in methods(runner.runnable):
-            rerank.handlers[runner.name] = partial(encoders.rerank, runner)
-    return [completions, chat, tokenize, detokenize, embeddings, rerank]
+    languages = {
+        runner.name: LanguageRoutes(runner) for runner in runners if issubclass(runner.runnable, LanguageModel)
+    }
+
+    def generating(new_writer: NewWriter) -> dict[str, Handler]:
+        return {name: partial(routes.generate, new_writer) for name, routes in languages.items()}
+
+    def looking_up(lookup: Lookup) -> dict[str, Handler]:
+        return {name: partial(routes.look_up, lookup) for name, routes in languages.items()}
+
+    def calling(method: str, handler: Callable[[Runner, Any], Awaitable[Response]]) -> dict[str, Handler]:
+        return {runner.name: partial(handler, runner) for runner in runners if method in methods(runner.runnable)}
+
+    return [
+        Endpoint("/v1/completions", completions.CompletionBody, generating(completions.TextChoices)),
+        Endpoint("/v1/chat/completions", chat.ChatBody, generating(chat.ChatChoices)),
+        Endpoint("/v1/responses", ResponsesBody, generating(ResponseWriter)),
+        Endpoint("/v1/messages", MessagesBody, generating(MessageWriter)),
+        Endpoint("/v1/messages/count_tokens", CountBody, looking_up(count_tokens)),
+        Endpoint("/tokenize", tokens.TokenizeBody, looking_up(tokens.tokenize)),
+        Endpoint("/detokenize", tokens.DetokenizeBody, looking_up(tokens.detokenize)),
+        Endpoint("/v1/embeddings", embeddings.EmbeddingBody, calling("embed", embeddings.embed)),
+        Endpoint("/v1/rerank", rerank.RerankBody, calling("score", rerank.rerank)),
+        Endpoint("/v2/rerank", rerank.SecondRerankBody, calling("score", rerank.rerank)),
+        Endpoint("/rerank", rerank.TeiRerankBody, calling("score", rerank.rerank_as_tei)),
+    ]
 
 
 def openai_app(runners: Sequence[Runner]) -> Starlette:
-    """The OpenAI routes, for `service(..., app=...)`. A runner's name is its model's name in requests.
+    """The routes of OpenAI and others, for `service(..., app=...)`. A runner's name is its model's name.
 
     A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, and
-    one with `score(pairs)` gets /v1/rerank.
+    one with `score(pairs)` gets those for reranking.
     """
     posts = endpoints(runners)
     cards = {runner.name: _model_card(runner.name, posts) for runner in runners}
 
     async def list_models(_: Request) -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
+        return json_response({"object": "list", "data": list(cards.values()), "has_more": False})
 
     async def show_model(request: Request) -> Response:
         name = request.path_params["name"]
@@ -93,7 +110,7 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
     async def show_spec(_: Request) -> Response:
         return json_response(_spec([each for each in posts if each.handlers]))
 
-    routes = [Route(each.path, each.serve, methods=["POST"]) for each in posts]
+    routes = [YieldingRoute(each.path, each.serve, methods=["POST"]) for each in posts]
     return Starlette(
         routes=[
             *routes,
@@ -105,10 +122,16 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
 
 
 def _model_card(name: str, posts: list[Endpoint]) -> dict[str, Any]:
+    """With OpenAI's fields and Anthropic's."""
+    now = datetime.now(UTC).replace(microsecond=0)
     return {
         "id": name,
         "object": "model",
-        "created": int(time.time()),
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "created": int(now.timestamp()),
+        "created_at": now.isoformat(),
         "owned_by": "bentobelt",
         "routes": [each.path for each in posts if name in each.handlers],
     }
@@ -119,8 +142,8 @@ def _spec(posts: list[Endpoint]) -> dict[str, Any]:
         [(each.body, "validation") for each in posts], ref_template="#/components/schemas/{model}"
     )
     responses = {
-        "200": {"description": "As in OpenAI's API"},
-        "default": {"description": "An error, in OpenAI's shape"},
+        "200": {"description": "As in the API that the route comes from"},
+        "default": {"description": "An error, in OpenAI's shape or Anthropic's"},
     }
     paths: dict[str, Any] = {"/v1/models": {"get": {"responses": responses}}}
     for each in posts:

@@ -1,19 +1,15 @@
-"""The routes of a language model."""
+"""Running a language model for a request in any dialect."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anyio.to_thread import run_sync
-from pydantic_core import to_json
 from starlette.responses import Response
 
-from bentobelt.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from bentobelt.api.choices import ChatChoices, TextChoices, usage
-from bentobelt.api.events import EventStream
+from bentobelt.api.streams import EventStream
+from bentobelt.api.writer import Writer
 from bentobelt.engine.messages import Output
-from bentobelt.generation.options import ChatOptions
-from bentobelt.generation.validation import parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving import replies
@@ -21,7 +17,8 @@ from bentobelt.serving import replies
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
 
-Choices = TextChoices | ChatChoices
+NewWriter = Callable[[Any, "Prompter", str, str], Writer]  # from a body, and the names of the model and the key
+Lookup = Callable[[Any, "Prompter"], dict[str, Any]]  # from a body to its reply
 
 
 class LanguageRoutes:
@@ -29,66 +26,32 @@ class LanguageRoutes:
         self._runner = runner
         self._known_prompter: Prompter | None = None
 
-    async def complete(self, body: CompletionBody) -> Response:
-        choices = await run_sync(TextChoices, body, await self._prompter(), self._runner.name, key_name.get())
-        return await self._reply(choices, body)
+    async def generate(self, new_writer: NewWriter, body: Any) -> Response:
+        writer = await run_sync(new_writer, body, await self._prompter(), self._runner.name, key_name.get())
+        if body.stream:
+            return EventStream(self._events(writer), writer.error_event)
+        async with aclosing(self._runner.outputs.async_stream(writer.requests)) as stream:
+            async for outputs in stream:
+                for index, output in outputs:
+                    writer.collect(index, output.checked())
+        if writer.requests[0].top_logprobs is None:
+            return writer.whole()
+        return await run_sync(writer.whole)  # logprobs are too slow to write on the event loop
 
-    async def chat(self, body: ChatBody) -> Response:
-        choices = await run_sync(ChatChoices, body, await self._prompter(), self._runner.name, key_name.get())
-        return await self._reply(choices, body)
-
-    async def tokenize(self, body: TokenizeBody) -> Response:
-        prompter = await self._prompter()
-
-        def encode() -> list[int]:
-            if body.prompt is not None:
-                return prompter.encode(body.prompt, body.add_special_tokens)
-            options = parse(ChatOptions, {"messages": body.messages, "tools": body.tools})
-            return prompter.encode(prompter.template.render(options), add_special=False, param="messages")
-
-        tokens = await run_sync(encode)
-        return replies.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": prompter.context})
-
-    async def detokenize(self, body: DetokenizeBody) -> Response:
-        prompter = await self._prompter()
-        text = await run_sync(prompter.decode, body.tokens, "tokens")
-        return replies.json_response({"prompt": text})
+    async def look_up(self, lookup: Lookup, body: Any) -> Response:
+        """For a route that needs only the tokenizer."""
+        return replies.json_response(await run_sync(lookup, body, await self._prompter()))
 
     async def _prompter(self) -> "Prompter":
         if self._known_prompter is None:
             self._known_prompter = await self._runner.prompter.async_run()
         return self._known_prompter
 
-    async def _reply(self, choices: Choices, body: CompletionBody | ChatBody) -> Response:
-        if body.stream:
-            return EventStream(self._events(choices, body))
-        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as stream:
-            async for outputs in stream:
-                for index, output in outputs:
-                    choices.collect(index, output.checked())
-
-        def write() -> Response:
-            head = choices.envelope | {"usage": usage(choices.collectors, body.n)}
-            return replies.listing(head, "choices", map(choices.take_whole, range(len(choices.requests))))
-
-        if choices.requests[0].top_logprobs is None:
-            return write()
-        return await run_sync(write)  # logprobs are too slow to write on the event loop
-
-    async def _events(self, choices: Choices, body: CompletionBody | ChatBody) -> AsyncGenerator[bytes, None]:
-        with_usage = body.stream_options is not None and body.stream_options.include_usage
-        envelope = dict(choices.envelope)
-        if with_usage:
-            envelope["usage"] = None
-
+    async def _events(self, writer: Writer) -> AsyncGenerator[bytes, None]:
         def write(outputs: list[tuple[int, Output]]) -> bytes:
-            events = []
-            for index, output in outputs:
-                for chunk in choices.chunks(index, output.checked()):
-                    events.append(replies.event(to_json(envelope | {"choices": [chunk]})))
-            return b"".join(events)
+            return b"".join([event for index, output in outputs for event in writer.events(index, output.checked())])
 
-        async with aclosing(self._runner.outputs.async_stream(choices.requests)) as stream:
+        async with aclosing(self._runner.outputs.async_stream(writer.requests)) as stream:
             async for outputs in stream:
                 if any(output.prompt_logprobs for _, output in outputs):  # too many to write on the event loop
                     events = await run_sync(write, outputs)
@@ -96,5 +59,5 @@ class LanguageRoutes:
                     events = write(outputs)
                 if events:
                     yield events
-        if with_usage:
-            yield replies.event(to_json(envelope | {"choices": [], "usage": usage(choices.collectors, body.n)}))
+        if last := writer.last_events():
+            yield b"".join(last)

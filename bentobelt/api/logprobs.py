@@ -20,7 +20,7 @@ class PlacedToken(NamedTuple):
 
 
 class ShownTokens:
-    """Holds a token's logprob back until its text is sent, and drops it if that never is.
+    """Holds a token's logprob back until its text is sent, and drops it if that never is, or is reasoning.
 
     `keep_end_token` is for an echoed prompt. Evaluation harnesses ask for one token more, and cut the last one off.
     """
@@ -29,25 +29,28 @@ class ShownTokens:
         self._request = request
         self._start = start
         self._keep_end_token = keep_end_token
-        self._text_end = start
         self._held: list[PlacedToken] = []
 
     def add(self, output: Output) -> list[PlacedToken]:
-        self._text_end += len(output.text)
-        for logprob, offset in zip(output.logprobs, output.offsets, strict=False):
+        text_start = self._start + output.answer_span.start
+        text_end = self._start + output.answer_span.stop
+        for logprob, offset in zip(output.logprobs, output.offsets, strict=True):
             self._held.append(PlacedToken(logprob.token, logprob, self._start + offset))
+        self._held = [each for each in self._held if each.offset >= text_start]
         shown = self._held
         if self._may_be_cut(output):
-            shown = [each for each in self._held if each.offset < self._text_end]
+            shown = [each for each in self._held if each.offset < text_end]
         self._held = self._held[len(shown) :]
         if self._keep_end_token and output.finish and self._held:
             last = self._held[-1]
             if last.token in self._request.end_tokens:
-                shown.append(last._replace(offset=self._text_end))
+                shown.append(last._replace(offset=text_end))
         return shown
 
     def _may_be_cut(self, output: Output) -> bool:
         """Whether the text may lack, for now or for good, what its last tokens spell."""
+        if self._request.reader and not output.answer_span:  # they may be reasoning
+            return True
         if output.finish:
             return output.finish == "stop"
         return bool(self._request.stop)

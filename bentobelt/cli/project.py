@@ -18,6 +18,7 @@ from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
+from bentobelt.generation.template_files import anchored
 from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ def export(flags: dict[str, Any]) -> Settings:
     settings = Settings(**given)
     first, *extra = [_entry(model) for model in find_models(settings)]
     values = settings.model_dump(exclude_none=True) | first
+    for entry in (values, *extra):
+        if entry.get("chat_template"):
+            entry["chat_template"] = anchored(entry["chat_template"])
     values["extra_models"] = extra
     values["config"] = os.devnull  # all that a file said is among the values
     for name, value in values.items():

@@ -3,7 +3,7 @@
 import copy
 import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -20,6 +20,7 @@ class Closer:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._string_endings: list[list[int]] = []
+        self._way_in: list[int] = []
         characters = "".join(dict.fromkeys(CLOSERS + OTHERS))
         self._candidates = self._byte_tokens(characters.encode() + bytes(NON_ASCII_BYTES))
         self._closing_quote = self._candidates[:1]
@@ -39,16 +40,25 @@ class Closer:
                 closer._string_endings.append(tokens)
         return closer
 
+    def after_reasoning(self, way_in: Sequence[int]) -> "Closer":
+        """One that first takes these tokens, which lead from reasoning to the JSON, wherever they are allowed."""
+        closer = copy.copy(self)
+        closer._way_in = list(way_in)
+        return closer
+
     def ending(self, matcher: LLMatcher, previous: list[int] | None = None, room: int = 0) -> list[int] | None:
         """Tokens after which the text is valid, or None if none were found. The `previous` often still will do."""
         if matcher.is_accepting():
             return []
         if previous and len(previous) <= room and _completes(matcher, previous):
             return previous
-        path = self._search(matcher.deep_copy())
+        trial = matcher.deep_copy()
+        way_in = self._way_in if self._way_in and _allows(trial, self._way_in) else []
+        trial.consume_tokens(way_in)
+        path = self._search(trial)
         if path is None:
             return None
-        return self._merged(path)
+        return way_in + self._merged(path)
 
     def _byte_tokens(self, text: bytes) -> list[int]:
         """A token for each byte that has one of its own."""
@@ -62,6 +72,8 @@ class Closer:
 
     def _merged(self, path: list[int]) -> list[int]:
         """The same text in fewer tokens, if the tokenizer has them."""
+        if any(map(self._vocabulary.is_special_token, path)):
+            return path
         text = self._vocabulary.decode_bytes(path)
         merged = self._vocabulary.tokenize_bytes(text)
         if len(merged) < len(path) and self._vocabulary.decode_bytes(merged) == text:

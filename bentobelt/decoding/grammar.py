@@ -41,24 +41,32 @@ class Grammars:
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         self._closers = functools.lru_cache(CACHED_GRAMMARS)(self._closer_for)
 
-    def guide(self, source: str, schema_to_close: dict[str, Any] | None = None) -> "Guide":
-        """With the schema that `source` came from, the JSON is closed before its tokens run out."""
-        if len(source.encode()) > MAX_GRAMMAR_BYTES:
-            raise InvalidRequest(f"the schema or grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
-        matcher = self._compiled(source).deep_copy()
-        closer = None
-        if schema_to_close is not None:
-            closer = self._closers(json.dumps(schema_to_close))
-        return Guide(matcher, self.tokens.vocab_size, closer)
+    def guide(self, source: str, closer: Closer | None = None, lenient: bool = False) -> "Guide":
+        """With a `closer`, the JSON is closed before its tokens run out. Unless `lenient`, a warning is an error."""
+        compiled = _size_problem(source) or self._compiled(source, lenient)
+        if isinstance(compiled, str):
+            raise InvalidRequest(compiled)
+        return Guide(compiled.deep_copy(), self.tokens.vocab_size, closer)
 
-    def _compile(self, source: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def compiles(self, source: str) -> bool:
+        """Leniently. It is kept for `guide`."""
+        return not isinstance(_size_problem(source) or self._compiled(source, True), str)
+
+    def problem(self, source: str, lenient: bool = False) -> str:
+        """Why the grammar does not compile, or nothing. It is not kept."""
+        return _size_problem(source) or _problem(self._matcher(source), lenient)
+
+    def closer(self, schema: dict[str, Any]) -> Closer:
+        return self._closers(json.dumps(schema))
+
+    def _compile(self, source: str, lenient: bool) -> LLMatcher | str:
+        matcher = self._matcher(source)
         if not matcher.is_error():
             matcher.compute_bitmask()  # builds the lexer's first states here, and not in a step
-        problem = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
-        if problem:
-            raise InvalidRequest(f"the schema or grammar cannot be enforced: {_tidy(problem)}")
-        return matcher
+        return _problem(matcher, lenient) or matcher
+
+    def _matcher(self, source: str) -> LLMatcher:
+        return LLMatcher(self.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
     def _closer_for(self, schema_text: str) -> Closer:
         distinct = {json.dumps(schema): schema for schema in _patterned_strings(json.loads(schema_text))}
@@ -80,6 +88,19 @@ class Grammars:
             return None
         tokens = self._closer.ending(matcher)
         return self.tokens.decode_bytes(tokens) if tokens else None
+
+
+def _size_problem(source: str) -> str:
+    if len(source.encode()) > MAX_GRAMMAR_BYTES:
+        return f"the schema or grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes"
+    return ""
+
+
+def _problem(matcher: LLMatcher, lenient: bool) -> str:
+    problem = matcher.get_error()
+    if not problem and not lenient:
+        problem = next(iter(matcher.get_grammar_warnings()), "")
+    return f"the schema or grammar cannot be enforced: {_tidy(problem)}" if problem else ""
 
 
 def _patterned_strings(node: Any) -> Iterator[dict[str, Any]]:
@@ -121,6 +142,15 @@ class Guide:
     def check(self) -> None:
         if self.matcher.is_error():
             raise InvalidRequest(f"the grammar failed during generation: {_tidy(self.matcher.get_error())}")
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        return self.matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def start_after(self, tokens: list[int]) -> None:
+        """For an output that continues these tokens, if the grammar can begin with them."""
+        if tokens and self.allows(tokens):
+            self.matcher.consume_tokens(tokens)
+            self._ending = self._closer.ending(self.matcher) if self._closer else None
 
     def advance(self, tokens: list[int], room: int, skip_ahead: bool) -> list[int]:
         """Take these tokens and, with `skip_ahead`, those that the grammar then forces. Returns what was taken.

@@ -6,7 +6,9 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 CONTEXT_TOKENS = 4  # enough to tell whether a space comes before the next
-SURROGATES = range(0xD800, 0xE000)
+# Lone surrogates, which no decoded text holds, stand for tokens: those that stop strings spell, and a syntax's markers.
+STOP_MARKS = range(0xD800, 0xDC00)
+MARKS = range(0xDC00, 0xE000)
 
 
 class Detokenizer:
@@ -32,6 +34,12 @@ class Detokenizer:
             self._held.clear()
         return text or ""
 
+    def interrupt(self) -> str:
+        """For a token that is not decoded. Returns what was held. A space that the next token starts with is kept."""
+        text = self.flush()
+        self._stream = DecodeStream(self._tokenizer.encode("a", add_special_tokens=False).ids, self._skip_special)
+        return text
+
     def flush(self) -> str:
         """What is left at the end: part of a character becomes U+FFFD."""
         if not self._held:
@@ -47,16 +55,14 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
-        self.rest = ""  # from the stop string on
+        self.found: str | None = None  # the stop string that ended the text
 
     def add(self, text: str) -> str:
         text = self._held + text
-        stop_starts = [text.index(stop) for stop in self._stops if stop in text]
-        if stop_starts:
-            end = min(stop_starts)
-            self.stopped = True
-            self.rest = text[end:]
+        present = [stop for stop in self._stops if stop in text]
+        if present:
+            self.found = min(present, key=text.index)
+            end = text.index(self.found)
             self._held = ""
         else:
             end = min((_partial_stop_start(text, stop) for stop in self._stops), default=len(text))
@@ -70,22 +76,33 @@ class StopFilter:
 
 
 class TokenStopFilter(StopFilter):
-    """Also stops at strings that spell out a special token, though such a token adds nothing to the text.
+    """Also stops at strings that spell out one of the `specials`, though such a token adds no text.
 
-    It goes through the filter as a lone surrogate, which no decoded text holds, and is taken out again.
+    Those among `marks` are in the text already. Any other goes through the filter as a mark, and is taken out again.
     """
 
-    def __init__(self, stops: Sequence[str], specials: Mapping[int, str]) -> None:
+    def __init__(self, stops: Sequence[str], specials: Mapping[int, str], marks: Mapping[int, str]) -> None:
+        unmarked = [token for token in specials if token not in marks]
+        self._own_marks = {token: chr(code) for token, code in zip(unmarked, STOP_MARKS, strict=False)}
+        self._delete_marks = {ord(mark): None for mark in self._own_marks.values()}  # for str.translate
+        self._spellings = {stop: stop for stop in stops}
         longest_first = sorted(specials, key=lambda token: len(specials[token]), reverse=True)
-        self._marks = {token: chr(code) for token, code in zip(longest_first, SURROGATES, strict=False)}
-        self._delete_marks = {ord(mark): None for mark in self._marks.values()}  # for str.translate
-        marked = list(stops)
-        for token, mark in self._marks.items():
-            marked = [stop.replace(specials[token], mark) for stop in marked]
-        super().__init__(list(dict.fromkeys([*stops, *marked])))
+        for stop in stops:
+            marked = stop
+            for token in longest_first:
+                marked = marked.replace(
+                    specials[token], marks.get(token) or self._own_marks.get(token, specials[token])
+                )
+            self._spellings[marked] = stop
+        super().__init__(list(self._spellings))
+
+    @property
+    def stop(self) -> str | None:
+        """What was found, as the caller spelled it."""
+        return None if self.found is None else self._spellings[self.found]
 
     def add_token(self, token: int, text: str) -> str:
-        return self.add(text + self._marks.get(token, ""))
+        return self.add(text + self._own_marks.get(token, ""))
 
     def add(self, text: str) -> str:
         return super().add(text).translate(self._delete_marks)

@@ -4,9 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from bentobelt.conversation.events import Event, Text
+
 if TYPE_CHECKING:
+    from bentobelt.conversation.reading.turn import TurnReader
     from bentobelt.decoding.grammar import Guide
     from bentobelt.decoding.sampling import Logprob, SamplingParams
+
+
+@dataclass(frozen=True)
+class ReasoningLimit:
+    """After `budget` tokens of reasoning, the `closing` ones are put in the model's mouth."""
+
+    budget: int
+    closing: Sequence[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +37,8 @@ class Request:
     wants_prompt_logprobs: bool = False
     guide: "Guide | None" = None
     continues_prompt: bool = True  # if not, a space that only marks the start of a word is dropped
-    keep_special: bool = False
+    reader: "TurnReader | None" = None  # with none, all is text
+    reasoning_limit: ReasoningLimit | None = None
     caller: tuple[str, str] = ("", "")  # the name of an API key, and a user within it
     bulk: bool = False
     salt: bytes = b""
@@ -37,14 +49,22 @@ class Output:
     """What one request gained in a step. Its last output has a `finish` or an `error`."""
 
     request: Request
-    text: str = ""
+    events: list[Event] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # where each token starts in the text, had no stop string cut it
+    offsets: list[int] = field(default_factory=list)  # where each logprob's token starts, in decoded characters
     logprobs: list["Logprob"] = field(default_factory=list)
+    answer_span: range = range(0)  # of the whole answer so far, in the same
     prompt_logprobs: list["Logprob"] = field(default_factory=list)  # in the first output, from the second token on
     cached_tokens: int = 0
+    reasoning_tokens: int = 0  # so far
     finish: Literal["stop", "length"] | None = None
+    stop: str | None = None  # the stop string that ended it
     error: Exception | None = None
+
+    @property
+    def text(self) -> str:
+        """Of the answer, and so with neither reasoning nor calls."""
+        return "".join([event.text for event in self.events if type(event) is Text])
 
     def checked(self) -> "Output":
         if self.error:

@@ -6,10 +6,12 @@ from tokenizers import Tokenizer
 
 from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
 from bentobelt.decoding.sampling import Logprob, SamplingState
-from bentobelt.decoding.text import Detokenizer, TokenStopFilter
 from bentobelt.engine.messages import Output, Request
+from bentobelt.engine.reply import Reply
 from bentobelt.errors import BentobeltError
 from bentobelt.kernels.interface import NO_TOKEN
+
+MARKER_GRACE = 16  # tokens of reasoning over the budget
 
 
 class RequestState:
@@ -21,15 +23,11 @@ class RequestState:
         self.last_token_time: float | None = None
         self.sampling = SamplingState(request.sampling, request.prompt)
         self._generated = 0
-        self._characters = 0
         self._output = Output(request)  # not yet handed out
-        context = request.prompt if request.continues_prompt else ()
-        self._detokenizer = Detokenizer(tokenizer, context, request.keep_special)
-        hidden_specials = {} if request.keep_special else request.stop_specials
-        self._stop_filter = TokenStopFilter(request.stop, hidden_specials)
+        self._reply = Reply(request, tokenizer)
         self._ban_tokens()
         # A grammar may force the output's first tokens, or all of them.
-        forced = [] if request.wants_prompt_logprobs else self._extend([])
+        forced = [] if request.wants_prompt_logprobs else self._advance([])
         self.sequence = _sequence_for(request, forced)
 
     @property
@@ -45,18 +43,40 @@ class RequestState:
         self._output.prompt_logprobs[start:] = logprobs
 
     def accept(self, token: int, logprob: Logprob | None) -> list[int]:
-        """Returns the tokens that its sequence gains: mostly this one, and any that its grammar then forces."""
+        """Returns the tokens that its sequence gains: mostly this one, and any that are then forced."""
         if token == NO_TOKEN or any(math.isnan(each.logprob) for each in self._output.prompt_logprobs):
             raise BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out")
         if logprob and self.request.max_tokens:
             self._output.logprobs.append(logprob)
-        return self._extend([token])
+            self._output.offsets.append(self._reply.characters)
+        return self._advance([token])
 
     def take_output(self) -> Output:
         output = self._output
         output.cached_tokens = self.sequence.cached_tokens
+        output.reasoning_tokens = self._reply.reasoning_tokens
+        output.answer_span = self._reply.answer_span
         self._output = Output(self.request)
         return output
+
+    def _advance(self, sampled: list[int]) -> list[int]:
+        tokens = self._extend(sampled)
+        if not self.is_finished and (closing := self._overdue_closing()):
+            return tokens + self._extend(closing)
+        return tokens
+
+    def _overdue_closing(self) -> list[int]:
+        """The tokens that end the reasoning, once it is over its budget."""
+        request = self.request
+        limit = request.reasoning_limit
+        if limit is None or request.reader is None or not self._reply.is_reasoning:
+            return []
+        grace = MARKER_GRACE if request.reader.is_in_marker else 0  # the model may be ending it by itself
+        if self._reply.reasoning_tokens < limit.budget + grace:
+            return []
+        if request.guide and not request.guide.allows(limit.closing):  # as inside a character
+            return []
+        return list(limit.closing)
 
     def _extend(self, sampled: list[int]) -> list[int]:
         room = self.request.max_tokens - self._generated
@@ -85,17 +105,11 @@ class RequestState:
         """Returns whether the output stops here."""
         self._generated += 1
         self._output.tokens.append(token)
-        self._output.offsets.append(self._characters)
         self.sampling.record(token)
         if self._generated == self.request.min_tokens:
             self._ban_tokens()
-        is_end = token in self.request.end_tokens
-        text = "" if is_end else self._detokenizer.add(token)
-        self._characters += len(text)
-        if self._generated > self.request.min_tokens:
-            text = self._stop_filter.add_token(token, text)
-        self._output.text += text
-        return is_end or self._stop_filter.stopped
+        self._output.events += self._reply.add(token, may_stop=self._generated > self.request.min_tokens)
+        return token in self.request.end_tokens or self._reply.is_over
 
     def _ban_tokens(self) -> None:
         banned = self.request.banned_tokens
@@ -104,10 +118,9 @@ class RequestState:
         self.sampling.banned = banned
 
     def _finish(self, stopped: bool) -> None:
-        stop_filter = self._stop_filter
-        if not stop_filter.stopped:
-            self._output.text += stop_filter.add(self._detokenizer.flush()) + stop_filter.flush()
-        self._output.finish = "stop" if stopped or stop_filter.stopped else "length"
+        self._output.events += self._reply.close()
+        self._output.stop = self._reply.stop
+        self._output.finish = "stop" if stopped or self._reply.stop else "length"
 
 
 def _sequence_for(request: Request, forced: list[int]) -> Sequence:

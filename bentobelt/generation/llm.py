@@ -12,8 +12,9 @@ from tqdm.auto import tqdm
 
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, brief
+from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.completion import Collector, Completion
-from bentobelt.generation.options import ChatOptions, TextOptions
+from bentobelt.generation.options import TextOptions
 from bentobelt.generation.runnable import LanguageModel
 from bentobelt.generation.validation import parse
 from bentobelt.runtime.runner import Runner
@@ -48,7 +49,7 @@ class LLM:
         parsed = parse(TextOptions, options)
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         requests = _prepare_all(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
-        results = self._run(requests, [Collector(request) for request in requests], response_class, progress)
+        results = self._run(requests, response_class, progress)
         if parsed.echo:
             for index, result in enumerate(results):
                 result.text = self._prompter.prompt_text(listed[index // parsed.n]) + result.text
@@ -63,16 +64,12 @@ class LLM:
         is_one_conversation = bool(listed) and isinstance(listed[0], Mapping)
         if is_one_conversation:
             listed = [listed]
-        collectors: list[Collector] = []
 
         def prepare(messages: Conversation) -> list[Request]:
             parsed = parse(ChatOptions, {"messages": messages, **options})
-            requests = self._prompter.chat_requests(parsed)
-            collectors.extend(Collector.for_chat(each, parsed, self._prompter.template.syntax) for each in requests)
-            return requests
+            return self._prompter.chat_requests(parsed.conversation(), parsed, top_logprobs=parsed.alternatives)
 
-        requests = _prepare_all(listed, prepare)
-        return self._run(requests, collectors, response_class, progress)
+        return self._run(_prepare_all(listed, prepare), response_class, progress)
 
     def close(self) -> None:
         self._resources.close()
@@ -83,13 +80,8 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(
-        self,
-        requests: list[Request],
-        collectors: list[Collector],
-        response_class: type[BaseModel] | None,
-        progress: bool,
-    ) -> list[Completion]:
+    def _run(self, requests: list[Request], response_class: type[BaseModel] | None, progress: bool) -> list[Completion]:
+        collectors = [Collector(request) for request in requests]
         self._collect(requests, collectors, progress)
         results = [collector.completion for collector in collectors]
         if response_class:

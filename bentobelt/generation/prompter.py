@@ -2,19 +2,20 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from bentobelt.decoding import lark
-from bentobelt.decoding.grammar import Grammars
+from bentobelt.conversation.messages import Conversation, Ending
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.decoding.text import Detokenizer
 from bentobelt.engine.messages import Request
-from bentobelt.errors import InvalidRequest
+from bentobelt.errors import InvalidRequest, PromptTooLong
+from bentobelt.generation.chat import Chat, NewReader, Turn
 from bentobelt.generation.defaults import Defaults
-from bentobelt.generation.options import ChatOptions, Function, NamedTool, Options, TextOptions
-from bentobelt.generation.templates import ChatTemplate
+from bentobelt.generation.formats import Formats, NewGuide
+from bentobelt.generation.options import Options, TextOptions
 from bentobelt.models.loading import LoadedModel
 from bentobelt.models.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
@@ -25,30 +26,30 @@ Number = TypeVar("Number", int, float)
 class Prompter:
     """One model's tokenizer, chat template and grammars. Any thread may use it."""
 
-    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel) -> None:
+    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel, shields: bool) -> None:
+        """Unless it `shields`, a control token that a message spells is read as that token."""
         self.tokenizer = tokenizer.backend
-        self.template = ChatTemplate(tokenizer)
         self.context = model.capacity.context
         self._vocabulary = model.vocabulary
         self._defaults = defaults
-        longest_token = max(map(len, self.tokenizer.get_vocab()))
-        self._max_characters = self.context * longest_token
+        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         self._start_token = tokenizer.config.start_token
         self._end_tokens = self._in_vocabulary(_end_tokens(tokenizer, defaults, model))
         self._banned_tokens = self._in_vocabulary(defaults.suppress_tokens)
+        self._formats = Formats(self.tokenizer, model.vocabulary, self._end_tokens)
+        self.chat = Chat(tokenizer, self._formats, self._end_tokens, shields) if tokenizer.config.templates else None
+        self._chat_end_tokens = self._end_tokens
+        if self.chat and (more := self._in_vocabulary(self.chat.end_tokens)):
+            self._chat_end_tokens |= more
+            self._formats.end_also_at(more)
+        marks = self.chat.markers.marks if self.chat else {}
         added = self.tokenizer.get_added_tokens_decoder()
-        self._special_tokens = {number: token.content for number, token in added.items() if token.special}
-        self._grammars: Grammars | InvalidRequest  # or why this tokenizer can have none
-        try:  # at the start, because this holds the GIL
-            self._grammars = Grammars(self.tokenizer, model.vocabulary, self._end_tokens)
-        except InvalidRequest as error:
-            self._grammars = error
+        self._special_tokens = {
+            number: token.content for number, token in added.items() if token.special or number in marks
+        }
 
     def encode(self, text: str, add_special: bool = True, param: str = "prompt") -> list[int]:
-        if len(text) > self._max_characters:
-            raise InvalidRequest(
-                f"{param} has {len(text)} characters, too many for the context of {self.context} tokens", param
-            )
+        self._check_length(len(text), param)
         if not is_text(text):
             raise InvalidRequest(f"{param} is not valid Unicode", param)
         (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special)  # without the GIL
@@ -82,9 +83,9 @@ class Prompter:
         return list(itertools.accumulate(lengths, initial=0))
 
     def token_bytes(self, token: int) -> bytes:
-        if isinstance(self._grammars, InvalidRequest) or self._grammars.tokens.is_special_token(token):
-            return str(self.tokenizer.decode([token], skip_special_tokens=False)).encode()
-        return self._grammars.tokens.decode_bytes([token])
+        if self._formats.is_text(token):
+            return self._formats.grammars.tokens.decode_bytes([token])
+        return str(self.tokenizer.decode([token], skip_special_tokens=False)).encode()
 
     def text_requests(
         self, prompt: str | Sequence[int], options: TextOptions, key: str = "", default_limit: int | None = None
@@ -95,29 +96,55 @@ class Prompter:
         if limit is None and default_limit:
             limit = max(default_limit, options.min_tokens)
             limit = max(1, min(limit, self.context - len(tokens)))
-        grammar = _format_grammar(options)
         self._check_prompt(tokens, limit, "prompt")
         request = replace(
-            self._request(tokens, limit, options, key),
+            self._request(tokens, limit, options, key, self._end_tokens),
             top_logprobs=options.logprobs,
             wants_prompt_logprobs=options.echo and options.logprobs is not None,
         )
-        return self._choices(request, options, grammar)
+        return self._choices(request, options, self._formats.guides(options))
 
-    def chat_requests(self, options: ChatOptions, key: str = "") -> list[Request]:
-        """As `text_requests`, for the prompt that the chat template writes."""
-        prompt = self.template.render(options)
-        tokens = self.encode(prompt, add_special=False, param="messages")  # the template writes them
-        may_call = bool(options.callable_tools)
-        grammar = self._call_grammar(options) if may_call else _format_grammar(options)
-        self._check_prompt(tokens, options.token_limit, "messages")
+    def chat_tokens(self, conversation: Conversation) -> list[int]:
+        return self._turn(conversation).tokens
+
+    def chat_requests(
+        self,
+        conversation: Conversation,
+        options: Options,
+        key: str = "",
+        top_logprobs: int | None = None,
+        limit_is_cap: bool = False,
+    ) -> list[Request]:
+        """As `text_requests`, for a turn of a conversation. A limit that is a cap is cut to what the context leaves."""
+        turn = self._turn(conversation)
+        limit = options.token_limit
+        if limit_is_cap and limit:
+            limit = max(1, min(limit, self.context - len(turn.tokens)))
+        self._check_prompt(turn.tokens, limit, "messages")
+        request = self._request(turn.tokens, limit, options, key, self._chat_end_tokens)
         request = replace(
-            self._request(tokens, options.token_limit, options, key),
-            top_logprobs=options.top_logprobs if options.logprobs else None,
-            keep_special=may_call,
-            continues_prompt=options.structured_outputs is not None,
+            request,
+            open_ended=request.open_ended or limit_is_cap,
+            top_logprobs=top_logprobs,
+            continues_prompt=options.structured_outputs is not None or conversation.ending is Ending.CONTINUED,
+            reasoning_limit=turn.reasoning_limit(),
         )
-        return self._choices(request, options, grammar)
+        return self._choices(request, options, turn.guides(options), turn.readers(options))
+
+    def _turn(self, conversation: Conversation) -> Turn:
+        if self.chat is None:
+            raise InvalidRequest(
+                "this model has no chat template: use /v1/completions, or give it one with the setting chat_template",
+                "messages",
+            )
+        self._check_length(conversation.characters, "messages")
+        return Turn(self.chat, conversation)
+
+    def _check_length(self, characters: int, param: str) -> None:
+        """Before the text is encoded, which would take long."""
+        if characters > self.context * self._longest_token:
+            message = f"{param} has {characters} characters, too many for the context of {self.context} tokens"
+            raise PromptTooLong(message, param, math.ceil(characters / self._longest_token), self.context)
 
     def _check_prompt(self, tokens: list[int], limit: int | None, param: str) -> None:
         if not tokens:
@@ -125,14 +152,18 @@ class Prompter:
         needed = 1 if limit is None else limit
         if len(tokens) + needed > self.context:
             asked = "" if limit is None else f" and max_tokens is {limit}"
-            raise InvalidRequest(
-                f"{param} has {len(tokens)} tokens{asked}, but the context is {self.context} tokens in all", param
-            )
+            message = f"{param} has {len(tokens)} tokens{asked}, but the context is {self.context} tokens in all"
+            raise PromptTooLong(message, param, len(tokens), self.context)
         self._check_tokens(tokens, param)
 
-    def _request(self, tokens: list[int], limit: int | None, options: Options, key: str) -> Request:
+    def _request(
+        self, tokens: list[int], limit: int | None, options: Options, key: str, end_tokens: frozenset[int]
+    ) -> Request:
         """What text and chat have in common, and every choice too."""
         self._check_tokens(list(options.logit_bias), "logit_bias")
+        self._check_tokens(options.stop_token_ids, "stop_token_ids")
+        if options.ignore_eos:
+            end_tokens = frozenset()
         max_tokens = self._open_ended_limit(tokens) if limit is None else limit
         if options.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens is over the {max_tokens} tokens that can be generated", "min_tokens")
@@ -142,7 +173,7 @@ class Prompter:
             sampling=self._sampling(options),
             open_ended=limit is None,
             min_tokens=options.min_tokens,
-            end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
+            end_tokens=end_tokens.union(options.stop_token_ids),
             stop=options.stop_strings,
             stop_specials=self._specials_in(options.stop_strings),
             banned_tokens=self._banned_tokens,
@@ -170,9 +201,11 @@ class Prompter:
             logit_bias=options.logit_bias,
         )
 
-    def _choices(self, request: Request, options: Options, grammar: str | None) -> list[Request]:
-        """`n` copies of the request, each with its own seed and its own place in the grammar."""
-        if grammar and (options.min_tokens or options.ignore_eos):
+    def _choices(
+        self, request: Request, options: Options, new_guide: NewGuide | None, new_reader: NewReader | None = None
+    ) -> list[Request]:
+        """`n` copies of the request, each with its own seed, and its own place in the grammar and the syntax."""
+        if new_guide and (options.min_tokens or options.ignore_eos):
             raise InvalidRequest(
                 "min_tokens and ignore_eos cannot go with a schema, a grammar or tools, which decide the end"
             )
@@ -180,62 +213,27 @@ class Prompter:
             raise InvalidRequest(
                 "close_json cannot go with logprobs, since the model does not choose the ending", "close_json"
             )
-        schema_to_close = options.json_schema if options.close_json else None
         choices = []
         for index in range(options.n):
             seed = None if options.seed is None else f"{options.seed}/{index}"
-            guide = self._compiler().guide(grammar, schema_to_close) if grammar else None
-            choices.append(replace(request, sampling=replace(request.sampling, seed=seed), guide=guide))
+            choice = replace(
+                request,
+                sampling=replace(request.sampling, seed=seed),
+                guide=new_guide() if new_guide else None,
+                reader=new_reader() if new_reader else None,
+            )
+            choices.append(choice)
         return choices
 
     def _specials_in(self, stops: Sequence[str]) -> dict[int, str]:
         return {token: text for stop in stops for token, text in self._special_tokens.items() if text in stop}
 
-    def _in_vocabulary(self, tokens: Sequence[int]) -> frozenset[int]:
+    def _in_vocabulary(self, tokens: Iterable[int]) -> frozenset[int]:
         return frozenset(token for token in tokens if 0 <= token < self._vocabulary)
 
     def _check_tokens(self, tokens: Sequence[int], param: str) -> None:
         if tokens and (min(tokens) < 0 or max(tokens) >= self._vocabulary):
             raise InvalidRequest(f"{param} has a token outside the vocabulary of {self._vocabulary}", param)
-
-    def _compiler(self) -> Grammars:
-        if isinstance(self._grammars, InvalidRequest):
-            raise InvalidRequest(str(self._grammars))
-        return self._grammars
-
-    def _call_grammar(self, options: ChatOptions) -> str:
-        argument_rules = {function.name: _argument_rule(function) for function in options.callable_tools}
-        is_special = self._compiler().tokens.is_special_token
-        added = self.tokenizer.get_added_tokens_decoder()
-        special_tokens = {token.content: number for number, token in added.items() if is_special(number)}
-        json_rule = None if options.json_schema is None else lark.json_rule(options.json_schema)
-        parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, NamedTool)
-        grammar = lark.CallGrammar(self.template.syntax, argument_rules, special_tokens, parallel)
-        if options.tool_choice != "auto":
-            return grammar.calls_only()
-        if json_rule:
-            return grammar.calls_or_json(json_rule)
-        return grammar.prose_then_calls()
-
-
-def _argument_rule(function: Function) -> str:
-    if function.parameters.get("type", "object") != "object":
-        raise InvalidRequest(f"the parameters of {function.name} must be of type 'object'", "tools")
-    return lark.json_rule({"type": "object"} | function.parameters)
-
-
-def _format_grammar(options: Options) -> str | None:
-    """For `response_format` or `structured_outputs`."""
-    if options.json_schema is not None:
-        return lark.from_schema(options.json_schema)
-    structure = options.structured_outputs
-    if structure is None:
-        return None
-    if structure.choice:
-        return lark.from_choices(structure.choice)
-    if structure.regex is not None:
-        return lark.from_regex(structure.regex)
-    return lark.from_lark(structure.grammar or " ")  # a blank one is refused when it is compiled
 
 
 def _end_tokens(tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel) -> list[int]:

@@ -11,10 +11,12 @@ from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import InvalidRequest
+from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.defaults import read_defaults
 from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
-from bentobelt.generation.options import ChatOptions, TextOptions
+from bentobelt.generation.options import TextOptions
+from bentobelt.generation.template_files import check_renders, read_templates
 from bentobelt.generation.validation import parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
@@ -55,11 +57,17 @@ class LanguageModel(Runnable):
             sequences=limits.max_running,
         )
         # All that can refuse the model without its weights comes before they are fetched.
+        templates = read_templates(settings.chat_template) if settings.chat_template else None
         loader = Loader(checkpoint, options)
         defaults = read_defaults(checkpoint)
         tokenizer = loader.tokenizer
+        if templates:
+            tokenizer = tokenizer.with_templates(templates)
+            check_renders(tokenizer)
         loaded = loader.load()
-        self._prompter = Prompter(tokenizer, defaults, loaded)
+        self._prompter = Prompter(tokenizer, defaults, loaded, shields=not settings.special_tokens_in_messages)
+        if self._prompter.chat:
+            logger.info("%s writes %s", self.name, self._prompter.chat.template.describe())
         self._engine = Engine(loaded, self._prompter.tokenizer, limits)
         if loader.progress.has_spoken:
             loader.progress.begin("Warming up")
@@ -68,14 +76,18 @@ class LanguageModel(Runnable):
         self._monitor = Monitor(self.name, self._engine.scheduler)
 
     async def stream_text(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[str, None]:
-        """Continue a text, or answer a list of messages. The options are those of the OpenAI routes."""
+        """Continue a text, or answer a list of messages. The options are those of the OpenAI routes.
+
+        Reasoning is left out.
+        """
         if unusable := options.keys() & {"n", "logprobs", "echo", "tools"}:
             raise InvalidRequest(f"stream_text gives one plain text, so it does not take {min(unusable)}")
 
         def prepare() -> list[Request]:
             if isinstance(prompt, str):
                 return self._prompter.text_requests(prompt, parse(TextOptions, options), key_name.get())
-            return self._prompter.chat_requests(parse(ChatOptions, {"messages": prompt, **options}), key_name.get())
+            chat = parse(ChatOptions, {"messages": prompt, **options})
+            return self._prompter.chat_requests(chat.conversation(), chat, key_name.get())
 
         requests = await anyio.to_thread.run_sync(prepare)
         async with aclosing(self.outputs(requests)) as outputs:

@@ -10,6 +10,7 @@ from bentobelt.errors import InvalidRequest
 MAX_FIELDS = 64  # of an object
 MAX_ENTRIES = 1024  # of a mapping that is a field's value
 MAX_PROBLEMS = 16  # that are looked through for the one to report
+Hint = Any  # for a known field that changes no answer, and is not read
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 

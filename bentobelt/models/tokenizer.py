@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -24,6 +24,7 @@ class TokenizerConfig:
     special_tokens: dict[str, str]  # by the names that templates know them by
     templates: dict[str, str]  # by name
     template_arguments: list[str]  # of `apply_chat_template`
+    response_template: Json | None  # how the model says that its replies are parsed
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class PreparedTokenizer:
         rendered: Any = render_jinja_template(**arguments)
         texts, _ = rendered
         return str(texts[0])
+
+    def with_templates(self, templates: dict[str, str]) -> "PreparedTokenizer":
+        """In place of its own."""
+        return PreparedTokenizer(self.backend, replace(self.config, templates=templates, response_template=None))
 
     def _template(self, tools: list[Json] | None) -> str:
         templates = self.config.templates
@@ -96,6 +101,7 @@ def _prepare(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokeniz
         special_tokens=tokenizer.special_tokens_map,
         templates={"default": templates} if isinstance(templates, str) else templates,
         template_arguments=list(inspect.signature(tokenizer.apply_chat_template).parameters),
+        response_template=getattr(tokenizer, "response_template", None),
     )
     return PreparedTokenizer(backend, config, _own_chat(tokenizer))
 

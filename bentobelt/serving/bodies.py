@@ -77,8 +77,7 @@ class BodyReader:
             body = await self._receive(receive, declared, account)
         if deadline.cancelled_caught:
             raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
-        is_upload = headers.get("content-type", "").startswith(UPLOADS)
-        if path.startswith(JSON_ROUTES) or not is_upload:
+        if is_checked_as_json(path, headers):
             await self._check_json(body)
         return body
 
@@ -107,6 +106,10 @@ class BodyReader:
                 more = message.get("more_body", False)
         finally:
             body.clear()  # an error's traceback would keep it
+
+
+def is_checked_as_json(path: str, headers: Headers) -> bool:
+    return path.startswith(JSON_ROUTES) or not headers.get("content-type", "").startswith(UPLOADS)
 
 
 def check_shape(body: bytes, allowances: int) -> None:

@@ -63,16 +63,17 @@ class Exchange:
         """Send the error in whatever way is left. A stream without events is left unended, so clients raise."""
         error = self.error
         stream = self.stream
+        path = self._scope["path"]
         self.error = None  # or `send` would hold back the error's own reply
         self.stream = None
         if stream:
             await stream.aclose()
         with anyio.move_on_after(FAREWELL_SECONDS):
             if not self.status:  # BentoML waits for a reply even to a client that has gone
-                response = replies.error_response(error) if error else replies.json_response(None, CLIENT_GONE)
+                response = replies.error_response(error, path) if error else replies.json_response(None, CLIENT_GONE)
                 await response(self._scope, anyio.sleep_forever, self.send)  # type: ignore[arg-type]
             elif error and not self.finished and self._sends_events:
-                await self._send({"type": "http.response.body", "body": replies.error_event(error)})
+                await self._send({"type": "http.response.body", "body": replies.error_event(error, path)})
             elif error:
                 replies.describe(error)  # for the log
 

@@ -21,6 +21,7 @@ from bentobelt.serving import metrics, replies
 from bentobelt.serving.bodies import BodyReader
 from bentobelt.serving.exchange import Exchange
 from bentobelt.serving.lifecycle import Lifecycle
+from bentobelt.serving.observation import HEALTH
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +32,11 @@ REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # that a caller may choose
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, routes: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, routes: Collection[str], opens_health: bool) -> None:
         self._app = app
         self._lifecycle = lifecycle
         self._routes = routes
+        self._opens_health = opens_health
         self._settings = lifecycle.settings
         self._bodies = BodyReader(self._settings)
         self._key_digests = [_digest(key) for key in self._settings.api_keys]
@@ -42,10 +44,15 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
-        elif scope["type"] != "http" or _is_open(scope):
+        elif scope["type"] != "http" or self._is_open(scope):
             await self._app(scope, receive, send)
         else:
             await self._guard(scope, receive, send)
+
+    def _is_open(self, scope: Scope) -> bool:
+        if scope["method"] not in ("GET", "HEAD"):
+            return False
+        return OPEN.fullmatch(scope["path"]) is not None or (self._opens_health and scope["path"] == HEALTH)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         """However the request ends, its reply is concluded and it is recorded."""
@@ -93,12 +100,13 @@ class Gate:
         """The name of the key that the request bears."""
         if not self._key_digests:
             return ""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = _digest(key.strip())
-        matches = [hmac.compare_digest(digest, each) for each in self._key_digests]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
-        return f"key{matches.index(True)}"
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(key.strip())
+            matches = [hmac.compare_digest(digest, each) for each in self._key_digests]
+            if any(matches):
+                return f"key{matches.index(True)}"
+        raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'")
 
     async def _watch(self, receive: Receive, exchange: Exchange) -> None:
         """Cancel the work when the client leaves, or when nothing has been sent for too long."""
@@ -132,10 +140,6 @@ class Gate:
         if exchange.timings:
             for stage, stage_seconds in exchange.timings.seconds.items():
                 metrics.STAGES.labels(route, stage).observe(stage_seconds)
-
-
-def _is_open(scope: Scope) -> bool:
-    return scope["method"] in ("GET", "HEAD") and OPEN.fullmatch(scope["path"]) is not None
 
 
 def _request_id(headers: Headers) -> str:

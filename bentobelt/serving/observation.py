@@ -1,4 +1,4 @@
-"""The routes for watching a service: /live, /status and /metrics."""
+"""The routes for watching a service: /live, /status, /metrics and /health."""
 
 from importlib.resources import files
 from typing import Any
@@ -9,16 +9,19 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from bentobelt.runtime.group import RunnerGroup
+from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
 from bentobelt.serving.replies import json_response
+from bentobelt.serving.yielding import YieldingRoute
 
+HEALTH = "/health"
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
 
 
-def observation_app(group: RunnerGroup) -> Starlette:
+def observation_app(lifecycle: Lifecycle) -> Starlette:
+    group = lifecycle.group
     page = files(__package__).joinpath("live.html").read_text("utf-8")
 
     async def live(_: Request) -> Response:
@@ -32,4 +35,10 @@ def observation_app(group: RunnerGroup) -> Starlette:
         text = b"".join(prometheus_client.generate_latest(collector) for collector in collectors)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    return Starlette(routes=[Route("/live", live), Route("/status", status), Route("/metrics", exposition)])
+    async def health(_: Request) -> Response:
+        if lifecycle.ready:
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable"}, 503)
+
+    routes = [Route("/live", live), Route("/status", status), Route("/metrics", exposition)]
+    return Starlette(routes=[*routes, YieldingRoute(HEALTH, health)])

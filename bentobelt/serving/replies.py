@@ -1,9 +1,10 @@
-"""Errors and events on the wire. Our errors have OpenAI's shape on every route."""
+"""Errors and events on the wire. Our errors have OpenAI's shape on every route but Anthropic's."""
 
 import json
 import logging
 from collections.abc import Iterable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from bentoml.exceptions import BentoMLException
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 request_id: ContextVar[str] = ContextVar("request_id", default="-")
 
+MAX_MESSAGE_LENGTH = 2000
 RETRY_SECONDS = 1
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -24,31 +26,50 @@ HEADERS = {
     503: {"Retry-After": str(RETRY_SECONDS)},
     504: {"Connection": "close"},  # or a body that stopped half-way could hold its connection for as long again
 }
+ANTHROPIC_ROUTES = "/v1/messages"
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
-def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
-    """A status and a body. An unexpected error is logged, and its text is kept from the caller."""
-    param = None
+@dataclass(frozen=True)
+class Problem:
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+    def body(self, path: str) -> dict[str, Any]:
+        fields = {"message": self.message[:MAX_MESSAGE_LENGTH], "param": self.param, "code": self.code}
+        if ANTHROPIC_ROUTES in path:
+            kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, **fields}}
+        return {"error": {"type": _openai_type(self.status), **fields}}
+
+
+def describe(error: BaseException) -> Problem:
+    """An unexpected error is logged, and its text is kept from the caller."""
     if isinstance(error, BentobeltError):
-        status = error.status
-        code = error.code
-        message = str(error)
-        param = error.param
+        problem = Problem(error.status, error.code, str(error), error.param)
     elif isinstance(error, BentoMLException) and error.error_code < 500:
-        status = int(error.error_code)
-        code = "invalid_request"
-        message = str(error)
+        problem = Problem(int(error.error_code), "invalid_request", str(error))
     else:
-        status = 500
-        code = "internal_error"
         cause = "the model ran out of memory" if is_out_of_memory(error) else f"the model raised {type(error).__name__}"
-        message = f"{cause}; the server's log has more, under request {request_id.get()}"
-    if status == 500:
+        problem = Problem(
+            500, "internal_error", f"{cause}; the server's log has more, under request {request_id.get()}"
+        )
+    if problem.status == 500:
         logger.error("Request %s failed", request_id.get(), exc_info=error)
-    return status, {"error": {"message": message[:2000], "type": _error_type(status), "param": param, "code": code}}
+    return problem
 
 
-def _error_type(status: int) -> str:
+def _openai_type(status: int) -> str:
     if status == 429:
         return "rate_limit_error"
     if status < 500:
@@ -73,9 +94,9 @@ def listing(envelope: dict[str, Any], name: str, items: Iterable[Any]) -> Respon
     return Response(b"".join(parts), media_type="application/json")
 
 
-def error_response(error: BaseException) -> Response:
-    status, body = describe(error)
-    return json_response(body, status)
+def error_response(error: BaseException, path: str = "") -> Response:
+    problem = describe(error)
+    return json_response(problem.body(path), problem.status)
 
 
 def event(data: bytes, name: str | None = None) -> bytes:
@@ -86,6 +107,5 @@ def event(data: bytes, name: str | None = None) -> bytes:
     return data_line
 
 
-def error_event(error: BaseException) -> bytes:
-    _, body = describe(error)
-    return event(json.dumps(body).encode(), "error")
+def error_event(error: BaseException, path: str = "") -> bytes:
+    return event(json.dumps(describe(error).body(path)).encode(), "error")

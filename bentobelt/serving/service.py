@@ -18,9 +18,10 @@ from bentobelt.runtime.runner import Runner, pool_of
 from bentobelt.runtime.spec import Balance
 from bentobelt.serving.gate import Gate
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.serving.observation import observation_app
+from bentobelt.serving.observation import HEALTH, observation_app
 from bentobelt.serving.routes import native_routes
 from bentobelt.serving.supervisor import supervise
+from bentobelt.serving.yielding import give_way, path_of
 from bentobelt.settings import Settings
 
 
@@ -53,13 +54,13 @@ def service(
     service_class = type(name or runners[0].runnable.__name__, (), routes | _hooks(lifecycle))
     built = bentoml.service(**_with_defaults(config, settings))(service_class)
 
-    apps = [observation_app(group)]
-    if app:
-        apps.append(app)
+    observation = observation_app(lifecycle)
+    apps = [observation, app] if app else [observation]
     paths = {route.route for route in routes.values()}
+    give_way(apps, paths)
     for mounted in apps:
         built.mount_asgi_app(mounted)
-        paths.update(getattr(route, "path", "") for route in mounted.routes)
+        paths.update(map(path_of, mounted.routes))
 
     if settings.cors_origins:
         built.add_asgi_middleware(
@@ -69,7 +70,8 @@ def service(
             allow_headers=["*"],
             expose_headers=["X-Request-ID", "Retry-After"],
         )
-    built.add_asgi_middleware(Gate, lifecycle=lifecycle, routes=paths)
+    opens_health = HEALTH in map(path_of, observation.routes)  # a user's own stays behind the keys
+    built.add_asgi_middleware(Gate, lifecycle=lifecycle, routes=paths, opens_health=opens_health)
     return built
 
 

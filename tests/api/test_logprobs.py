@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from bentobelt.api.bodies import ChatBody, CompletionBody
 from tokenizers import processors
 
 import bentobelt
 from bentobelt.api import choices as replies
-from bentobelt.api.bodies import ChatBody, CompletionBody
 from bentobelt.generation.validation import parse
 from tests import tiny as models
 

@@ -35,5 +35,5 @@ def test_no_part_of_a_stop_string_gets_out_however_the_text_is_cut(seed):
     stops = ["".join(chance.choices("abc", k=4)) for _ in range(2)]
     pieces = ["".join(chance.choices("abc", k=chance.randint(0, 4))) for _ in range(12)]
     text, stop_filter = "".join(pieces), StopFilter(stops)
-    passed = "".join(stop_filter.add(piece) for piece in pieces if not stop_filter.stopped) + stop_filter.flush()
+    passed = "".join(stop_filter.add(piece) for piece in pieces if not stop_filter.found) + stop_filter.flush()
     assert passed == text[: min((text.find(stop) for stop in stops if stop in text), default=len(text))]

@@ -1,33 +1,43 @@
-"""The routes of embedding and reranking models."""
+"""POST /v1/embeddings."""
 
 import base64
 import inspect
-import secrets
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from anyio.to_thread import run_sync
 from numpy.typing import NDArray
+from pydantic import Field, StrictInt, model_validator
 from starlette.responses import Response
 
-from bentobelt.api.bodies import EmbeddingBody, RerankBody
+from bentobelt.api import rows
+from bentobelt.api.body import Body
+from bentobelt.api.rows import MAX_TEXTS, Text
 from bentobelt.errors import BentobeltError, InvalidRequest
+from bentobelt.generation.options import Name
 from bentobelt.runtime.runnable import methods
 from bentobelt.runtime.runner import Runner
-from bentobelt.serving.replies import json_response, listing
+from bentobelt.serving.replies import listing
 from bentobelt.serving.values import sendable
 
 MAX_VECTORS_ON_THE_LOOP = 8  # a reply with more is written on a worker thread
+Texts = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
 
 
-def _values(rows: list[Any], name: str) -> list[Any]:
-    """A row is a value, or a mapping that has the value under `name`, and its `tokens`."""
-    return [row[name] if isinstance(row, dict) else row for row in rows]
+class EmbeddingBody(Body):
+    input: Text | Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: StrictInt | None = Field(None, ge=1)
+    prompt_name: Name | None = None
+    user: Name = ""
 
-
-def _usage(rows: list[Any]) -> dict[str, int]:
-    tokens = sum(row["tokens"] for row in rows if isinstance(row, dict))
-    return {"prompt_tokens": tokens, "total_tokens": tokens}
+    @model_validator(mode="before")
+    @classmethod
+    def _no_token_ids(cls, data: Any) -> Any:
+        given = data.get("input") if isinstance(data, dict) else None
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise ValueError("input must be text, not token ids (in LangChain, set check_embedding_ctx_length=False)")
+        return data
 
 
 def _takes_prompt_name(runner: Runner) -> bool:
@@ -42,9 +52,9 @@ async def embed(runner: Runner, body: EmbeddingBody) -> Response:
             raise InvalidRequest("prompt_name: this model's runner has no prompts", "prompt_name")
         options["prompt_name"] = body.prompt_name
     texts = [body.input] if isinstance(body.input, str) else body.input
-    rows = sendable(await runner.embed.async_run(texts, **options))
-    usage = _usage(rows)
-    vectors = _values(rows, "embedding")
+    results = sendable(await runner.embed.async_run(texts, **options))
+    usage = rows.usage(results)
+    vectors = rows.values(results, "embedding")
     if body.dimensions and body.dimensions > len(vectors[0]):
         raise InvalidRequest(f"dimensions: this model's embeddings have only {len(vectors[0])}", "dimensions")
 
@@ -79,18 +89,3 @@ def _shortened(vector: NDArray[np.float32], dimensions: int | None) -> NDArray[n
         return start
     length = max(float(np.linalg.norm(start)), 1e-12)
     return start / np.float32(length)
-
-
-async def rerank(runner: Runner, body: RerankBody) -> Response:
-    rows = await runner.score.async_run([(body.query, document) for document in body.documents])
-    scores = _values(rows, "score")
-    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
-    results = []
-    for index in best_first[: body.top_n]:
-        result: dict[str, Any] = {"index": index, "relevance_score": float(scores[index])}
-        if body.return_documents:
-            result["document"] = {"text": body.documents[index]}
-        results.append(result)
-    return json_response(
-        {"id": f"rerank-{secrets.token_hex(12)}", "model": runner.name, "results": results, "usage": _usage(rows)}
-    )

@@ -1,0 +1,134 @@
+"""The messages of a request, and their blocks."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from bentobelt.conversation.messages import Call, Message
+from bentobelt.generation.options import Name
+from bentobelt.generation.turn_fields import VendorsOwn, as_turns, by_type, text_of
+from bentobelt.generation.validation import Fields, Hint
+
+VENDOR_BLOCKS = r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result"
+
+
+class Block(Fields):
+    cache_control: Hint = None
+
+
+class TextBlock(Block):
+    type: Literal["text"]
+    text: str
+    citations: Hint = None
+    parsed_output: Hint = None  # the `anthropic` client adds this to a reply, which is then sent back as it is
+
+
+class TextSource(Fields):
+    type: Literal["text"]
+    media_type: Literal["text/plain"] = "text/plain"
+    data: str
+
+
+class NoCitations(Fields):
+    enabled: Literal[False] = False
+
+
+class Document(Block):
+    type: Literal["document"]
+    source: TextSource
+    title: str = ""
+    context: str = ""
+    citations: NoCitations | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class SearchResult(Block):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: list[TextBlock] = Field(fail_fast=True)
+    citations: NoCitations | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join((self.title, self.source, text_of(self.content)))
+
+
+class ToolReference(Block):
+    type: Literal["tool_reference"]
+    tool_name: Name
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+TEXTS: dict[str | None, type[Fields]] = {
+    "text": TextBlock,
+    "document": Document,
+    "search_result": SearchResult,
+    "tool_reference": ToolReference,
+}
+TextLike = TextBlock | Document | SearchResult | ToolReference
+
+
+class ThinkingBlock(Block):
+    type: Literal["thinking"]
+    thinking: str
+    signature: Hint = None
+
+
+class ToolUse(Block):
+    type: Literal["tool_use"]
+    id: Name
+    name: Name
+    input: dict[str, Any]
+    caller: Hint = None
+
+
+class ToolResult(Block):
+    type: Literal["tool_result"]
+    tool_use_id: Name
+    content: str | Annotated[list[Annotated[TextLike, by_type(TEXTS)]], Field(fail_fast=True)] = ""
+    is_error: bool = False
+
+
+AnyBlock = Annotated[
+    TextLike | ThinkingBlock | ToolUse | ToolResult | VendorsOwn,
+    by_type(TEXTS | {"thinking": ThinkingBlock, "tool_use": ToolUse, "tool_result": ToolResult}, vendors=VENDOR_BLOCKS),
+]
+
+
+class Turn(Fields):
+    role: Literal["system", "user", "assistant"]
+    content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
+
+    def neutral(self) -> tuple[Message, ...]:
+        """A user's turn may hold the results of calls, which are messages of their own."""
+        if isinstance(self.content, str):
+            return (Message(self.role, self.content),)
+        return as_turns(self._pieces(self.content)) or (Message(self.role),)
+
+    def _pieces(self, blocks: list[AnyBlock]) -> Iterator[Message]:
+        for is_text, run in itertools.groupby(blocks, lambda block: isinstance(block, TextLike)):
+            if is_text:
+                yield Message(self.role, text_of([block for block in run if isinstance(block, TextLike)]))
+            else:
+                yield from filter(None, map(_other_than_text, run))
+
+
+def _other_than_text(block: AnyBlock) -> Message | None:
+    match block:
+        case ThinkingBlock():
+            return Message("assistant", reasoning=block.thinking)
+        case ToolUse():
+            return Message("assistant", calls=(Call(block.id, block.name, block.input),))
+        case ToolResult():
+            prefix = "Error: " if block.is_error else ""
+            return Message("tool", prefix + text_of(block.content), call_id=block.tool_use_id)
+    return None

@@ -1,0 +1,108 @@
+"""The items of a request's input."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from bentobelt.api.responses.tools import CUSTOM_KEY, full_name
+from bentobelt.conversation.messages import Call, Message
+from bentobelt.generation.options import Name
+from bentobelt.generation.turn_fields import VendorsOwn, by_type, call, text_of
+from bentobelt.generation.validation import Fields, Hint
+
+VENDOR_ITEMS = r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)_\w+"
+
+
+class TextPart(Fields):
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
+    text: str
+    annotations: Hint = None
+    logprobs: Hint = None
+    parsed: Hint = None  # the `openai` client adds this to a reply, which is then sent back as it is
+    prompt_cache_breakpoint: Hint = None
+
+
+class RefusalPart(Fields):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Parts = Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
+
+
+class Item(Fields):
+    id: Hint = None
+    status: Name | None = None
+
+
+class MessageItem(Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Parts
+    phase: Hint = None
+
+    def neutral(self) -> Message:
+        return Message("system" if self.role == "developer" else self.role, text_of(self.content))
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    content: Parts = []
+    summary: Parts = []
+    encrypted_content: Hint = None
+
+    def neutral(self) -> Message:
+        return Message("assistant", reasoning=text_of(self.content or self.summary))
+
+
+class CallItem(Item):
+    call_id: Name
+    name: Name
+    namespace: Name = ""
+    caller: Hint = None
+    async_: Hint = Field(None, alias="async")
+
+
+class FunctionCall(CallItem):
+    type: Literal["function_call"]
+    arguments: str = ""
+    parsed_arguments: Hint = None  # as `parsed`
+
+    def neutral(self) -> Message:
+        return Message("assistant", calls=(call(self.call_id, full_name(self.namespace, self.name), self.arguments),))
+
+
+class CustomCall(CallItem):
+    type: Literal["custom_tool_call"]
+    input: str = ""
+
+    def neutral(self) -> Message:
+        name = full_name(self.namespace, self.name)
+        return Message("assistant", calls=(Call(self.call_id, name, {CUSTOM_KEY: self.input}),))
+
+
+class CallOutput(Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: Name | None = None
+    output: str | Parts
+    name: Hint = None
+    namespace: Hint = None
+    caller: Hint = None
+
+    def neutral(self) -> Message:
+        return Message("tool", text_of(self.output), call_id=self.call_id)
+
+
+KINDS: dict[str | None, type[Fields]] = {
+    None: MessageItem,
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCall,
+    "custom_tool_call": CustomCall,
+    "function_call_output": CallOutput,
+    "custom_tool_call_output": CallOutput,
+}
+AnyItem = Annotated[
+    MessageItem | ReasoningItem | FunctionCall | CustomCall | CallOutput | VendorsOwn,
+    by_type(KINDS, vendors=VENDOR_ITEMS, advice={"item_reference": "send each item whole, as with store=false"}),
+]

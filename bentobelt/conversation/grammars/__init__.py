@@ -1,0 +1,1 @@
+"""Grammars that hold a turn to its syntax, and calls to their schemas."""

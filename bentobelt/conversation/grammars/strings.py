@@ -1,0 +1,83 @@
+"""What a schema asks of a string, for one that is written raw and not as JSON."""
+
+import re
+
+from llguidance import regex_to_lark
+
+from bentobelt.conversation.messages import Json
+from bentobelt.conversation.schemas import Unenforceable
+from bentobelt.decoding.lark import quoted
+
+KEYWORDS = ("format", "maxLength", "minLength", "pattern")
+
+_DAY = "(0[1-9]|1[0-9]|2[0-8])"
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_DATE = f"([0-9]{{4}}-((0[1-9]|1[0-2])-{_DAY}|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_URI_PART = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+_HEX = "[0-9A-Fa-f]"
+# Each allows only valid texts, though not every one.
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": "P([0-9]+[YMWD]|([0-9]+D)?T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S))",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "|".join(
+        [
+            f"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}",
+            f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,3}})?::({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,2}})?",
+        ]
+    ),
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+
+
+def constraints(branch: Json, strict: bool) -> list[str]:
+    """Terms of a lexeme, all of which the whole string must match."""
+    if "const" in branch:
+        return [quoted(branch["const"])]
+    patterns = []
+    if "minLength" in branch or "maxLength" in branch:
+        patterns.append(f"(?s:.{{{int(branch.get('minLength', 0))},{_bound(branch.get('maxLength'))}}})")
+    if "pattern" in branch:
+        patterns.append(_searching(branch["pattern"]))
+    if branch.get("format") in FORMATS:
+        patterns.append(FORMATS[branch["format"]])
+    elif "format" in branch and strict:
+        raise Unenforceable("format")
+    return [f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns]
+
+
+def _bound(length: float | None) -> str:
+    return "" if length is None else str(int(length))
+
+
+def _searching(pattern: str) -> str:
+    """A schema's pattern may match anywhere, unless it is anchored. Each of its alternatives has its own anchors."""
+    whole = []
+    for alternative in _alternatives(pattern):
+        is_anchored_at_end = alternative.replace("\\\\", "").replace("\\$", "").endswith("$")
+        start = "" if alternative.startswith("^") else "(?s:.*)"
+        end = "" if is_anchored_at_end else "(?s:.*)"
+        core = alternative[:-1] if is_anchored_at_end else alternative
+        whole.append(f"{start}({core.removeprefix('^')}){end}")
+    return "|".join(whole)
+
+
+def _alternatives(pattern: str) -> list[str]:
+    alternatives = [""]
+    depth = 0
+    for part in re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL):
+        depth += {"(": 1, ")": -1}.get(part, 0)
+        if part == "|" and depth == 0:
+            alternatives.append("")
+        else:
+            alternatives[-1] += part
+    return alternatives

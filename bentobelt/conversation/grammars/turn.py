@@ -1,0 +1,133 @@
+"""The grammar of a whole turn: any reasoning, then text or calls."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bentobelt.conversation.grammars.arguments import arguments_rule
+from bentobelt.conversation.grammars.rules import ANY_TEXT, SPACE, Rules
+from bentobelt.conversation.markers import MARK, Markers, starts_with_mark
+from bentobelt.conversation.messages import Tool
+from bentobelt.conversation.syntax import NAME, Frame, Stage, Syntax, trigger
+
+JSON_LEXEME = re.compile(r'("[^"]*"|[:,] ?|[{}\[\]])')
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a request asks of a turn that starts at `stage`. `format` is a rule's body, to which any text is held."""
+
+    stage: Stage
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    parallel: bool = True
+    format: str | None = None
+
+
+def turn_grammar(syntax: Syntax, markers: Markers, demands: Demands) -> str:
+    rules = Rules(markers)
+    return rules.grammar(_TurnRules(rules, syntax, demands).turn())
+
+
+class _TurnRules:
+    def __init__(self, rules: Rules, syntax: Syntax, demands: Demands) -> None:
+        self._rules = rules
+        self._syntax = syntax
+        self._demands = demands
+        self._space = rules.lexeme(SPACE)
+        self._is_in_text = demands.stage is Stage.TEXT
+        self._text_opening = "" if self._is_in_text else syntax.text.opening
+        self._has_prose = demands.format is None and not demands.must_call
+        self._starts_with_prose = self._has_prose and not self._text_opening.strip()
+        self._arguments = {tool.name: arguments_rule(rules, syntax.calls.arguments, tool) for tool in demands.tools}
+
+    def turn(self) -> str:
+        answer = self._answer()
+        reasoning = self._syntax.reasoning
+        stage = self._demands.stage
+        if reasoning is None or stage is Stage.TEXT:
+            return answer
+        if stage is Stage.ANSWER:
+            return f"{self._space} {answer}"
+        rest = f"{self._rules.until(reasoning.closing)} {self._space} {answer}"
+        if stage is Stage.REASONING:
+            return rest
+        alternatives = [answer, f"{self._reasoning_opening(reasoning)} {rest}"]
+        if re.fullmatch(MARK, reasoning.closing):  # which is how some models say that they will not reason
+            alternatives.append(f"{self._rules.literal(reasoning.closing)} {self._space} {answer}")
+        return self._rules.rule(*alternatives)
+
+    def _reasoning_opening(self, reasoning: Frame) -> str:
+        if self._starts_with_prose and not starts_with_mark(reasoning.opening):  # prose would swallow it
+            return self._rules.literal(reasoning.opening, before=SPACE, lazy=True)
+        return f"{self._space} {self._rules.literal(reasoning.opening)}"
+
+    def _answer(self) -> str:
+        alternatives = []
+        if not self._demands.must_call:
+            text = self._prose() if self._demands.format is None else self._rules.rule(self._demands.format)
+            alternatives.append(f"{self._spaced(self._text_opening)} {text}")
+        if self._arguments and not self._starts_with_prose:
+            calls = self._syntax.calls
+            openings = calls.after_text if self._is_in_text and calls.after_text else calls.openings
+            alternatives += [self._calls(self._first_call(opening)) for opening in openings]
+        return self._rules.rule(*alternatives)
+
+    def _spaced(self, form: str) -> str:
+        space = self._space if form[:1].isspace() else ""
+        return f"{space} {self._rules.literal(form.lstrip())}"
+
+    def _prose(self) -> str:
+        """And any calls after it."""
+        rules = self._rules
+        closing = self._syntax.text.closing
+        alternatives = [rules.free_text()]
+        if re.search(MARK, closing):
+            alternatives.append(rules.until(closing))
+        if self._arguments:
+            alternatives += [self._calls(self._call_after_prose(form)) for form in self._syntax.calls.after_text]
+        return rules.rule(*alternatives)
+
+    def _first_call(self, opening: str) -> str:
+        may_be_json = self._demands.format is not None and opening.lstrip().startswith(("{", "["))
+        if not may_be_json or trigger(opening.lstrip()):
+            return self._any_call(opening)
+        # In JSON's own lexemes, or the lexer would take every `{"` for a call, and no answer could be written.
+        alternatives = []
+        for name, arguments in self._arguments.items():
+            lexemes = filter(None, JSON_LEXEME.split(opening.replace(NAME, name)))
+            alternatives.append(" ".join([*map(self._spaced, lexemes), arguments]))
+        return self._rules.rule(*alternatives)
+
+    def _call_after_prose(self, opening: str) -> str:
+        rules = self._rules
+        opening = opening.lstrip()
+        if start := trigger(opening):
+            calls = [
+                f"{rules.literal(opening.removeprefix(start).replace(NAME, name))} {arguments}"
+                for name, arguments in self._arguments.items()
+            ]
+            return f"{rules.until(start)} {rules.rule(*calls)}"
+        calls = [f"{rules.until(opening.replace(NAME, name))} {each}" for name, each in self._arguments.items()]
+        return rules.rule(*calls)
+
+    def _any_call(self, opening: str) -> str:
+        calls = [f"{self._spaced(opening.replace(NAME, name))} {each}" for name, each in self._arguments.items()]
+        return self._rules.rule(*calls)
+
+    def _calls(self, first: str) -> str:
+        """White space may follow the last, or a model that ends a line would be forced into another call.
+
+        In the generic syntax anything may follow, since a model that it is new to goes on talking. Its reader stops.
+        """
+        rules = self._rules
+        syntax = self._syntax.calls
+        if syntax.between is None or not self._demands.parallel:
+            return f"{first} {rules.literal(syntax.closing)}"
+        is_swallowed = syntax.is_generic and not re.search(MARK, syntax.between)
+        later = [
+            f"{rules.literal(syntax.between.replace(NAME, name), lazy=is_swallowed)} {arguments}"
+            for name, arguments in self._arguments.items()
+        ]
+        closing = rules.literal(syntax.closing, after=ANY_TEXT if syntax.is_generic else SPACE)
+        return f"{first} {rules.rule(*later)}* {closing}"

@@ -1,0 +1,1 @@
+"""Reading a turn as it streams, into events."""
