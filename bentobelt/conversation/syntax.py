@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from bentobelt.conversation.markers import MARK, Markers, starts_with_mark
+from bentobelt.conversation.messages import Tool
 from bentobelt.conversation.notation import Notation
 
 # Holes in the text around a call.
@@ -119,6 +120,17 @@ class Stage(Enum):
     ANSWER = auto()  # any reasoning is over, and text or calls are yet to begin
     TEXT = auto()
     CALLS = auto()
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a request asks of a turn that starts at `stage`. `format` is a rule's body, to which any text is held."""
+
+    stage: Stage
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    parallel: bool = True
+    format: str | None = None
 
 
 def generic_calls(markers: Markers) -> CallSyntax:

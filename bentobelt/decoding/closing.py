@@ -20,7 +20,7 @@ class Closer:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._string_endings: list[list[int]] = []
-        self._way_in: list[int] = []
+        self._shortcuts: Sequence[list[int]] = []
         characters = "".join(dict.fromkeys(CLOSERS + OTHERS))
         self._candidates = self._byte_tokens(characters.encode() + bytes(NON_ASCII_BYTES))
         self._closing_quote = self._candidates[:1]
@@ -40,10 +40,10 @@ class Closer:
                 closer._string_endings.append(tokens)
         return closer
 
-    def after_reasoning(self, way_in: Sequence[int]) -> "Closer":
-        """One that first takes these tokens, which lead from reasoning to the JSON, wherever they are allowed."""
+    def with_shortcuts(self, shortcuts: Sequence[list[int]]) -> "Closer":
+        """One that takes any of these wherever it is allowed. They lead to the JSON, and none can be part of it."""
         closer = copy.copy(self)
-        closer._way_in = list(way_in)
+        closer._shortcuts = shortcuts
         return closer
 
     def ending(self, matcher: LLMatcher, previous: list[int] | None = None, room: int = 0) -> list[int] | None:
@@ -52,13 +52,10 @@ class Closer:
             return []
         if previous and len(previous) <= room and _completes(matcher, previous):
             return previous
-        trial = matcher.deep_copy()
-        way_in = self._way_in if self._way_in and _allows(trial, self._way_in) else []
-        trial.consume_tokens(way_in)
-        path = self._search(trial)
+        path = self._search(matcher.deep_copy())
         if path is None:
             return None
-        return way_in + self._merged(path)
+        return self._merged(path)
 
     def _byte_tokens(self, text: bytes) -> list[int]:
         """A token for each byte that has one of its own."""
@@ -85,7 +82,7 @@ class Closer:
         path: list[int] = []
         uses: Counter[int] = Counter()
         while not matcher.is_accepting():
-            tokens = matcher.compute_ff_tokens() or self._string_ending(matcher)
+            tokens = self._shortcut(matcher) or matcher.compute_ff_tokens() or self._string_ending(matcher)
             if not tokens:
                 tokens = self._least_used_byte(matcher, uses)
                 uses.update(tokens)
@@ -95,6 +92,9 @@ class Closer:
                 uses.clear()
             path += tokens
         return path
+
+    def _shortcut(self, matcher: LLMatcher) -> list[int]:
+        return next((tokens for tokens in self._shortcuts if _allows(matcher, tokens)), [])
 
     def _string_ending(self, matcher: LLMatcher) -> list[int]:
         """The shortest end of an example that is allowed here, unless the closing quote will do."""

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from bentobelt.conversation.grammars.loosening import ANY_OBJECT, Loosener
-from bentobelt.conversation.grammars.turn import Demands, turn_grammar
-from bentobelt.conversation.markers import Markers
-from bentobelt.conversation.messages import Conversation, Ending, Tool
+from bentobelt.conversation.grammars.turn import turn_grammar
+from bentobelt.conversation.markers import Markers, starts_with_mark
+from bentobelt.conversation.messages import Conversation, Ending
 from bentobelt.conversation.reading.turn import TurnCues, TurnReader
-from bentobelt.conversation.syntax import Stage
-from bentobelt.conversation.template import ChatTemplate, Source
+from bentobelt.conversation.syntax import Demands, Frame, Stage
+from bentobelt.conversation.template import ChatTemplate, Prompt, Source
 from bentobelt.decoding.grammar import Guide
 from bentobelt.engine.messages import ReasoningLimit
 from bentobelt.errors import InvalidRequest
@@ -42,7 +43,6 @@ class Chat:
         source = Source(tokenizer.render_chat, list(config.templates.values()), reserved, config.response_template)
         self.template = ChatTemplate(source, self.tokenizer, self.markers, end_tokens, shields)
         self.loosener = Loosener(self.template.with_tools.syntax.calls.arguments, self.markers, self._problem)
-        self.plain_cues = TurnCues(self.template.plain.syntax, {}, parallel=False, after_text=False)
 
     @property
     def end_tokens(self) -> set[int]:
@@ -50,84 +50,91 @@ class Chat:
         learned = (self.template.plain, self.template.with_tools)
         return {each.end_token for each in learned if each.end_token is not None}
 
+    def encode(self, prompt: Prompt) -> list[int]:
+        if not is_text(prompt.text):
+            raise InvalidRequest("messages is not valid Unicode", "messages")
+        return self.template.shield.encode(prompt.text)
+
+    def tokens_of(self, form: str) -> list[int]:
+        """In the middle of a text, where a tokenizer puts no space before it."""
+        lead, whole = self.tokenizer.encode_batch(["a", "a" + self.markers.spell(form)], add_special_tokens=False)
+        tokens: list[int] = whole.ids[len(lead.ids) :]
+        return tokens
+
     def _problem(self, grammar: str, lenient: bool) -> str:
         return self.formats.grammars.problem(grammar, lenient)
 
 
 class Turn:
-    def __init__(self, chat: Chat, conversation: Conversation) -> None:
+    """Its prompt has been written. `options` say how it is to be generated."""
+
+    def __init__(self, chat: Chat, conversation: Conversation, prompt: Prompt, options: Options) -> None:
         self._chat = chat
         self._conversation = conversation
-        self._prompt = chat.template.write(conversation)
-        self._syntax = self._prompt.learned.syntax
-        if not is_text(self._prompt.text):
-            raise InvalidRequest("messages is not valid Unicode", "messages")
-        self.tokens = chat.template.shield.encode(self._prompt.text)
+        self._prompt = prompt
+        self._options = options
+        self._syntax = prompt.learned.syntax
+        choice = conversation.tool_choice
+        tools = [chat.loosener.enforceable(tool) for tool in conversation.callable_tools]
+        self._demands = Demands(prompt.stage, tools, choice.mode == "required", choice.parallel, format_rule(options))
+        self._is_bare_text = not (tools or self._syntax.reasoning or any(self._syntax.text))
+        self._grammar = format_grammar(options) if self._is_bare_text else self._turn_grammar()
 
     def reasoning_limit(self) -> ReasoningLimit | None:
         budget = self._prompt.reasoning_budget
         if budget is None or self._syntax.reasoning is None:
             return None
-        return ReasoningLimit(budget, self._tokens_of("\n" + self._syntax.reasoning.closing))
+        return ReasoningLimit(budget, self._reasoning_closing(self._syntax.reasoning))
 
-    def guides(self, options: Options) -> NewGuide | None:
-        formats = self._chat.formats
-        grammar = format_grammar(options)
-        if grammar is None and not self._tools:
+    def guides(self) -> NewGuide | None:
+        grammar = self._grammar
+        if grammar is None:
             return None
-        closer = formats.closer(options)
-        if self._has_structure:
-            if grammar is not None:
-                formats.grammars.guide(grammar)  # what is wrong with it is said of it alone, and not leniently
-            grammar = self._turn_grammar(format_rule(options))
-        if closer and self._syntax.reasoning:
-            closer = closer.after_reasoning(self._tokens_of(f"\n{self._syntax.reasoning.closing}"))
-        written = self._continued_tokens() if format_grammar(options) else []
+        grammars = self._chat.formats.grammars
+        closer = self._chat.formats.closer(self._options)
+        if closer:
+            closer = closer.with_shortcuts(self._ways_to_text())
+        written = grammars.tokens.tokenize_bytes(self._continued_text().encode())
 
         def new_guide() -> Guide:
-            guide = formats.grammars.guide(grammar or "", closer, lenient=self._has_structure)
+            guide = grammars.guide(grammar, closer, lenient=not self._is_bare_text)
             guide.start_after(written)
             return guide
 
         return new_guide
 
-    def readers(self, options: Options) -> NewReader | None:
-        if not self._has_structure:
+    def readers(self) -> NewReader | None:
+        if self._is_bare_text:
             return None
-        cues = self._chat.plain_cues
-        if self._tools:
-            schemas = {tool.name: tool.parameters for tool in self._tools}
-            parallel = self._conversation.tool_choice.parallel
-            cues = TurnCues(self._syntax, schemas, parallel, after_text=options.json_schema is None)
-        return functools.partial(TurnReader, cues, self._chat.markers, self._prompt.stage)
+        return functools.partial(TurnReader, TurnCues(self._syntax, self._demands), self._chat.markers)
 
-    @property
-    def _has_structure(self) -> bool:
-        """Whether the turn may be more than bare text."""
-        return bool(self._conversation.callable_tools or self._syntax.reasoning or any(self._syntax.text))
-
-    @functools.cached_property
-    def _tools(self) -> list[Tool]:
-        """Those that may be called, each with the schema that is enforced."""
-        return [self._chat.loosener.enforceable(tool) for tool in self._conversation.callable_tools]
-
-    def _turn_grammar(self, format_body: str | None) -> str:
-        choice = self._conversation.tool_choice
-        demands = Demands(self._prompt.stage, self._tools, choice.mode == "required", choice.parallel, format_body)
+    def _turn_grammar(self) -> str | None:
+        demands = self._demands
+        if demands.format is None and not demands.tools:
+            return None
+        grammars = self._chat.formats.grammars
+        if alone := format_grammar(self._options):
+            grammars.guide(alone)  # what is wrong with it is said of it alone, and not leniently
         grammar = turn_grammar(self._syntax, self._chat.markers, demands)
-        if not self._tools or self._chat.formats.grammars.compiles(grammar):
+        if grammars.compiles(grammar):
             return grammar
-        # Each tool compiles alone, so together they are too large.
-        self._tools = [tool if tool.strict else Tool(tool.name, "", ANY_OBJECT) for tool in self._tools]
-        demands = Demands(demands.stage, self._tools, demands.must_call, demands.parallel, format_body)
-        return turn_grammar(self._syntax, self._chat.markers, demands)
+        # Each part compiles alone, so together they are too large.
+        tools = [tool if tool.strict else replace(tool, parameters=ANY_OBJECT) for tool in demands.tools]
+        self._demands = replace(demands, tools=tools)
+        return turn_grammar(self._syntax, self._chat.markers, self._demands)
 
-    def _continued_tokens(self) -> list[int]:
-        """A format takes in the text that is continued, if it can begin so."""
-        if self._conversation.ending is not Ending.CONTINUED or self._prompt.stage is not Stage.TEXT:
-            return []
-        return self._chat.formats.grammars.tokens.tokenize_bytes(self._conversation.messages[-1].text.encode())
+    def _continued_text(self) -> str:
+        """A format takes it in, if it can begin so."""
+        is_continued = self._conversation.ending is Ending.CONTINUED and self._prompt.stage is Stage.TEXT
+        return self._conversation.messages[-1].text if is_continued and self._demands.format else ""
 
-    def _tokens_of(self, marked: str) -> list[int]:
-        tokens: list[int] = self._chat.tokenizer.encode(self._chat.markers.spell(marked), add_special_tokens=False).ids
-        return tokens
+    def _ways_to_text(self) -> list[list[int]]:
+        ways = []
+        if self._syntax.reasoning:
+            ways.append(self._reasoning_closing(self._syntax.reasoning))
+        if starts_with_mark(self._syntax.text.opening):
+            ways.append(self._chat.tokens_of(self._syntax.text.opening))
+        return ways
+
+    def _reasoning_closing(self, reasoning: Frame) -> list[int]:
+        return self._chat.tokens_of("\n" + reasoning.closing)

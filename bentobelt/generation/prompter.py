@@ -105,7 +105,8 @@ class Prompter:
         return self._choices(request, options, self._formats.guides(options))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
-        return self._turn(conversation).tokens
+        chat = self._chat_for(conversation)
+        return chat.encode(chat.template.write(conversation))
 
     def chat_requests(
         self,
@@ -116,12 +117,15 @@ class Prompter:
         limit_is_cap: bool = False,
     ) -> list[Request]:
         """As `text_requests`, for a turn of a conversation. A limit that is a cap is cut to what the context leaves."""
-        turn = self._turn(conversation)
+        chat = self._chat_for(conversation)
+        prompt = chat.template.write(conversation)
+        tokens = chat.encode(prompt)
         limit = options.token_limit
         if limit_is_cap and limit:
-            limit = max(1, min(limit, self.context - len(turn.tokens)))
-        self._check_prompt(turn.tokens, limit, "messages")
-        request = self._request(turn.tokens, limit, options, key, self._chat_end_tokens)
+            limit = max(1, min(limit, self.context - len(tokens)))
+        self._check_prompt(tokens, limit, "messages")
+        turn = Turn(chat, conversation, prompt, options)
+        request = self._request(tokens, limit, options, key, self._chat_end_tokens)
         request = replace(
             request,
             open_ended=request.open_ended or limit_is_cap,
@@ -129,16 +133,16 @@ class Prompter:
             continues_prompt=options.structured_outputs is not None or conversation.ending is Ending.CONTINUED,
             reasoning_limit=turn.reasoning_limit(),
         )
-        return self._choices(request, options, turn.guides(options), turn.readers(options))
+        return self._choices(request, options, turn.guides(), turn.readers())
 
-    def _turn(self, conversation: Conversation) -> Turn:
+    def _chat_for(self, conversation: Conversation) -> Chat:
         if self.chat is None:
             raise InvalidRequest(
                 "this model has no chat template: use /v1/completions, or give it one with the setting chat_template",
                 "messages",
             )
         self._check_length(conversation.characters, "messages")
-        return Turn(self.chat, conversation)
+        return self.chat
 
     def _check_length(self, characters: int, param: str) -> None:
         """Before the text is encoded, which would take long."""

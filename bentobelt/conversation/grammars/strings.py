@@ -8,8 +8,6 @@ from bentobelt.conversation.messages import Json
 from bentobelt.conversation.schemas import Unenforceable
 from bentobelt.decoding.lark import quoted
 
-KEYWORDS = ("format", "maxLength", "minLength", "pattern")
-
 _DAY = "(0[1-9]|1[0-9]|2[0-8])"
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
 _DATE = f"([0-9]{{4}}-((0[1-9]|1[0-2])-{_DAY}|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"

@@ -1,27 +1,13 @@
 """The grammar of a whole turn: any reasoning, then text or calls."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from bentobelt.conversation.grammars.arguments import arguments_rule
 from bentobelt.conversation.grammars.rules import ANY_TEXT, SPACE, Rules
 from bentobelt.conversation.markers import MARK, Markers, starts_with_mark
-from bentobelt.conversation.messages import Tool
-from bentobelt.conversation.syntax import NAME, Frame, Stage, Syntax, trigger
+from bentobelt.conversation.syntax import NAME, Demands, Frame, Stage, Syntax, trigger
 
 JSON_LEXEME = re.compile(r'("[^"]*"|[:,] ?|[{}\[\]])')
-
-
-@dataclass(frozen=True)
-class Demands:
-    """What a request asks of a turn that starts at `stage`. `format` is a rule's body, to which any text is held."""
-
-    stage: Stage
-    tools: Sequence[Tool] = ()
-    must_call: bool = False
-    parallel: bool = True
-    format: str | None = None
 
 
 def turn_grammar(syntax: Syntax, markers: Markers, demands: Demands) -> str:
@@ -47,31 +33,45 @@ class _TurnRules:
         stage = self._demands.stage
         if reasoning is None or stage is Stage.TEXT:
             return answer
-        if stage is Stage.ANSWER:
-            return f"{self._space} {answer}"
         rest = f"{self._rules.until(reasoning.closing)} {self._space} {answer}"
-        if stage is Stage.REASONING:
-            return rest
-        alternatives = [answer, f"{self._reasoning_opening(reasoning)} {rest}"]
+        if stage is Stage.REASONING:  # which a model may leave at once, by a marker that opens its answer
+            return self._rules.rule(rest, *self._answers_by_marker())
+        if stage is Stage.ANSWER:
+            alternatives = [f"{self._space} {answer}"]
+        else:
+            alternatives = [answer, f"{self._reasoning_opening(reasoning)} {rest}"]
         if re.fullmatch(MARK, reasoning.closing):  # which is how some models say that they will not reason
             alternatives.append(f"{self._rules.literal(reasoning.closing)} {self._space} {answer}")
         return self._rules.rule(*alternatives)
 
     def _reasoning_opening(self, reasoning: Frame) -> str:
-        if self._starts_with_prose and not starts_with_mark(reasoning.opening):  # prose would swallow it
-            return self._rules.literal(reasoning.opening, before=SPACE, lazy=True)
-        return f"{self._space} {self._rules.literal(reasoning.opening)}"
+        """White space may lead to it only where it may lead to an answer too, or a blank line would force reasoning."""
+        if not self._starts_with_prose:
+            space = self._space if self._text_opening[:1].isspace() else ""
+            return f"{space} {self._rules.literal(reasoning.opening)}"
+        is_swallowed = not starts_with_mark(reasoning.opening)  # by the prose, unless it is lazy
+        return self._rules.literal(reasoning.opening, before=SPACE, lazy=is_swallowed)
 
     def _answer(self) -> str:
-        alternatives = []
-        if not self._demands.must_call:
-            text = self._prose() if self._demands.format is None else self._rules.rule(self._demands.format)
-            alternatives.append(f"{self._spaced(self._text_opening)} {text}")
+        alternatives = [] if self._demands.must_call else [self._text()]
         if self._arguments and not self._starts_with_prose:
             calls = self._syntax.calls
             openings = calls.after_text if self._is_in_text and calls.after_text else calls.openings
             alternatives += [self._calls(self._first_call(opening)) for opening in openings]
         return self._rules.rule(*alternatives)
+
+    def _answers_by_marker(self) -> list[str]:
+        answers = []
+        if starts_with_mark(self._text_opening) and not self._demands.must_call:
+            answers.append(self._text())
+        if self._arguments:
+            openings = [each for each in self._syntax.calls.openings if starts_with_mark(each.lstrip())]
+            answers += [self._calls(self._first_call(opening)) for opening in openings]
+        return answers
+
+    def _text(self) -> str:
+        text = self._prose() if self._demands.format is None else self._rules.rule(self._demands.format)
+        return f"{self._spaced(self._text_opening)} {text}"
 
     def _spaced(self, form: str) -> str:
         space = self._space if form[:1].isspace() else ""

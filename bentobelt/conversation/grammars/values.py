@@ -17,7 +17,9 @@ from bentobelt.decoding.lark import json_rule, quoted
 
 LAST_BIT = 63  # of a rule's parameter. It stands for every key that has none of its own
 NOT_FOLLOWED = ("maxProperties", "minProperties", "patternProperties")  # outside JSON
-PYTHON_STRING = r"""/'([^'\\\x00-\x1f]|\\[nrt'"\\])*'/"""
+# Between single quotes. A string with escapes can be held to its schema only between double ones, as JSON.
+UNESCAPED = r"/[^'\\\x00-\x1f]*/"
+ESCAPED = r"""/([^'\\\x00-\x1f]|\\[nrt'"\\])*/"""
 
 # From the terms of a key, its text (empty for a key that no schema names) and its schema to an expression.
 Member = Callable[[str, str, Any], str]
@@ -124,11 +126,9 @@ class Values:
         if self._notation != PYTHON:
             quote = self._notation.quote
             return f"{self._rules.literal(quote)} {self.raw_string(branch, quote)}"
-        if "const" in branch:
-            return self._rules.rule(self._json(branch), quoted(repr(branch["const"])))
-        if branch.keys().isdisjoint(strings.KEYWORDS):
-            return self._rules.rule(self._json(branch), PYTHON_STRING)
-        return self._json(branch)
+        demands = strings.constraints(branch, self._strict)
+        text = " & ".join([*demands, UNESCAPED]) if demands else ESCAPED
+        return self._rules.rule(self._json(branch), self._rules.lexeme(f"""{quoted("'")} ({text}) {quoted("'")}"""))
 
     def _array(self, branch: Json) -> str:
         comma = quoted(self._notation.comma)

@@ -49,7 +49,9 @@ def from_samples(sampler: Sampler, header: str) -> Frame | None:
         return None
     opening = before.removeprefix(shared_start(before, header)).strip()
     if not opening:  # the prompt opens it, or every turn does
-        opening = sampler.after_question().removeprefix(header).strip() or _last_tag(header)
+        opening = sampler.after_question().removeprefix(header).strip()
+    if not opening or after.lstrip().startswith(opening):  # and this prompt has closed it again
+        opening = _last_tag(header)
     header = header.rstrip().removesuffix(opening)
     closing = _closing(re.split(f"{ANSWER}|{samples.NAMES[0]}", after)[0], _last_tag(header))
     return Frame(opening, closing) if opening and closing else None

@@ -108,7 +108,7 @@ def _may_be(value: object, branch: Json) -> bool:
 def _raw(scanner: Scanner, closing: str, sink: Sink) -> Reading[bool]:
     space, tag, rest = split_closing(closing)
     end = regex.compile(f"(?:{regex.escape(space)})?{regex.escape(tag + rest)}")
-    return (yield from scanner.until({"end": end}, sink)) is not None
+    return (yield from scanner.until({"end": end}, sink, must_come=True)) is not None
 
 
 def _literal(text: str) -> regex.Pattern[str]:

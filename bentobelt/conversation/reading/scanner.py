@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import regex
 
+from bentobelt.conversation.markers import MARK
 from bentobelt.conversation.notation import Notation
 
 Result = TypeVar("Result")
@@ -40,15 +41,20 @@ class Scanner:
                 return self._take_longest([each for each in found if not each.match.partial])
             yield
 
-    def until(self, cues: Cues, sink: Sink) -> Reading[Found | None]:
-        """Passes text on up to the first cue, and takes that. None at the end of the text."""
+    def until(self, cues: Cues, sink: Sink, must_come: bool = False) -> Reading[Found | None]:
+        """Passes text on up to the first cue, and takes that. None at the end of the text.
+
+        If the text ends with the start of a cue, that is dropped if a cue `must_come`, or if it holds a marker.
+        """
         while True:
-            matches = [cue.search(self.unread, partial=not self.is_closed) for cue in cues.values()]
+            matches = [cue.search(self.unread, partial=True) for cue in cues.values()]
             self._pass_on(min((match.start() for match in matches if match), default=len(self.unread)), sink)
             if self.unread:
                 found = yield from self.expect(cues)
                 if found:
                     return found
+                if self.ran_out and (must_come or regex.search(MARK, self.unread)):
+                    return None
                 self._pass_on(1, sink)
             elif self.is_closed:
                 return None

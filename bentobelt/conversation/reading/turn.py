@@ -1,31 +1,31 @@
 """Reading a turn into events."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import regex
 
 from bentobelt.conversation.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from bentobelt.conversation.markers import Markers, starts_with_mark
-from bentobelt.conversation.messages import Json
 from bentobelt.conversation.notation import JSON
 from bentobelt.conversation.reading.parameters import ParameterReader
 from bentobelt.conversation.reading.scanner import Cues, Found, Reading, Scanner, Sink
-from bentobelt.conversation.syntax import NAME, PATTERNS, TAG, Parameters, Stage, Syntax, trigger
+from bentobelt.conversation.syntax import NAME, PATTERNS, TAG, Demands, Parameters, Stage, Syntax, trigger
 
 SPACE = r"\s{0,16}"  # before a marker, where it belongs to no text
 
 
 class TurnCues:
-    """What the readers of one request look for. `tools` are the schemas of those that may be called, by name.
+    """What the readers of one request look for. Text that is held to a format is text to its end."""
 
-    Unless calls may come `after_text`, a turn that starts with text is text to its end.
-    """
-
-    def __init__(self, syntax: Syntax, tools: Mapping[str, Json], parallel: bool, after_text: bool) -> None:
+    def __init__(self, syntax: Syntax, demands: Demands) -> None:
         self.syntax = syntax
+        self.stage = demands.stage
+        self.has_bare_text = not demands.must_call and not syntax.text.opening.strip()
+        tools = {tool.name: tool.parameters for tool in demands.tools}
         self._names = "|".join(map(regex.escape, sorted(tools, key=len, reverse=True)))
         self.at_start: dict[str, regex.Pattern[str]] = {}
         self.in_reasoning: dict[str, regex.Pattern[str]] = {}
+        self.instead_of_reasoning: Cues = {}  # that the prompt has opened
         self.in_text: dict[str, regex.Pattern[str]] = {}
         self.after_call: Cues = {}
         self.parameters: dict[str, ParameterReader] = {}
@@ -44,9 +44,10 @@ class TurnCues:
 
         calls = syntax.calls
         self.at_start |= self._calls(calls.openings)
-        if after_text:
+        self.instead_of_reasoning = self._calls([each for each in calls.openings if starts_with_mark(each.lstrip())])
+        if demands.format is None:
             self.in_text |= self._calls(calls.after_text)
-        if parallel and calls.between is not None:
+        if demands.parallel and calls.between is not None:
             self.after_call = {"call": regex.compile(self._pattern(calls.between))}
         if isinstance(calls.arguments, Parameters):
             self.parameters = {name: ParameterReader(calls.arguments, schema) for name, schema in tools.items()}
@@ -75,8 +76,8 @@ class TurnCues:
 class TurnReader:
     """Takes text with marks. It trusts calls to follow their grammar, and takes all else as it comes."""
 
-    def __init__(self, cues: TurnCues, markers: Markers, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, cues: TurnCues, markers: Markers) -> None:
+        self.stage = cues.stage
         self.is_done = False  # nothing that follows would be read
         self._cues = cues
         self.marks = markers.marks
@@ -120,10 +121,14 @@ class TurnReader:
         """Returns the cue that the answer begins with, if any."""
         scanner = self._scanner
         follows_marker = self.stage is not Stage.START or self._cues.syntax.text.opening.isspace()
+        if self.stage is Stage.REASONING and (call := (yield from scanner.expect(self._cues.instead_of_reasoning))):
+            return call
         while True:
             if self.stage is Stage.REASONING:
                 yield from scanner.skip_space()
                 found = yield from scanner.until(self._cues.in_reasoning, lambda text: self._say(Reasoning, text))
+                if found is None:
+                    scanner.unread = ""
             else:
                 found = yield from scanner.expect(self._cues.at_start)
             if found is None or found.cue not in ("reasoning", "answer"):
@@ -131,6 +136,8 @@ class TurnReader:
             self.stage = Stage.REASONING if found.cue == "reasoning" else Stage.ANSWER
             follows_marker = True
             yield from scanner.skip_space()
+        if found is None and scanner.ran_out and scanner.is_closed and not self._cues.has_bare_text:
+            scanner.unread = ""  # an opening that was cut short
         if found is None and follows_marker:
             yield from scanner.skip_space()
         return found
