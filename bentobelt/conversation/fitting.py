@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bentobelt.conversation.learning.samples import FIRST_KEY, NAMES
 from bentobelt.conversation.messages import Call, Message, Role
-from bentobelt.conversation.repairs import REPAIRS, Messages, Repair
+from bentobelt.conversation.repairs import REPAIRS, Messages, Repair, tools_as_text
 
 CACHED_SKELETONS = 64
 WORD = re.compile(r"zqword[0-9]+x")
@@ -28,10 +28,11 @@ class Bone(NamedTuple):
 
 
 class Fitter:
-    """`render` takes messages, and whether a new turn is to follow."""
+    """`render` takes messages, and whether a new turn is to follow. What it writes must also have the `listing`."""
 
-    def __init__(self, render: Callable[[Messages, bool], str]) -> None:
+    def __init__(self, render: Callable[[Messages, bool], str], listing: str = "") -> None:
         self._render = render
+        self._listing = listing
         self._repairs = functools.lru_cache(CACHED_SKELETONS)(self._find_repairs)
 
     def fit(self, messages: Messages, new_turn: bool) -> Messages:
@@ -43,23 +44,29 @@ class Fitter:
 
         def is_whole(messages: Messages) -> bool:
             try:
-                return words <= set(WORD.findall(self._render(messages, new_turn)))
+                prompt = self._render(messages, new_turn)
             except Exception:
                 return False
+            return self._listing in prompt and words <= set(WORD.findall(prompt))
 
         if is_whole(skeleton):
             return ()
-        repairs = list(REPAIRS)
-        best = _repaired(skeleton, repairs)
-        if not is_whole(best):
-            return ()
-        for repair in REPAIRS:
-            fewer = [each for each in repairs if each is not repair]
-            messages = _repaired(skeleton, fewer)
-            if messages == best or is_whole(messages):
-                repairs = fewer
-                best = messages
-        return repairs
+        for repairs in (REPAIRS, (tools_as_text, *REPAIRS)):
+            if is_whole(_repaired(skeleton, repairs)):
+                return _fewest(repairs, skeleton, is_whole)
+        return ()
+
+
+def _fewest(enough: Sequence[Repair], skeleton: Messages, is_whole: Callable[[Messages], bool]) -> Sequence[Repair]:
+    needed = list(enough)
+    best = _repaired(skeleton, needed)
+    for repair in enough:
+        fewer = [each for each in needed if each is not repair]
+        messages = _repaired(skeleton, fewer)
+        if messages == best or is_whole(messages):
+            needed = fewer
+            best = messages
+    return needed
 
 
 def _repaired(messages: Messages, repairs: Sequence[Repair]) -> Messages:

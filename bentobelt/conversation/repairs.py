@@ -54,9 +54,10 @@ def _linked(result: Message, unanswered: list[tuple[str, Call]], spare_id: str) 
 def tools_as_text(messages: Messages) -> Messages:
     """In the generic syntax."""
     repaired = []
-    for is_result, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
         if is_result:
-            repaired.append(_as_user(list(run)))
+            repaired.append(Message("user", "\n".join(f"<tool_response>{each.text}</tool_response>" for each in run)))
             continue
         for message in run:
             calls = "\n".join(map(_written, message.calls))
@@ -68,17 +69,13 @@ def _written(call: Call) -> str:
     return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments}, ensure_ascii=False)}</tool_call>"
 
 
-def _as_user(results: Messages) -> Message:
-    return Message("user", "\n".join(f"<tool_response>{result.text}</tool_response>" for result in results))
-
-
 def stray_results_as_user(messages: Messages) -> Messages:
     """A result is stray unless only other results stand between it and its call."""
     repaired = []
     open_ids: set[str] = set()
     for message in messages:
         if message.role == "tool" and message.call_id not in open_ids:
-            message = _as_user([message])
+            message = Message("user", f"A tool returned:\n{message.text}")
         if message.role != "tool":
             open_ids = {call.id for call in message.calls}
         repaired.append(message)
@@ -169,7 +166,6 @@ def _joined(*texts: str) -> str:
 
 # In the order in which they are made, which is also that in which we try to do without them.
 REPAIRS: tuple[Repair, ...] = (
-    tools_as_text,
     stray_results_as_user,
     system_in_user,
     one_call_each,

@@ -52,6 +52,7 @@ class Parameters:
     frames: Mapping[str, Frame]
     notation: Notation
     quoted: bool = False
+    wrapping: Frame | None = None  # such as CDATA, which some put around a raw string that holds markup
 
     def frame(self, kind: str, key: str) -> Frame:
         opening, closing = self.frames["number" if kind == "integer" else kind]

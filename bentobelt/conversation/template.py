@@ -118,7 +118,8 @@ class ChatTemplate:
         def render(messages: list[Message], new_turn: bool) -> str:
             return self._render(learned, messages, tools, {"add_generation_prompt": new_turn})
 
-        return Fitter(render)
+        lists_tools = bool(tools) and learned.lists_tools and not learned.why_generic
+        return Fitter(render, samples.PURPOSE if lists_tools else "")
 
     def _shield(self, tokenizer: Tokenizer) -> Shield:
         """The system and the assistant may write the syntax's ordinary tags, as instructions and histories do."""

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import bentobelt
-from tests.conversation.templates import GENERIC, TEMPLATES, prompter
+from tests.conversation.templates import GENERIC, RAW, TEMPLATES, prompter
 from tests.conversation.turns import calling, calls_of, prompt, recite, record, script, tool, wander
 
 TEXT = {"type": "string"}
@@ -109,6 +109,13 @@ def test_a_call_that_is_cut_short_is_not_called_whole_and_leaks_no_marker(name):
         assert (result.finish_reason, result.text) == ("length", "")
         assert all('{"city": "Oslo"}'.startswith(call["function"]["arguments"]) for call in result.tool_calls)
     assert says(name, calling(OSLO), tools=WEATHER, stop="sl").finish_reason == "stop"
+
+
+def test_what_a_template_wraps_an_awkward_string_in_is_taken_off_again():
+    wrapped = "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}"
+    name = TEMPLATES["keys and values in markers"].replace(RAW, wrapped)
+    for call in (OSLO, ("weather", {"city": "a < b"})):
+        assert calls_of(says(name, calling(call), tools=WEATHER)) == [call]
 
 
 def test_a_named_or_allowed_tool_is_the_only_one_that_can_be_called():

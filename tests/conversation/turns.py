@@ -84,7 +84,8 @@ def recite(prompter, text, **fields):
 
 def wander(prompter, chance, **fields):
     """Any tokens that the grammar allows, with a liking for ASCII, and now and then a closing of the syntax."""
-    closings = [prompter.encode(text, add_special=False) for text in ("\n</parameter>", "</parameter>", "</param>")]
+    frames = getattr(prompter.chat.template.with_tools.syntax.calls.arguments, "frames", {})
+    closing = prompter.chat.tokens_of(frames["string"].closing) if frames else []
     liked = prompter.encode("\"'}]),1-.\\ \nabtn[{<", add_special=False)
     weights = np.full(prompter.tokenizer.get_vocab_size(), 0.02)
     weights[liked] = 1
@@ -93,7 +94,7 @@ def wander(prompter, chance, **fields):
 
     def next_token(asked, _):
         if not (planned and asked.guide.allows(planned)):
-            planned[:] = chance.choice(closings) if chance.random() < 0.2 else []
+            planned[:] = closing if chance.random() < 0.2 else []
         if planned and asked.guide.allows(planned):
             return planned.pop(0)
         allowed = np.flatnonzero(np.frombuffer(asked.guide.matcher.compute_logit_bias(), np.uint8))

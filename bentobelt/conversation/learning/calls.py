@@ -16,7 +16,7 @@ from bentobelt.conversation.learning.samples import (
     calling,
     shared_start,
 )
-from bentobelt.conversation.markers import Markers
+from bentobelt.conversation.markers import MARK, Markers
 from bentobelt.conversation.messages import Message
 from bentobelt.conversation.notation import JSON, PYTHON, Notation
 from bentobelt.conversation.syntax import ID, INDEX, KEY, NAME, CallSyntax, Frame, JsonArguments, Parameters
@@ -30,6 +30,7 @@ VALUES: dict[str, Any] = {
     "array": [VALUE, {SECOND_KEY: True}],
     "object": {SECOND_KEY: [VALUE, True]},
 }
+AWKWARD = f"{VALUE}\n<&{VALUE}"
 # Models also write these openings, though their templates never do. A grammar must not forbid them.
 HABITS = {
     f"to=functions.{NAME}<|channel|>commentary": (
@@ -127,12 +128,24 @@ def _parameters(turn: Turn, sample: str) -> tuple[Parameters, str]:
     if quoted:
         string = Frame(string.opening[:-1], string.closing[1:])
     frames = {"string": string} | _other_frames(others, notation)
-    return Parameters(opening, separator, frames, notation, quoted), written(ARGUMENTS)
+    if quoted:
+        return Parameters(opening, separator, frames, PYTHON, quoted), written(ARGUMENTS)  # which takes in JSON
+    wrapping = _wrapping(written({FIRST_KEY: AWKWARD}).partition(FIRST_KEY)[2], string)
+    return Parameters(opening, separator, frames, notation, wrapping=wrapping), written(ARGUMENTS)
+
+
+def _wrapping(after_key: str, string: Frame) -> Frame | None:
+    whole = _frame(after_key, AWKWARD)
+    if whole is None:
+        return None
+    wrapping = Frame(whole.opening.removeprefix(string.opening), whole.closing.removesuffix(string.closing))
+    return wrapping if all(wrapping) else None
 
 
 def _notation(written_object: str, quote: str) -> Notation:
     """JSON if it is none that we know, since any model can write that."""
-    for notation in (PYTHON, Notation(quote, ",", ":"), Notation(quote)):
+    by_marker = [Notation(quote, ",", ":"), Notation(quote)] if re.fullmatch(MARK, quote) else []
+    for notation in (PYTHON, *by_marker):
         if notation.write(VALUES["object"]) in written_object:
             return notation
     return JSON

@@ -71,11 +71,10 @@ class ParameterReader:
                 return False
             sink(syntax.notation.to_json("".join(pieces)))
             return (yield from scanner.expect({"closing": _literal(closing)})) is not None
+        if syntax.wrapping and (yield from scanner.expect({"wrapping": _literal(syntax.wrapping.opening)})):
+            return (yield from _string(scanner, closing, sink, syntax.wrapping.closing))
         if kinds == {"string"}:
-            sink('"')
-            is_whole = yield from _raw(scanner, closing, lambda text: sink(_dumps(text)[1:-1]))
-            sink('"' if is_whole else "")
-            return is_whole
+            return (yield from _string(scanner, closing, sink))
         if not (yield from _raw(scanner, closing, pieces.append)):
             return False
         sink(self._string_or_other("".join(pieces), branches))
@@ -105,9 +104,18 @@ def _may_be(value: object, branch: Json) -> bool:
     return bool(branch["type"] == kind)
 
 
-def _raw(scanner: Scanner, closing: str, sink: Sink) -> Reading[bool]:
+def _string(scanner: Scanner, closing: str, sink: Sink, wrapping: str = "") -> Reading[bool]:
+    """Passes a raw string on as JSON, while it comes."""
+    sink('"')
+    is_whole = yield from _raw(scanner, closing, lambda text: sink(_dumps(text)[1:-1]), wrapping)
+    if is_whole:
+        sink('"')
+    return is_whole
+
+
+def _raw(scanner: Scanner, closing: str, sink: Sink, wrapping: str = "") -> Reading[bool]:
     space, tag, rest = split_closing(closing)
-    end = regex.compile(f"(?:{regex.escape(space)})?{regex.escape(tag + rest)}")
+    end = regex.compile(f"(?:{regex.escape(wrapping + space)})?{regex.escape(tag + rest)}")
     return (yield from scanner.until({"end": end}, sink, must_come=True)) is not None
 
 
