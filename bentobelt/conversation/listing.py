@@ -9,12 +9,14 @@ from bentobelt.conversation.messages import Message, Tool
 from bentobelt.conversation.spelling import function
 from bentobelt.conversation.syntax import ID, INDEX, CallSyntax, JsonArguments
 
-INSTRUCTIONS = """You can call these tools:
+INSTRUCTIONS = """You have access to the following tools:
+<tools>
 {tools}
+</tools>
 
-To call one, write its name and arguments like this:
-{example}"""
-GENERIC_RESULTS = "\nIts result will come back in <tool_response></tool_response> tags."
+When a tool can help, reply with only a call, in this format:
+{example}
+Once you have its result, answer in plain words."""
 
 
 def with_listing(messages: list[Message], tools: Sequence[Tool], calls: CallSyntax, markers: Markers) -> list[Message]:
@@ -23,8 +25,6 @@ def with_listing(messages: list[Message], tools: Sequence[Tool], calls: CallSynt
     example = markers.spell(calls.write(tools[0].name, arguments)).replace(ID, "0").replace(INDEX, "0")
     listed = "\n".join(json.dumps(function(tool), ensure_ascii=False) for tool in tools)
     text = INSTRUCTIONS.format(tools=listed, example=example)
-    if calls.is_generic:
-        text += GENERIC_RESULTS
     first, *rest = messages
     if first.role == "system":
         return [replace(first, text=f"{text}\n\n{first.text}"), *rest]

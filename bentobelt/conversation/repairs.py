@@ -15,6 +15,8 @@ Messages = list[Message]
 Repair = Callable[[Messages], Messages]
 
 NOTHING = " "  # as a message's text
+# Without it, a small model makes the same call again and again.
+AFTER_RESULTS = "\nUse this result to answer me in plain words, unless you need another tool."
 
 
 def link_results(messages: Sequence[Message]) -> Messages:
@@ -57,7 +59,7 @@ def tools_as_text(messages: Messages) -> Messages:
     for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if is_result:
-            repaired.append(Message("user", "\n".join(f"<tool_response>{each.text}</tool_response>" for each in run)))
+            repaired.append(Message("user", "\n".join([*map(_as_result, run), AFTER_RESULTS])))
             continue
         for message in run:
             calls = "\n".join(map(_written, message.calls))
@@ -69,13 +71,18 @@ def _written(call: Call) -> str:
     return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments}, ensure_ascii=False)}</tool_call>"
 
 
+def _as_result(result: Message) -> str:
+    """With no tags around it, which a small model would copy."""
+    return f"Result of {result.name or 'a tool'}: {result.text}"
+
+
 def stray_results_as_user(messages: Messages) -> Messages:
     """A result is stray unless only other results stand between it and its call."""
     repaired = []
     open_ids: set[str] = set()
     for message in messages:
         if message.role == "tool" and message.call_id not in open_ids:
-            message = Message("user", f"A tool returned:\n{message.text}")
+            message = Message("user", _as_result(message))
         if message.role != "tool":
             open_ids = {call.id for call in message.calls}
         repaired.append(message)

@@ -49,7 +49,7 @@ class Problem:
         fields = {"message": self.message[:MAX_MESSAGE_LENGTH], "param": self.param, "code": self.code}
         if ANTHROPIC_ROUTES in path:
             kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-            return {"type": "error", "error": {"type": kind, **fields}}
+            return {"type": "error", "error": {"type": kind, **fields, "details": {"error_code": self.code}}}
         return {"error": {"type": _openai_type(self.status), **fields}}
 
 

@@ -9,6 +9,7 @@ from pydantic import Field, StrictInt, model_validator
 from bentobelt.api.body import Body
 from bentobelt.api.messages.content import TextBlock, Turn
 from bentobelt.conversation.messages import Conversation, Effort, Ending, Message, Thinking, Tool, ToolChoice
+from bentobelt.errors import InvalidRequest
 from bentobelt.generation.options import MAX_STOPS, Name, Options, SamplingOptions, Stop
 from bentobelt.generation.turn_fields import (
     MAX_MESSAGES,
@@ -28,6 +29,12 @@ from bentobelt.generation.validation import Fields, Hint
 VENDOR_TOOLS = r"(web_search|web_fetch|code_execution|tool_search_tool|mcp_toolset|advisor)\w*"
 # Claude Code starts with one that differs each time, and would keep all that follows from the prefix cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class NoThreads(InvalidRequest):
+    """On this code, the `anthropic` client's tool runner goes on without a thread."""
+
+    code = "thread_unsupported_request"
 
 
 class ClientTool(Fields):
@@ -98,8 +105,11 @@ class CountBody(Body):
     context_management: Hint = None  # a prompt that is too long is refused either way
     diagnostics: Hint = None
     speed: Hint = None
+    thread: dict[str, Any] | None = None
 
     def conversation(self) -> Conversation:
+        if self.thread is not None:
+            raise NoThreads("thread: this server keeps no conversations, so send all messages without it", "thread")
         system = BILLING_LINE.sub("", text_of(self.system))
         messages = [Message("system", system)] if system else []
         turns = as_turns(messages + [message for turn in self.messages for message in turn.neutral()])

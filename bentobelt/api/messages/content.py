@@ -68,13 +68,28 @@ class ToolReference(Block):
         return f"The tool {self.tool_name} can now be called."
 
 
+class DeclaredTool(Fields):
+    type: Literal["tool_reference"]
+    name: Name
+
+
+class ToolAddition(Block):
+    type: Literal["tool_addition"]
+    tool: DeclaredTool
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool.name} can now be called."
+
+
 TEXTS: dict[str | None, type[Fields]] = {
     "text": TextBlock,
     "document": Document,
     "search_result": SearchResult,
     "tool_reference": ToolReference,
+    "tool_addition": ToolAddition,
 }
-TextLike = TextBlock | Document | SearchResult | ToolReference
+TextLike = TextBlock | Document | SearchResult | ToolReference | ToolAddition
 
 
 class ThinkingBlock(Block):
