@@ -135,9 +135,12 @@ class Demands:
 
 
 def generic_calls(markers: Markers) -> CallSyntax:
-    opening = markers.mark(f'<tool_call>{{"name": "{NAME}", "arguments": ')
+    untagged = f'{{"name": "{NAME}", "arguments": '  # as small models often write it
+    opening = markers.mark(f"<tool_call>{untagged}")
     closing = markers.mark("}</tool_call>")
-    return CallSyntax((opening,), (opening,), JsonArguments(), f"{closing}\n{opening}", closing, is_generic=True)
+    return CallSyntax(
+        (opening,), (opening, untagged), JsonArguments(), f"{closing}\n{opening}", closing, is_generic=True
+    )
 
 
 def trigger(opening: str) -> str:

@@ -126,6 +126,13 @@ def test_a_named_or_allowed_tool_is_the_only_one_that_can_be_called():
         assert says("JSON in tags", calling(("trip_end", {})), tools=TOOLS, tool_choice=choice).tool_calls
 
 
+def test_in_the_generic_syntax_a_call_may_lack_its_opening_tag():
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    assert calls_of(recite(prompter("no tools"), call, tools=WEATHER)) == [OSLO]
+    other = call.replace("weather", "Ann")
+    assert recite(prompter("no tools"), other, tools=WEATHER).text == other
+
+
 def test_in_the_generic_syntax_a_repeated_call_or_more_talk_ends_the_turn():
     call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
     for rest in (f"\n{call}" * 9, "\nThe result is" + " rain" * 99):
