@@ -10,6 +10,7 @@ import hypothesis
 import jsonschema
 import pytest
 import schemathesis
+from anthropic.types import ErrorResponse, Message
 from openai.types import Completion, CreateEmbeddingResponse, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -19,7 +20,11 @@ from tests.names import EMBEDDER, RERANKER
 pytestmark = pytest.mark.slow
 
 CONTEXT = 64
-CODES = {400: "invalid_request", 404: "model_not_found", 413: "request_too_large"}
+CODES = {
+    400: ("invalid_request", "context_length_exceeded", "thread_unsupported_request"),
+    404: ("model_not_found",),
+    413: ("request_too_large",),
+}
 SEEDED = {"prompt": "the name of the user", "seed": 1, "n": 2, "max_tokens": 20, "logprobs": 2}
 
 TEXTS = ["a", "the name", "naïve 🦊", "\x00\n", "<|start|>user"]
@@ -65,14 +70,18 @@ def _a_seeded_answer_is_the_same_afterwards(small):
 
 def check_error(reply):
     assert reply.status_code in CODES, reply.text
-    assert reply.json().keys() == {"error"}
     error = reply.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    assert (error["type"], error["code"]) == ("invalid_request_error", CODES[reply.status_code])
+    if reply.url.path.startswith("/v1/messages"):
+        ErrorResponse.model_validate(reply.json())
+    else:
+        assert reply.json().keys() == {"error"}
+        assert error.keys() == {"message", "type", "param", "code"}
+        assert error["type"] == "invalid_request_error"
+    assert error["code"] in CODES[reply.status_code]
     assert len(error["message"].split()) >= 3
     assert "Traceback" not in error["message"]
     if error["param"]:
-        assert error["param"][:100] in error["message"] or error["param"] == "model"
+        assert error["param"][:100] in error["message"] or error["param"] in ("model", "input", "messages")
 
 
 def check_native_error(reply):
@@ -152,6 +161,27 @@ def check_ranking(body, reply):
     assert scores == sorted(scores, reverse=True)
 
 
+def check_tei_ranking(body, reply):
+    assert sorted(each["index"] for each in reply.json()) == list(range(len(body["texts"])))
+
+
+def check_response(body, reply):
+    whole = json.loads(reply.text.rpartition("data: ")[2])["response"] if body.get("stream") else reply.json()
+    assert whole["status"] in ("completed", "incomplete")
+    assert 0 < whole["usage"]["total_tokens"] <= CONTEXT
+
+
+def check_message(body, reply):
+    if body.get("stream"):
+        assert reply.text.endswith('{"type":"message_stop"}\n\n')
+    else:
+        assert Message.model_validate(reply.json()).usage.output_tokens <= body["max_tokens"]
+
+
+def check_count(_, reply):
+    assert reply.json()["input_tokens"] > 0
+
+
 def check_tokens(_, reply):
     assert reply.json()["count"] == len(reply.json()["tokens"])
     assert reply.json()["max_model_len"] == CONTEXT
@@ -166,6 +196,11 @@ CHECKS = {
     "/v1/chat/completions": check_generation,
     "/v1/embeddings": check_embeddings,
     "/v1/rerank": check_ranking,
+    "/v2/rerank": check_ranking,
+    "/rerank": check_tei_ranking,
+    "/v1/responses": check_response,
+    "/v1/messages": check_message,
+    "/v1/messages/count_tokens": check_count,
     "/tokenize": check_tokens,
     "/detokenize": check_text,
 }

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from bentobelt.api.bodies import ChatBody, CompletionBody
 from tokenizers import processors
 
 import bentobelt
-from bentobelt.api import choices as replies
+from bentobelt.api.chat import ChatBody, ChatChoices
+from bentobelt.api.completions import CompletionBody, TextChoices
 from bentobelt.generation.validation import parse
 from tests import tiny as models
 
@@ -29,12 +29,13 @@ def with_bos(tmp_path_factory):
 def complete(llm, **fields):
     """The whole choice, which the streamed one must add up to."""
     body = parse(CompletionBody, json.dumps({"logprobs": 1, "temperature": 0, "max_tokens": 40} | fields).encode())
-    whole, streamed = (replies.TextChoices(body, llm._prompter, "m", "") for _ in range(2))
+    whole, streamed = (TextChoices(body, llm._prompter, "m", "") for _ in range(2))
     chunks = []
     for outputs in llm._runner.outputs.stream(whole.requests):
         for index, output in outputs:
             whole.collect(index, output)
-            chunks += streamed.chunks(index, output)
+            events = streamed.events(index, output)
+            chunks += [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
     choice = whole.take_whole(0)
     assert "".join(chunk["text"] for chunk in chunks) == choice["text"]
     for name, values in choice["logprobs"].items():
@@ -71,7 +72,7 @@ def test_a_whole_reply_with_no_stated_length_is_shortened_to_the_limit_and_a_str
     asked = {"messages": [{"role": "user", "content": "a"}], "n": 128, "logprobs": True, "top_logprobs": 20}
 
     def length(**fields):
-        return replies.ChatChoices(parse(ChatBody, asked | fields), llm._prompter, "m", "").requests[0].max_tokens
+        return ChatChoices(parse(ChatBody, asked | fields), llm._prompter, "m", "").requests[0].max_tokens
 
     assert length() == 390 < length(stream=True)
     with pytest.raises(bentobelt.InvalidRequest, match="limit of 1048576"):

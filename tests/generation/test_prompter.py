@@ -79,3 +79,8 @@ def test_generation_config_gives_defaults_and_end_tokens_and_bos_is_never_double
 def test_a_stop_string_may_spell_out_special_tokens_which_never_show(llm, stop, count, reason):
     (result,) = llm.generate("a", logit_bias={2: 100}, stop=stop, **GREEDY)
     assert (result.text, len(result.tokens), result.finish_reason) == ("", count, reason)
+
+
+def test_a_stop_token_ends_the_output_even_where_the_models_own_do_not(llm):
+    (result,) = llm.generate("a", logit_bias={70: 100}, stop_token_ids=[70], ignore_eos=True, **GREEDY)
+    assert (result.tokens, result.text, result.finish_reason) == ([70], "", "stop")

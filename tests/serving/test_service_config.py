@@ -1,6 +1,8 @@
 """What `bentobelt.service` builds or refuses, with no server."""
 
 import pytest
+from starlette.responses import Response
+from starlette.routing import Route
 
 import bentobelt
 from bentobelt import Settings
@@ -18,3 +20,15 @@ def test_a_runnable_with_no_methods_and_a_setting_for_no_method_are_refused():
         bentobelt.service(type("Unmarked", (bentobelt.Runnable,), {"run": lambda self: None}))
     with pytest.raises(SystemExit, match="did you mean count"):
         bentobelt.service(Model, settings=Settings(concurrency={"cuont": 2}))
+
+
+def test_a_users_route_wins_over_one_of_ours():
+    async def rerank(query: str) -> str:
+        return query
+
+    own = Route("/v1/responses", lambda _: Response(), methods=["POST"])
+    app = bentobelt.openai_app([])
+    app.routes.append(own)
+    bentobelt.service(Model, rerank, app=app)
+    assert [route for route in app.routes if route.path in ("/rerank", "/v1/responses")] == [own]
+    assert "/v2/rerank" in [route.path for route in app.routes]

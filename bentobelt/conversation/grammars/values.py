@@ -59,8 +59,7 @@ class Values:
         if not demands:
             return self._rules.until(tag + rest, without)
         if not starts_with_mark(tag):
-            end = re.split(MARK, tag + rest)[0]
-            without.append(f"{ANY_TEXT} {terms(end)} {ANY_TEXT}")
+            without.append(f"{ANY_TEXT} {terms(re.split(MARK, tag)[0])} {ANY_TEXT}")
         text = " & ".join([*demands, *(f"~({pattern})" for pattern in without)])
         return self._rules.literal(space + tag + rest, before=f"({text})")
 
