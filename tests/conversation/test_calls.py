@@ -111,6 +111,23 @@ def test_a_call_that_is_cut_short_is_not_called_whole_and_leaks_no_marker(name):
     assert says(name, calling(OSLO), tools=WEATHER, stop="sl").finish_reason == "stop"
 
 
+@pytest.mark.parametrize(
+    ("schema", "fits", "misfits"),
+    [
+        ({"minLength": 2, "maxLength": 4096}, ["<b>é</b> " * 200, "\n\n"], ["", "a", "a" * 4097]),
+        ({"pattern": "ship", "maxLength": 300}, ["é " * 99 + "ships"], ["boat", "ship" * 76]),
+        ({"pattern": "b"}, ["<b>a</b>"], ["a"]),
+        ({"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+    ],
+)
+def test_a_raw_string_is_held_to_its_schema(schema, fits, misfits):
+    tools = [tool("write", record(text=TEXT | schema, more=TEXT), strict=True)]
+    for text in fits + misfits:
+        call = ("write", {"text": text, "more": "ship"})
+        result = says("XML parameters after an opened thought", calling(call), tools=tools, tool_choice="required")
+        assert (result and calls_of(result)) == ([call] if text in fits else None)
+
+
 def test_what_a_template_wraps_an_awkward_string_in_is_taken_off_again():
     wrapped = "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}"
     name = TEMPLATES["keys and values in markers"].replace(RAW, wrapped)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from bentobelt.conversation.grammars.rules import Rules
+from bentobelt.conversation.grammars.strings import raw_string
 from bentobelt.conversation.grammars.values import Values
 from bentobelt.conversation.messages import Tool
 from bentobelt.conversation.syntax import KEY, JsonArguments, Parameters
@@ -22,6 +23,7 @@ class _ParameterRules:
         self._rules = rules
         self._syntax = syntax
         self._schema = tool.parameters
+        self._strict = tool.strict
         self._values = Values(rules, syntax.notation, tool.parameters, tool.strict)
 
     def rule(self) -> str:
@@ -37,12 +39,12 @@ class _ParameterRules:
         branches = self._values.branches(schema)
         not_starting = ""  # or a list that breaks its schema could pass as a raw string, and be read as a list
         if not self._syntax.is_typed:
-            not_starting = "".join({FIRST_CHARACTERS.get(branch["type"], "") for branch in branches})
+            not_starting = "".join(FIRST_CHARACTERS.get(branch["type"], "") for branch in branches)
         alternatives = []
         for branch in branches:
             opening, closing = self._syntax.frame(branch["type"], key)
             if branch["type"] == "string" and not self._syntax.quoted:
-                value = self._values.raw_string(branch, closing, "".join(sorted(not_starting)))
+                value = raw_string(self._rules, branch, closing, self._strict, not_starting)
             else:
                 value = self._values.written(branch, closing)
             alternatives.append(f"{self._rules.literal(opening, before=key_terms)} {value}")

@@ -4,8 +4,11 @@ import re
 
 from llguidance import regex_to_lark
 
+from bentobelt.conversation.grammars.rules import ANY_TEXT, Rules, terms
+from bentobelt.conversation.markers import MARK, starts_with_mark
 from bentobelt.conversation.messages import Json
 from bentobelt.conversation.schemas import Unenforceable
+from bentobelt.conversation.syntax import split_closing
 from bentobelt.decoding.lark import quoted
 
 _DAY = "(0[1-9]|1[0-9]|2[0-8])"
@@ -35,6 +38,36 @@ FORMATS = {
     "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
+
+
+def raw_string(rules: Rules, branch: Json, closing: str, strict: bool, not_starting: str = "") -> str:
+    """A string with no escapes, up to the closing. It begins with none of the characters in `not_starting`.
+
+    It must not hold the closing's tag. To say so by a negation costs llguidance too much where it also has to count.
+    """
+    space, tag, rest = split_closing(closing)
+    without = [f"{quoted(char)} {ANY_TEXT}" for char in not_starting]
+    demands = constraints(branch, strict)
+    if not demands:
+        return rules.until(tag + rest, without)
+    if starts_with_mark(tag):
+        return rules.literal(closing, before=_all_of(demands, without))
+    if branch.keys().isdisjoint(("const", "format", "pattern")):
+        run, marks = re.split(f"(?={MARK}|\\Z)", tag + rest, maxsplit=1)
+        end = f"{quoted(space)}? {terms(run)}" if space else terms(run)
+        if min_length := int(branch.get("minLength", 0)):
+            without.append(f"/(?s:.{{0,{min_length - 1}}})/ {end} {ANY_TEXT}")
+        return f"{rules.lexeme(_all_of([f'({demands[0]} {end})'], without), lazy=True)} {rules.literal(marks)}"
+    spelled = "".join(demands)
+    if tag[0] in spelled or not re.search(r"\{[0-9]", spelled):
+        without.append(f"{ANY_TEXT} {terms(re.split(MARK, tag)[0])} {ANY_TEXT}")
+    else:  # it counts, so it goes without the tag's first character
+        demands.append(f"/[^\\x{{{ord(tag[0]):x}}}]*/")
+    return rules.literal(closing, before=_all_of(demands, without))
+
+
+def _all_of(demands: list[str], without: list[str]) -> str:
+    return "(" + " & ".join([*demands, *(f"~({pattern})" for pattern in without)]) + ")"
 
 
 def constraints(branch: Json, strict: bool) -> list[str]:

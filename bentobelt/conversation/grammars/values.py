@@ -7,12 +7,11 @@ from typing import Any
 
 from bentobelt.conversation import schemas
 from bentobelt.conversation.grammars import strings
-from bentobelt.conversation.grammars.rules import ANY_TEXT, Rules, terms
-from bentobelt.conversation.markers import MARK, starts_with_mark
+from bentobelt.conversation.grammars.rules import Rules
 from bentobelt.conversation.messages import Json
 from bentobelt.conversation.notation import BARE_KEY, JSON, PYTHON, WORDS, Notation
 from bentobelt.conversation.schemas import Unenforceable
-from bentobelt.conversation.syntax import FREE_KEY, split_closing
+from bentobelt.conversation.syntax import FREE_KEY
 from bentobelt.decoding.lark import json_rule, quoted
 
 LAST_BIT = 63  # of a rule's parameter. It stands for every key that has none of its own
@@ -50,18 +49,6 @@ class Values:
         if branch["type"] in ("boolean", "null"):
             return rules.literal(closing, before=_words(branch))
         return f"{self._other_than_word(branch)} {rules.literal(closing)}"
-
-    def raw_string(self, branch: Json, closing: str, not_starting: str = "") -> str:
-        """A string with no escapes, up to the closing. It begins with none of the characters in `not_starting`."""
-        space, tag, rest = split_closing(closing)
-        without = [f"{quoted(char)} {ANY_TEXT}" for char in not_starting]
-        demands = strings.constraints(branch, self._strict)
-        if not demands:
-            return self._rules.until(tag + rest, without)
-        if not starts_with_mark(tag):
-            without.append(f"{ANY_TEXT} {terms(re.split(MARK, tag)[0])} {ANY_TEXT}")
-        text = " & ".join([*demands, *(f"~({pattern})" for pattern in without)])
-        return self._rules.literal(space + tag + rest, before=f"({text})")
 
     def members(self, branch: Json, opening: str, separator: str, member: Member, free_keys: bool = True) -> str:
         """Each starts with `opening`. They may come in any order, as models are trained to write them, but not twice.
@@ -124,7 +111,7 @@ class Values:
     def _string(self, branch: Json) -> str:
         if self._notation != PYTHON:
             quote = self._notation.quote
-            return f"{self._rules.literal(quote)} {self.raw_string(branch, quote)}"
+            return f"{self._rules.literal(quote)} {strings.raw_string(self._rules, branch, quote, self._strict)}"
         demands = strings.constraints(branch, self._strict)
         text = " & ".join([*demands, UNESCAPED]) if demands else ESCAPED
         return self._rules.rule(self._json(branch), self._rules.lexeme(f"""{quoted("'")} ({text}) {quoted("'")}"""))
