@@ -29,9 +29,9 @@ def test_the_readmes_client_streams_an_answer(server, capsys):
     assert capsys.readouterr().out.strip()
 
 
-def test_the_api_pages_examples_run(server):
+def test_the_examples_of_requests_run(server):
     names = {}
-    for example in examples("docs/api.md"):
+    for example in examples("docs/api.md") + examples("docs/conversations.md"):
         exec(example.replace("http://127.0.0.1:3000", server.url), names)
     assert isinstance(names["reply"].choices[0].message.parsed.is_capital, bool)
     assert names["call"].function.name == "weather"

@@ -91,12 +91,12 @@ async def _send(client: Client, model: str, ask: Ask) -> None:
     await asyncio.sleep(ask.delay)
     ask.sent = time.perf_counter()
     route = "/v1/chat/completions" if "messages" in ask.body else "/v1/completions"
-    async for text, event in client.stream(route, {"model": model, **SAMPLING, **ask.body}):
-        if text:
+    async for delta in client.stream(route, {"model": model, **SAMPLING, **ask.body}):
+        if delta.text or delta.reasoning:
             ask.arrivals.append(time.perf_counter())
-            ask.text += text
-        if event.get("usage"):
-            ask.usage = event["usage"]
+            ask.text += delta.text
+        if delta.usage:
+            ask.usage = delta.usage
     got = ask.usage["completion_tokens"] if ask.usage else None
     if ask.body.get("ignore_eos") and got != ask.body["max_tokens"]:
         raise BentobeltError(f"asked for {ask.body['max_tokens']} tokens with ignore_eos, and got {got}")

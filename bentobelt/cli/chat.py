@@ -1,4 +1,4 @@
-"""A conversation in the terminal."""
+"""A conversation in the terminal. Reasoning goes to stderr."""
 
 import asyncio
 import re
@@ -16,9 +16,15 @@ def talk(url: str, model: str | None, system: str | None, max_tokens: int | None
         whole = ""
         async with connect(url, api_key) as client:
             body: Json = {"model": model or await client.first_model(), "messages": messages, "max_tokens": max_tokens}
-            async for text, _ in client.stream("/v1/chat/completions", body):
-                click.echo(CONTROLS.sub("", text), nl=False)
-                whole += text
+            has_reasoned = False
+            async for delta in client.stream("/v1/chat/completions", body):
+                if delta.reasoning:
+                    click.secho(CONTROLS.sub("", delta.reasoning), nl=False, err=True, dim=True)
+                    has_reasoned = True
+                if delta.text and has_reasoned and not whole:
+                    click.echo(err=True)
+                click.echo(CONTROLS.sub("", delta.text), nl=False)
+                whole += delta.text
         click.echo()
         return whole
 

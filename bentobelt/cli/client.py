@@ -18,6 +18,14 @@ class Reply(NamedTuple):
     body: Json
 
 
+class Delta(NamedTuple):
+    """What one event of a stream adds."""
+
+    text: str
+    reasoning: str
+    usage: Json | None
+
+
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
@@ -37,8 +45,7 @@ class Client:
         async with self._session.post(self._url + route, json=body) as reply:
             return Reply(reply.status, reply.headers.get("x-request-id", ""), await _body(reply))
 
-    async def stream(self, route: str, body: Json) -> AsyncIterator[tuple[str, Json]]:
-        """Each event, with the text that it adds."""
+    async def stream(self, route: str, body: Json) -> AsyncIterator[Delta]:
         async with self._session.post(self._url + route, json=body | {"stream": True}) as reply:
             await _check(reply)
             async for line in reply.content:
@@ -50,15 +57,15 @@ class Client:
                 event = json.loads(data)
                 if "error" in event:
                     raise BentobeltError(f"the stream failed: {message(event)}")
-                yield _new_text(event), event
+                yield _delta(event)
 
 
-def _new_text(event: Json) -> str:
+def _delta(event: Json) -> Delta:
     """Of a completion's event, or of a chat's."""
-    if not event.get("choices"):
-        return ""
-    choice = event["choices"][0]
-    return choice.get("text") or choice.get("delta", {}).get("content") or ""
+    choice = event["choices"][0] if event.get("choices") else {}
+    delta = choice.get("delta", {})
+    text = choice.get("text") or delta.get("content") or ""
+    return Delta(text, delta.get("reasoning_content") or "", event.get("usage"))
 
 
 @asynccontextmanager
