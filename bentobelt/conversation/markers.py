@@ -4,6 +4,7 @@ In a syntax and in what the reader is given, each stands as one character, its m
 which no decoded text holds, so a marker that a model spells out with ordinary tokens is only text.
 """
 
+import functools
 import re
 from collections.abc import Collection, Mapping
 
@@ -47,9 +48,14 @@ class Markers:
     def is_special(self, mark: str) -> bool:
         return self.token(mark) in self._special
 
-    def words(self) -> list[int]:
-        """The tokens that look like markers but are only text, such as Gemma's <table>."""
-        return sorted(set(self._tokens.values()).difference(self._special, self.marks))
+    @functools.cached_property
+    def words(self) -> list[range]:
+        """The tokens that look like markers but are only text, such as Gemma's <table>. Ask only after learning."""
+        runs: list[range] = []
+        for token in sorted(set(self._tokens.values()).difference(self._special, self.marks)):
+            first = runs.pop().start if runs and runs[-1].stop == token else token
+            runs.append(range(first, token + 1))
+        return runs
 
     def _mark_of(self, spelling: str) -> str:
         token = self._tokens[spelling]

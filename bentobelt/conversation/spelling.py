@@ -16,9 +16,12 @@ class Spelling:
     reasoning_field: str = REASONING_FIELDS[0]
     needs_reasoning: bool = False  # even if it is empty
     arguments_as_text: bool = False
+    content_as_parts: bool = False  # as some for images want it
 
     def message(self, message: Message) -> Json:
         plain: Json = {"role": message.role, "content": message.text}
+        if self.content_as_parts:
+            plain["content"] = [{"type": "text", "text": message.text}]
         if message.name is not None:
             plain["name"] = message.name
         if message.call_id is not None:

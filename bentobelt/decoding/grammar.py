@@ -20,6 +20,7 @@ from bentobelt.errors import InvalidRequest
 from bentobelt.machine import cores
 
 MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_PARSER_ITEMS = 4096  # at one place. Each way to open a call to each tool is one
 CACHED_GRAMMARS = 64
 MAX_MESSAGE_LENGTH = 500
 # Of strings with a pattern, for closing JSON.
@@ -66,7 +67,8 @@ class Grammars:
         return _problem(matcher, lenient) or matcher
 
     def _matcher(self, source: str) -> LLMatcher:
-        return LLMatcher(self.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
+        return LLMatcher(self.tokens, source, log_level=0, limits=limits)
 
     def _closer_for(self, schema_text: str) -> Closer:
         distinct = {json.dumps(schema): schema for schema in _patterned_strings(json.loads(schema_text))}

@@ -33,6 +33,8 @@ def read_templates(setting: str) -> dict[str, str]:
         raise _refusal(f"{setting} is not in UTF-8 or UTF-16")
     if path.suffix.lower() == ".json":
         return _from_json(text, setting)
+    if text.rstrip().endswith("%}"):  # blank lines that an editor left would end every prompt
+        text = text.rstrip()
     return {"default": text}
 
 

@@ -180,6 +180,14 @@ def test_only_a_strict_tool_is_refused_for_its_schema_and_the_rest_is_still_enfo
         prompt(prompter(name), tools=[tool("trip", parameters, strict=True)])
 
 
+def test_prose_may_start_like_a_call_that_has_no_tag():
+    prose = 'See {"name": "Ann"} and {"name": "weather"}.'
+    call = ' {"name": "weather", "parameters": {"city": "Oslo"}}'
+    result = recite(prompter("bare JSON"), prose + call, tools=WEATHER)
+    assert (result.text, calls_of(result)) == (prose, [OSLO])
+    assert recite(prompter("bare JSON"), prose + call.replace("city", "town"), tools=WEATHER) is None
+
+
 def test_tools_that_are_too_large_together_are_still_served():
     schemas = [record(word={"enum": [f"{index}-{each}" * 60 for each in range(20)]}) for index in range(60)]
     tools = [tool(f"t{index}", schema) for index, schema in enumerate(schemas)]

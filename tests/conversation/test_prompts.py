@@ -116,6 +116,11 @@ def test_a_template_that_writes_calls_but_lists_no_tools_gets_a_listing_in_its_o
     assert '<call>\n{"name": "weather"' in written
 
 
+def test_a_template_that_reads_only_parts_is_given_parts():
+    parts = TEMPLATES["no tools"].replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert prompt(prompter(parts)) == prompt(prompter("no tools"))
+
+
 def test_a_templates_own_refusal_reaches_the_caller():
     with pytest.raises(bentobelt.InvalidRequest, match="refuses these messages: not like this"):
         prompt(prompter(refusing("mood") + TEMPLATES["no tools"]), chat_template_kwargs={"mood": True})

@@ -14,7 +14,7 @@ TEXT = "{% for m in messages %}\n« {{ m.content }} »\n{% endfor %}"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "t.jinja").write_text(TEXT, encoding, newline=newline)
+    (tmp_path / "t.jinja").write_text(TEXT + "\n \n", encoding, newline=newline)
     (tmp_path / "t.JSON").write_text(json.dumps({"chat_template": TEXT}, indent=1), encoding, newline=newline)
     for setting in (TEXT, str(tmp_path / "t.jinja"), str(tmp_path / "t.JSON")):
         assert read_templates(setting) == {"default": TEXT}

@@ -74,8 +74,8 @@ class Rules:
         return f"{first} {self.literal(rest)}"
 
     def _words(self) -> str:
-        words = self._markers.words()
-        return self.rule(f"<[{','.join(map(str, words))}]>") if words else ""
+        ranges = ",".join(f"{run[0]}-{run[-1]}" for run in self._markers.words)
+        return self.rule(f"<[{ranges}]>") if ranges else ""
 
     def _named(self, head: str, body: str) -> str:
         if (head, body) not in self._names:

@@ -47,8 +47,7 @@ class _TurnRules:
     def _reasoning_opening(self, reasoning: Frame) -> str:
         """White space may lead to it only where it may lead to an answer too, or a blank line would force reasoning."""
         if not self._starts_with_prose:
-            space = self._space if self._text_opening[:1].isspace() else ""
-            return f"{space} {self._rules.literal(reasoning.opening)}"
+            return f"{self._space_before(self._text_opening)} {self._rules.literal(reasoning.opening)}"
         is_swallowed = not starts_with_mark(reasoning.opening)  # by the prose, unless it is lazy
         return self._rules.literal(reasoning.opening, before=SPACE, lazy=is_swallowed)
 
@@ -74,24 +73,28 @@ class _TurnRules:
         return f"{self._spaced(self._text_opening)} {text}"
 
     def _spaced(self, form: str) -> str:
-        space = self._space if form[:1].isspace() else ""
-        return f"{space} {self._rules.literal(form.lstrip())}"
+        return f"{self._space_before(form)} {self._rules.literal(form.lstrip())}"
+
+    def _space_before(self, form: str) -> str:
+        return self._space if form[:1].isspace() else ""
 
     def _prose(self) -> str:
         """And any calls after it."""
         rules = self._rules
+        prose = rules.new_name()
         closing = self._syntax.text.closing
         alternatives = [rules.free_text()]
         if re.search(MARK, closing):
             alternatives.append(rules.until(closing))
         if self._arguments:
-            alternatives += [self._calls(self._call_after_prose(form)) for form in self._syntax.calls.after_text]
-        return rules.rule(*alternatives)
+            alternatives += [self._calls_after_prose(form.lstrip(), prose) for form in self._syntax.calls.after_text]
+        rules.define(prose, " | ".join(alternatives))
+        return prose
 
     def _first_call(self, opening: str) -> str:
         may_be_json = self._demands.format is not None and opening.lstrip().startswith(("{", "["))
         if not may_be_json or trigger(opening.lstrip()):
-            return self._any_call(opening)
+            return f"{self._space_before(opening)} {self._any_call(opening.lstrip())}"
         # In JSON's own lexemes, or the lexer would take every `{"` for a call, and no answer could be written.
         alternatives = []
         for name, arguments in self._arguments.items():
@@ -99,21 +102,24 @@ class _TurnRules:
             alternatives.append(" ".join([*map(self._spaced, lexemes), arguments]))
         return self._rules.rule(*alternatives)
 
-    def _call_after_prose(self, opening: str) -> str:
+    def _calls_after_prose(self, opening: str, prose: str) -> str:
+        """With no trigger, what starts like a call is only more prose, unless a tool's name follows."""
         rules = self._rules
-        opening = opening.lstrip()
         if start := trigger(opening):
-            calls = [
-                f"{rules.literal(opening.removeprefix(start).replace(NAME, name))} {arguments}"
-                for name, arguments in self._arguments.items()
-            ]
-            return f"{rules.until(start)} {rules.rule(*calls)}"
-        calls = [f"{rules.until(opening.replace(NAME, name))} {each}" for name, each in self._arguments.items()]
-        return rules.rule(*calls)
+            return f"{rules.until(start)} {self._calls(self._any_call(opening.removeprefix(start)))}"
+        start = opening.partition(NAME)[0]
+        calls = self._calls(self._any_call(opening.removeprefix(start), beside_prose=True))
+        return f"{rules.until(start)} {rules.rule(calls, prose)}" if start else calls
 
-    def _any_call(self, opening: str) -> str:
-        calls = [f"{self._spaced(opening.replace(NAME, name))} {each}" for name, each in self._arguments.items()]
-        return self._rules.rule(*calls)
+    def _any_call(self, opening: str, beside_prose: bool = False) -> str:
+        """Prose would swallow an opening that has no marker, unless that is lazy."""
+        rules = self._rules
+        lazy = beside_prose and not re.search(MARK, opening)
+        calls = [
+            f"{rules.literal(opening.replace(NAME, name), lazy=lazy)} {arguments}"
+            for name, arguments in self._arguments.items()
+        ]
+        return rules.rule(*calls)
 
     def _calls(self, first: str) -> str:
         """White space may follow the last, or a model that ends a line would be forced into another call.
@@ -124,10 +130,6 @@ class _TurnRules:
         syntax = self._syntax.calls
         if syntax.between is None or not self._demands.parallel:
             return f"{first} {rules.literal(syntax.closing)}"
-        is_swallowed = syntax.is_generic and not re.search(MARK, syntax.between)
-        later = [
-            f"{rules.literal(syntax.between.replace(NAME, name), lazy=is_swallowed)} {arguments}"
-            for name, arguments in self._arguments.items()
-        ]
+        later = self._any_call(syntax.between, beside_prose=syntax.is_generic)
         closing = rules.literal(syntax.closing, after=ANY_TEXT if syntax.is_generic else SPACE)
-        return f"{first} {rules.rule(*later)}* {closing}"
+        return f"{first} {later}* {closing}"

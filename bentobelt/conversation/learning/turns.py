@@ -68,8 +68,10 @@ def learn(sampler: Sampler, declared: Frame | None, sources: Sequence[str]) -> L
 
 
 def _find_spelling(sampler: Sampler) -> Sampler:
-    if not sampler.whole(PLAIN):
-        sampler = replace(sampler, spelling=Spelling(needs_reasoning=True))
+    for spelling in (Spelling(), Spelling(needs_reasoning=True), Spelling(content_as_parts=True)):
+        if ANSWER in replace(sampler, spelling=spelling).after_question(PLAIN):
+            sampler = replace(sampler, spelling=spelling)
+            break
     call = sampler.whole(samples.calling(ARGUMENTS))
     if VALUE not in call or repr(ARGUMENTS) in call:
         return replace(sampler, spelling=replace(sampler.spelling, arguments_as_text=True))
