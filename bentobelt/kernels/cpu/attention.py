@@ -13,7 +13,7 @@ import numpy as np
 
 from bentobelt.kernels.cpu.dense import rms_norm
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, HALF_BYTES, INT_BYTES, WIDTH, kernel, round_up
-from bentobelt.kernels.cpu.program import RUN_BYTES, run_at, step_at
+from bentobelt.kernels.cpu.program import COHORT_BYTES, RUN_BYTES, cohort_at, run_at, step_at
 from bentobelt.kernels.cpu.scalars import (
     exp,
     f32,
@@ -28,7 +28,7 @@ from bentobelt.kernels.cpu.scalars import (
     unrank,
     write,
 )
-from bentobelt.kernels.cpu.tile import INT8, Input, Output, Panel, line_bytes, multiply
+from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply
 
 SCALES_BYTES = WIDTH * FLOAT_BYTES  # of a block's tokens, for one head
 WORD_BYTES = 8
@@ -238,8 +238,31 @@ def _scores_stride(positions: int) -> Any:
 
 
 def scratch_floats(queries: int, dim: int, context: int) -> int:
-    """What `attend` needs for this many queries: for each its output, its total, its scores, and their padding."""
-    return queries * (round_up(dim, WIDTH) + round_up(context, WIDTH) + 4 * WIDTH + CACHE_LINE_FLOATS)
+    """What `attend` needs for this many queries: for each itself, its output, its total, its scores, and padding."""
+    return queries * (2 * round_up(dim, WIDTH) + round_up(context, WIDTH) + 5 * WIDTH + CACHE_LINE_FLOATS)
+
+
+class Work(NamedTuple):
+    """Where a task keeps what it has of some queries, one after another. Scores count from position `origin`."""
+
+    queries: int
+    mixed: int  # their weighted sums of values
+    totals: int  # of their weights
+    scores: int
+    scores_stride: int
+    origin: int
+
+
+@kernel
+def _work_from(op: Any, work: Work, query: int) -> Work:
+    return Work(
+        work.queries + query * op.dim * FLOAT_BYTES,
+        work.mixed + query * _padded(op.value_dim) * FLOAT_BYTES,
+        work.totals + query * FLOAT_BYTES,
+        work.scores + query * work.scores_stride,
+        work.scores_stride,
+        work.origin,
+    )
 
 
 @kernel
@@ -249,8 +272,11 @@ def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks
 
 
 @kernel
-def _score(op: Any, count: int, queries: Input, keys: Blocks, end: int, scores: Output) -> None:
-    for block in range(_padded(end) // WIDTH):
+def _score(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, stop: int) -> None:
+    """For the positions from `start`, which is a block's first, up to `stop`."""
+    keys = _blocks(op, op.keys, op.dim, kv_head, table)
+    queries = Input(work.queries, op.dim * FLOAT_BYTES)
+    for block in range(start // WIDTH, _padded(stop) // WIDTH):
         panel = Panel(
             address=keys.address,
             depth=op.dim,
@@ -259,72 +285,138 @@ def _score(op: Any, count: int, queries: Input, keys: Blocks, end: int, scores: 
             piece_depth=op.dim,
             ahead=0,
         )
-        out = Output(scores.address + block * WIDTH * FLOAT_BYTES, scores.stride, add=0)
+        out = Output(work.scores + (block * WIDTH - work.origin) * FLOAT_BYTES, work.scores_stride, REPLACE)
         multiply(op.kind, count, queries, panel, out)
 
 
 @kernel
-def _mix(op: Any, count: int, weights: Input, values: Blocks, end: int, mixed: Output) -> None:
+def _mix(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, stop: int) -> None:
+    """As `_score`. The sums go on from those of any earlier positions."""
+    value_lines = _padded(op.value_dim)
+    values = _blocks(op, op.values, value_lines, kv_head, table)
+    weights = Input(work.scores + (start - work.origin) * FLOAT_BYTES, work.scores_stride)
+    mode = RESUME if start > work.origin else REPLACE
     for column in range(0, op.value_dim, WIDTH):
         panel = Panel(
             address=values.address + column * line_bytes(op.kind),
-            depth=end,
-            table=values.table,
+            depth=stop - start,
+            table=values.table + start // WIDTH * INT_BYTES,
             piece_stride=values.stride,
             piece_depth=WIDTH,
             ahead=0,
         )
-        out = Output(mixed.address + column * FLOAT_BYTES, mixed.stride, add=0)
+        out = Output(work.mixed + column * FLOAT_BYTES, value_lines * FLOAT_BYTES, mode)
         multiply(op.kind, count, weights, panel, out)
 
 
 @kernel
-def attend(op: Any, first: int, last: int, scratch: int) -> None:
-    """A task is one run and one kv_head. Scores sum in order of dim, and outputs in order of position.
+def _weigh(op: Any, run: Any, work: Work, kv_head: int, table: int) -> None:
+    """Turn a run's scores into weights."""
+    group = op.heads // op.kv_heads
+    table += work.origin // WIDTH * INT_BYTES
+    keys = _blocks(op, op.keys, op.dim, kv_head, table)
+    values = _blocks(op, op.values, _padded(op.value_dim), kv_head, table)
+    end = run.position + run.rows - work.origin
+    for query in range(run.rows * group):
+        scores = work.scores + query * work.scores_stride
+        position = run.position + query // group
+        low = _first_visible(op, position) - work.origin
+        high = position + 1 - work.origin
+        if op.kind == INT8:
+            _apply_scales(scores, keys, low, high)
+        floats(work.totals)[query] = _softmax(op, kv_head * group + query % group, scores, low, high, end)
+        if op.kind == INT8:
+            _apply_scales(scores, values, low, high)
 
-    Positions that a row must not see have weight zero, which leaves its sums as they would be alone.
-    """
+
+@kernel
+def _write_out(op: Any, run: Any, work: Work, kv_head: int) -> None:
+    group = op.heads // op.kv_heads
+    for query in range(run.rows * group):
+        row = run.first_row + query // group
+        head = kv_head * group + query % group
+        out = floats(op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES)
+        sums = floats(work.mixed + query * _padded(op.value_dim) * FLOAT_BYTES)
+        share = f32(1) / floats(work.totals)[query]
+        for i in range(op.value_dim):
+            out[i] = sums[i] * share
+
+
+@kernel
+def _gather(op: Any, runs: int, run_count: int, kv_head: int, scratch: int) -> Any:
+    """Lays the scratch out, and copies the runs' queries into it. Returns how many they are, and the Work."""
     step = step_at(op.step)
     group = op.heads // op.kv_heads
-    query_stride = op.dim * FLOAT_BYTES
-    value_lines = _padded(op.value_dim)
+    count = 0
+    end = 0
+    for index in range(run_count):
+        run = run_at(runs + index * RUN_BYTES)
+        source = floats(op.x + (kv_head * step.row_count + run.first_row) * group * op.dim * FLOAT_BYTES)
+        target = floats(scratch + count * op.dim * FLOAT_BYTES)
+        for i in range(run.rows * group * op.dim):
+            target[i] = source[i]
+        count += run.rows * group
+        end = max(end, run.position + run.rows)
+    origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
+    mixed = scratch + _padded(count * op.dim) * FLOAT_BYTES
+    totals = mixed + count * _padded(op.value_dim) * FLOAT_BYTES
+    scores = totals + _padded(count) * FLOAT_BYTES
+    return count, Work(scratch, mixed, totals, scores, _scores_stride(end - origin), origin)
+
+
+@kernel
+def _attend_together(op: Any, runs: int, run_count: int, shared: int, kv_head: int, scratch: int) -> None:
+    """The runs have the same keys and values before position `shared`, and all see those from position 0 on."""
+    tables = step_at(op.step).tables
+    group = op.heads // op.kv_heads
+    count, work = _gather(op, runs, run_count, kv_head, scratch)
+    own_start = max(shared, work.origin)
+    shared_table = tables + run_at(runs).table_start * INT_BYTES
+
+    _score(op, count, work, kv_head, shared_table, work.origin, shared)
+    own = work
+    for index in range(run_count):
+        run = run_at(runs + index * RUN_BYTES)
+        table = tables + run.table_start * INT_BYTES
+        _score(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
+        _weigh(op, run, own, kv_head, table)
+        own = _work_from(op, own, run.rows * group)
+
+    if shared:
+        _mix(op, count, work, kv_head, shared_table, work.origin, shared)
+    own = work
+    for index in range(run_count):
+        run = run_at(runs + index * RUN_BYTES)
+        table = tables + run.table_start * INT_BYTES
+        _mix(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
+        _write_out(op, run, own, kv_head)
+        own = _work_from(op, own, run.rows * group)
+
+
+@kernel
+def _sees_first_block(op: Any, runs: int, run_count: int) -> bool:
+    latest = 0
+    for index in range(run_count):
+        latest = max(latest, run_at(runs + index * RUN_BYTES).position)
+    return _first_visible(op, np.int64(latest)) < WIDTH
+
+
+@kernel
+def attend(op: Any, first: int, last: int, scratch: int) -> None:
+    """A task is one cohort and one kv_head. Scores sum in order of dim, and outputs in order of position.
+
+    Positions that a row must not see have weight zero, which leaves its sums as they would be alone. So does taking
+    the shared positions for all of a cohort's rows at once, since each row's sums then go on where they stopped.
+    """
+    step = step_at(op.step)
     for task in range(first, last):
-        kv_head, index = divmod(task, step.run_count)
-        run = run_at(step.runs + index * RUN_BYTES)
-        count = run.rows * group  # of queries
-        queries = Input(op.x + (kv_head * step.row_count + run.first_row) * group * query_stride, query_stride)
-
-        # Blocks that no row sees are skipped, and scores count from the first block that is not.
-        skipped = _first_visible(op, np.int64(run.position)) // WIDTH
-        origin = skipped * WIDTH
-        end = run.position + run.rows - origin
-        table = step.tables + (run.table_start + skipped) * INT_BYTES
-        keys = _blocks(op, op.keys, op.dim, kv_head, table)
-        values = _blocks(op, op.values, value_lines, kv_head, table)
-
-        # Scratch holds every query's weighted sum of values, then their weights' totals, then their scores.
-        mixed = Output(scratch, value_lines * FLOAT_BYTES, add=0)
-        totals = floats(scratch + count * mixed.stride)
-        scores = Output(scratch + _padded(count * (value_lines + 1)) * FLOAT_BYTES, _scores_stride(end), add=0)
-
-        _score(op, count, queries, keys, end, scores)
-        for query in range(count):
-            own_scores = scores.address + query * scores.stride
-            position = run.position + query // group
-            low = _first_visible(op, position) - origin
-            high = position + 1 - origin
-            if op.kind == INT8:
-                _apply_scales(own_scores, keys, low, high)
-            totals[query] = _softmax(op, kv_head * group + query % group, own_scores, low, high, end)
-            if op.kind == INT8:
-                _apply_scales(own_scores, values, low, high)
-        _mix(op, count, Input(scores.address, scores.stride), values, end, mixed)
-
-        for query in range(count):
-            row = run.first_row + query // group
-            head = kv_head * group + query % group
-            out = floats(op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES)
-            sums = floats(mixed.address + query * mixed.stride)
-            share = f32(1) / totals[query]
-            for i in range(op.value_dim):
-                out[i] = sums[i] * share
+        kv_head, index = divmod(task, step.cohort_count)
+        cohort = cohort_at(step.cohorts + index * COHORT_BYTES)
+        runs = step.runs + cohort.first_run * RUN_BYTES
+        together = np.int64(cohort.runs)
+        shared = np.int64(cohort.shared_blocks * WIDTH)
+        if not _sees_first_block(op, runs, together):  # a window has moved on
+            together = 1
+            shared = 0
+        for member in range(0, cohort.runs, together):
+            _attend_together(op, runs + member * RUN_BYTES, together, shared, kv_head, scratch)

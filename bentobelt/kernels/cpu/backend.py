@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bentobelt.kernels.batch import PackedStep, Span
+from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cpu import buffers, kv, operations, program, sampling
 from bentobelt.kernels.cpu.buffers import Operation, Rows
 from bentobelt.kernels.cpu.isa import WIDTH
-from bentobelt.kernels.cpu.kv import RUN_LENGTH, AttentionState
+from bentobelt.kernels.cpu.kv import AttentionState
+from bentobelt.kernels.cpu.steps import CurrentStep
 from bentobelt.kernels.cpu.team import Team
 from bentobelt.kernels.cpu.weights import CpuPacker, Matrix
 from bentobelt.kernels.interface import Attention, Capacity, Forward
@@ -25,7 +26,7 @@ class CpuKernels(CpuPacker):
         super().__init__(dtype)
         self._capacity = capacity
         self._team = Team(threads)
-        self._step = np.zeros(1, program.STEP)
+        self._step = CurrentStep(capacity, threads)
         self._scratch_floats = operations.SCRATCH_FLOATS
         # A program holds only addresses. These keep alive all that they point to.
         self._operations: list[Operation] = []
@@ -38,6 +39,7 @@ class CpuKernels(CpuPacker):
     def attention_state(self, attention: Attention) -> AttentionState:
         state = kv.attention_state(attention, self.dtype, self._capacity)
         self._scratch_floats = max(self._scratch_floats, state.scratch_floats)
+        self._step.kv_heads = attention.kv_heads
         return state
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
@@ -67,14 +69,15 @@ class CpuKernels(CpuPacker):
         result = forward()
         self._buffers = buffers.assign(self._operations, result, self._capacity.step_tokens)
         self._scratch = operations.scratch(self._team.threads, self._scratch_floats)
-        ops = operations.encode(self._operations, self._step, self._scratch)
+        ops = operations.encode(self._operations, self._step.record, self._scratch)
         operations.link(self._operations, ops, self._buffers)
         logits = self._buffers[result].numpy()
 
         def run(spans: Sequence[Span]) -> torch.Tensor:
-            packed = PackedStep.pack(spans, WIDTH, RUN_LENGTH)
-            self._check(packed)
-            self._begin(packed)
+            self._step.begin(spans)
+            packed = self._step.packed
+            if len(packed.tokens) > self._capacity.step_tokens:  # the kernels check no bounds
+                raise ValueError(f"a step is over its capacity: {self._capacity}")
             self._team.run(ops)
             return torch.from_numpy(logits[: len(packed.logit_rows), : result.width])
 
@@ -86,24 +89,6 @@ class CpuKernels(CpuPacker):
     def _extend(self, *more: Operation) -> Rows:
         self._operations += more
         return more[-1].out
-
-    def _check(self, packed: PackedStep) -> None:
-        """The kernels check no bounds."""
-        capacity = self._capacity
-        if len(packed.tokens) > capacity.step_tokens or packed.positions.max() >= capacity.context:
-            raise ValueError(f"a step is over its capacity: {capacity}")
-
-    def _begin(self, packed: PackedStep) -> None:
-        step = self._step[0]
-        step["row_count"] = len(packed.tokens)
-        step["logit_row_count"] = len(packed.logit_rows)
-        step["run_count"] = len(packed.runs)
-        step["tokens"] = packed.tokens.ctypes.data
-        step["positions"] = packed.positions.ctypes.data
-        step["slots"] = packed.slots.ctypes.data
-        step["logit_rows"] = packed.logit_rows.ctypes.data
-        step["runs"] = packed.runs.ctypes.data
-        step["tables"] = packed.tables.ctypes.data
 
 
 class CpuSampler:

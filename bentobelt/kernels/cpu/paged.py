@@ -8,15 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bentobelt.kernels.batch import PackedStep, Span
+from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cpu import kv, program
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import pages
+from bentobelt.kernels.cpu.steps import CurrentStep
 from bentobelt.kernels.cpu.team import Team
 from bentobelt.kernels.interface import Capacity
 from bentobelt.kernels.pytorch.backend import AttentionOptions
-
-STEP_ARRAYS = ("tokens", "positions", "slots", "logit_rows", "runs", "tables")
 
 
 @dataclass(frozen=True)
@@ -48,32 +47,25 @@ class CpuAttention:
         self._dtype = dtype
         self._capacity = capacity
         self._team = Team(threads)
-        self._step = np.zeros(1, program.STEP)
-        self._packed: PackedStep  # keeps alive what `_step` points to
+        self._step = CurrentStep(capacity, threads)
         self._scratch = torch.empty(self._team.threads, 0)
         self._waiting: tuple[Tensor, Tensor, Cache] | None = None
 
     def cache(self, kv_heads: int, key_dim: int, value_dim: int) -> Cache:
         fields = kv.allocate(kv_heads, key_dim, value_dim, self._dtype, self._capacity)
+        self._step.kv_heads = kv_heads
         ops = np.zeros(3, program.OP)
         ops["code"] = (program.STORE, program.ATTEND, program.END)
-        ops["step"] = self._step.ctypes.data
-        ops["rows"] = self._step["row_count"].ctypes.data
+        ops["step"] = self._step.record.ctypes.data
+        ops["rows"] = self._step.record["row_count"].ctypes.data
         for name, value in fields.items():
             ops[name] = value.data_ptr() if isinstance(value, Tensor) else value
         token_bytes = kv.token_bytes(kv_heads, key_dim, value_dim, self._dtype, self._capacity.int8_cache)
         return Cache(kv_heads, key_dim, value_dim, token_bytes, ops, fields)
 
     def begin(self, spans: Sequence[Span]) -> None:
-        packed = PackedStep.pack(spans, WIDTH, kv.RUN_LENGTH)
-        if packed.positions.max() >= self._capacity.context:
-            raise ValueError(f"a step is over its capacity: {self._capacity}")
-        self._packed = packed
-        step = self._step[0]
-        step["row_count"] = len(packed.tokens)
-        step["run_count"] = len(packed.runs)
-        for name in STEP_ARRAYS:
-            step[name] = getattr(packed, name).ctypes.data
+        self._step.begin(spans)
+        packed = self._step.packed
         self.indices = Indices(_longs(packed.tokens), _longs(packed.positions), _longs(packed.logit_rows))
 
     def store(self, keys: Tensor, values: Tensor, cache: Cache) -> None:
@@ -116,7 +108,7 @@ class CpuAttention:
             raise ValueError("attention must follow a store into its cache")
         keys, values, _ = self._waiting
         self._waiting = None
-        rows = len(self._packed.tokens)
+        rows = len(self._step.packed.tokens)
         heads = queries.shape[1]
         if (
             heads % cache.kv_heads

@@ -79,17 +79,18 @@ OP = np.dtype(
     align=True,
 )
 
-# What changes from step to step: three counts, and the addresses of a PackedStep's arrays.
+# What changes from step to step: three counts, and the addresses of a PackedStep's arrays and of its cohorts.
 STEP = np.dtype(
     [
         ("row_count", "i8"),
         ("logit_row_count", "i8"),
-        ("run_count", "i8"),
+        ("cohort_count", "i8"),
         ("tokens", "i8"),
         ("positions", "i8"),
         ("slots", "i8"),
         ("logit_rows", "i8"),
         ("runs", "i8"),
+        ("cohorts", "i8"),
         ("tables", "i8"),
     ],
     align=True,
@@ -98,13 +99,18 @@ STEP = np.dtype(
 # One row of `PackedStep.runs`, with the fields of `batch.Run`.
 RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table_start", "i4")], align=True)
 
+# One row of `Attending.cohorts`, with the fields of `cohorts.Cohort`.
+COHORT = np.dtype([("first_run", "i4"), ("runs", "i4"), ("shared_blocks", "i4")], align=True)
+
 # Of one row's inputs in one step of a narrow product: their scale, their sum, and what the integer sums start from.
 FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
 
+COHORT_BYTES = COHORT.itemsize
 FACTORS_BYTES = FACTORS.itemsize
 OP_BYTES = OP.itemsize
 RUN_BYTES = RUN.itemsize
 
+cohort_at = view(numba.from_dtype(COHORT))
 op_at = view(numba.from_dtype(OP))
 step_at = view(numba.from_dtype(STEP))
 factors_at = view(numba.from_dtype(FACTORS))

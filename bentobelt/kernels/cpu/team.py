@@ -52,7 +52,7 @@ def _task_count(op: Any) -> Any:
     if op.code == program.LINEAR:
         return linear.task_count(op, rows)
     if op.code == program.ATTEND:
-        return step_at(op.step).run_count * op.kv_heads
+        return step_at(op.step).cohort_count * op.kv_heads
     return rows
 
 

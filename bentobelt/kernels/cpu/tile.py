@@ -28,6 +28,8 @@ from bentobelt.kernels.cpu.isa import (
 )
 
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = range(6)
+# What is in the output is replaced, or added to the finished sums, or is what the sums start from. Pairs cannot resume.
+REPLACE, ADD, RESUME = range(3)
 CASES_PER_KIND = 16  # more than any tile has rows, so that a kind and a row count make one number to switch on
 
 
@@ -96,7 +98,7 @@ class Panel(NamedTuple):
 class Output(NamedTuple):
     address: int
     stride: int
-    add: int  # unless 0, the finished sums are added to what is there
+    add: int  # REPLACE, ADD or RESUME
 
 
 class Emitter:
@@ -121,7 +123,8 @@ class Emitter:
                 case = b.append_basic_block()
                 switch.add_case(I64(case_kind * CASES_PER_KIND + case_rows), case)
                 b.position_at_end(case)
-                sums = self._accumulate(case_kind, case_rows, pace, x, panel)
+                sums = self._first_sums(case_kind, case_rows, out)
+                self._accumulate(case_kind, sums, pace, x, panel)
                 self._finish(case_kind, sums, x, panel, out)
                 b.branch(done)
         b.position_at_end(done)
@@ -134,11 +137,29 @@ class Emitter:
             kinds.append(PAIRS)
         return kinds
 
-    def _accumulate(self, kind: int, rows: int, pace: Any, x: Input, panel: Panel) -> list[list[Any]]:
-        """The loop over depth. Returns where the sums are: two vectors for each row."""
+    def _first_sums(self, kind: int, rows: int, out: Output) -> list[list[Any]]:
+        """Where the sums are: two vectors for each row."""
         b = self.b
         zero = self.words(None) if kind == SCALED else self.floats(None)
         sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
+        if kind in (SCALED, PAIRS):
+            return sums
+        columns = list(range(self.isa.width))
+        halves = [columns[: self.isa.lanes], columns[self.isa.lanes :]]
+        if kind == BFLOAT16:
+            halves = [columns[0::2], columns[1::2]]
+        with b.if_then(b.icmp_signed("==", out.add, I64(RESUME)), likely=False):
+            for row, places in enumerate(sums):
+                address = b.inttoptr(self._row(out, row), ir.VectorType(F32, self.isa.width).as_pointer())
+                line = b.load(address, align=FLOAT_BYTES)
+                for place, half in zip(places, halves, strict=True):
+                    b.store(b.shuffle_vector(line, line, self.words(half)), place)
+        return sums
+
+    def _accumulate(self, kind: int, sums: list[list[Any]], pace: Any, x: Input, panel: Panel) -> None:
+        """The loop over depth."""
+        b = self.b
+        rows = len(sums)
         with cgutils.for_range_slice(b, I64(0), panel.depth, panel.piece_depth) as (first, index):
             piece = self._piece(panel, index)
             next_piece = self._piece(panel, b.add(index, I64(1)))
@@ -154,7 +175,6 @@ class Emitter:
                         b.store(self._multiply_add(kind, entry, column, b.load(total)), total)
                     # An empty asm holds this order. LLVM would load every row first, and run out of registers.
                     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        return sums
 
     def _finish(self, kind: int, sums: list[list[Any]], x: Input, panel: Panel, out: Output) -> None:
         """Turn integer sums back into floats, and write every row out."""
@@ -260,7 +280,7 @@ class Emitter:
             order = [column // 2 + column % 2 * self.isa.lanes for column in order]
         line = b.shuffle_vector(sums[0], sums[1], ir.VectorType(I32, self.isa.width)(order))
         place = b.inttoptr(address, line.type.as_pointer())
-        with b.if_else(b.icmp_signed("!=", add, I64(0))) as (adding, replacing):
+        with b.if_else(b.icmp_signed("==", add, I64(ADD))) as (adding, replacing):
             with adding:
                 b.store(b.fadd(b.load(place, align=FLOAT_BYTES), line), place, align=FLOAT_BYTES)
             with replacing:
@@ -302,7 +322,7 @@ def line_bytes(kind: int) -> int:
 
 @kernel
 def multiply(kind: int, rows: int, x: Input, panel: Panel, out: Output) -> None:
-    """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth, from zero."""
+    """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth."""
     tiles = (rows + TALL - 1) // TALL
     pace = (line_bytes(kind) + tiles - 1) // tiles  # each tile prefetches its share, so memory is busy throughout
     row = 0

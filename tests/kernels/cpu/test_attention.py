@@ -73,6 +73,36 @@ def test_variant_gives_a_row_the_same_bits_in_any_batch_chunking_and_thread_coun
         assert all(map(torch.equal, alone, together))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "capacity"), [*((each, checks.CAPACITY) for each in kv.KINDS), (torch.float32, INT8)]
+)
+@pytest.mark.parametrize("options", [AttentionOptions(0.2), AttentionOptions(0.2, window=170), EVERY_OPTION], ids=str)
+def test_variant_gives_a_row_the_same_bits_when_it_attends_to_a_prefix_together_with_others(dtype, capacity, options):
+    kernels = CpuAttention(dtype, replace(capacity, cache_tokens=2048), 1)
+    size = kernels.block_size
+    cache = kernels.cache(2, 40, 36)
+    fresh_blocks = iter(range(2048 // size))
+    stem = [next(fresh_blocks) for _ in range(128 // size)]
+
+    def run(spans, heads):
+        kernels.begin(spans)
+        queries, keys, values = map(torch.cat, zip(*heads, strict=True))
+        kernels.store(keys, values, cache)
+        return kernels.paged_attention(queries, cache, options)
+
+    run([Span(0, [0] * 128, 0, stem, 0)], [random_heads(128, (6, 2, 40, 36))])
+    spans = []
+    for shared, own, rows in [(128, 0, 1), (96, 40, 2), (0, 70, 1), (128, 5, 3), (128, 90, 1), (64, 1, 1), (128, 9, 1)]:
+        blocks = stem[: shared // size] + [next(fresh_blocks) for _ in range((own + rows) // size + 1)]
+        if own:
+            run([Span(0, [0] * own, shared, blocks, 0)], [random_heads(own, (6, 2, 40, 36), seed=own)])
+        spans.append(Span(0, [0] * rows, shared + own, blocks, 0))
+    heads = [random_heads(len(span.tokens), (6, 2, 40, 36), seed=span.start) for span in spans]
+    alone = torch.cat([run([span], [own]) for span, own in zip(spans, heads, strict=True)])
+    assert run(spans, heads).equal(alone)
+    assert len(kernels._step._attending.cohorts) < len(spans) - 1
+
+
 @CAPACITIES
 def test_variant_lets_no_stale_bytes_in_a_reused_block_reach_anybody(capacity):
     sequence = random_heads(70, (6, 2, 40, 36))
