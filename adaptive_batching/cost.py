@@ -49,6 +49,11 @@ class CostModel:
         """With fewer than two, a fixed cost cannot be told from a rate, and all is put down to the first amount."""
         return len(self._means)
 
+    def observed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean seconds of each shape, and its mean amounts in a row."""
+        means = self._means.values()
+        return np.array([mean.seconds for mean in means]), np.array([mean.amounts for mean in means], float)
+
     def predict(self, *amounts: float) -> float:
         return self.fixed + sum(rate * amount for rate, amount in zip(self.rates, amounts, strict=True))
 
@@ -77,21 +82,29 @@ class CostModel:
             self._slowdown *= before / self.predict(*amounts)  # or a change of speed would count in both
 
     def _refit(self) -> None:
-        """Least squares on the relative error, dropping any term that comes out negative."""
-        means = self._means.values()
-        terms = np.array([(1, *mean.amounts) for mean in means], float)
-        relative_terms = terms / np.array([mean.seconds for mean in means])[:, None]
+        seconds, amounts = self.observed()
+        terms = np.column_stack([np.ones(len(seconds)), amounts])
         first_rate, *other_rates = range(FIXED_TERM + 1, terms.shape[1])
-        kept = [first_rate, FIXED_TERM, *other_rates][: len(means)]  # no more unknowns than shapes
-        while True:
-            solution = np.linalg.lstsq(relative_terms[:, kept], np.ones(len(means)), rcond=None)[0]
-            if solution.min() >= 0:
-                break
-            del kept[int(solution.argmin())]
-        fit = np.zeros(terms.shape[1])
-        fit[kept] = solution
-        fixed, *self._rates = fit.tolist()
+        unknowns = [first_rate, FIXED_TERM, *other_rates][: len(seconds)]  # no more than there are shapes
+        fixed, *self._rates = fit(terms, seconds, unknowns).tolist()
         self._fixed = max(fixed, SHORTEST)
+
+
+def fit(terms: np.ndarray, seconds: np.ndarray, unknowns: list[int]) -> np.ndarray:
+    """A factor for each column of `terms`, by least squares on the relative error.
+
+    It is zero for those that are not among the `unknowns`, and for any that would be negative.
+    """
+    relative_terms = terms / seconds[:, None]
+    kept = list(unknowns)
+    while True:
+        solution = np.linalg.lstsq(relative_terms[:, kept], np.ones(len(seconds)), rcond=None)[0]
+        if solution.min() >= 0:
+            break
+        del kept[int(solution.argmin())]
+    factors = np.zeros(terms.shape[1])
+    factors[kept] = solution
+    return factors
 
 
 def _smooth(mean: float, value: float) -> float:

@@ -61,7 +61,7 @@ def _as_mapping(value: Any) -> Any:
 
 
 class ExtraModel(BaseModel):
-    """What it leaves out is as for the first model, but for `task`, `name`, `revision` and `chat_template`."""
+    """What it leaves out is as for the first model, but for its task, name, revision, template and draft model."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
 
@@ -76,6 +76,7 @@ class ExtraModel(BaseModel):
     kv_cache_tokens: CacheTokens | None = None
     max_context: Context | None = None
     chat_template: str | None = None
+    draft_model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -138,6 +139,8 @@ class Settings(BaseSettings):
         150, description="The gap between a stream's tokens that prompts are cut to keep"
     )
     min_tokens_per_s: float = Field(0, ge=0, description="Admit no more streams than keep this speed each")
+    speculation: Literal["auto", "off"] = Field("auto", description="Check several guessed tokens a step, if that pays")
+    draft_model: str | None = Field(None, description="A small model with the same tokenizer, to guess tokens")
     fill: int = Field(0, ge=0, description="Hold generation requests until this many wait")
     flush_after_s: PositiveFloat = Field(1, description="Or until none has arrived for this long")
 

@@ -133,7 +133,7 @@ class Admission:
         if not self._limits.min_tokens_per_s or sequence.tier is Tier.BULK:
             return False
         lengths = [len(each.tokens) for each in (sequence, *self.running) if not self._bulk.yields(each)]
-        one_token_each = Work(tokens=len(lengths), attention_pairs=sum(lengths), sequences=len(lengths))
+        one_token_each = Work(tokens=len(lengths), attention_pairs=sum(lengths), logit_rows=len(lengths))
         return len(lengths) > 1 and self._cost.predict(*one_token_each) * self._limits.min_tokens_per_s > 1
 
     def _fits_in_cache(self, sequence: Sequence, prefix: list[int]) -> bool:

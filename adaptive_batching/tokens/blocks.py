@@ -72,10 +72,24 @@ class BlockPool:
         if missing > self.free:
             return False
         table.blocks += [self._take_free_block() for _ in range(missing)]
-        if self._sharing:
-            for index in range(table.computed // self.block_size, len(sequence.tokens) // self.block_size):
-                self._list(table.blocks[index], self._digest(sequence, index))
+        self._list_blocks(sequence, len(sequence.tokens))
         return True
+
+    def borrow(self, sequence: Sequence, count: int) -> int:
+        """Blocks for up to `count` draft tokens, until `settle`. Returns for how many there is room."""
+        table = self.tables[sequence]
+        missing = self.blocks_for(len(sequence.tokens) + count) - len(table.blocks)
+        table.blocks += [self._take_free_block() for _ in range(min(missing, self.free))]
+        return min(count, len(table.blocks) * self.block_size - len(sequence.tokens))
+
+    def settle(self, sequence: Sequence, stop: int) -> None:
+        """Its drafts came true up to `stop`. Blocks that these filled can be shared, and spare ones are taken back."""
+        self._list_blocks(sequence, stop)
+        blocks = self.tables[sequence].blocks
+        while len(blocks) > self.blocks_for(len(sequence.tokens)):
+            block = blocks.pop()
+            self.references[block] = 0
+            self._put_back(block)
 
     def fill_after(self, chunk: Chunk) -> dict[int, int]:
         """For each block that the chunk writes to, the tokens that it then holds at least."""
@@ -120,6 +134,12 @@ class BlockPool:
         else:
             self._unlist(block)
             self._empty.append(block)
+
+    def _list_blocks(self, sequence: Sequence, stop: int) -> None:
+        table = self.tables[sequence]
+        if self._sharing:
+            for index in range(table.computed // self.block_size, stop // self.block_size):
+                self._list(table.blocks[index], self._digest(sequence, index))
 
     def _list(self, block: int, digest: bytes) -> None:
         if digest not in self._block_of_digest:

@@ -40,11 +40,11 @@ class StepBudget:
         rates = self._rates
         pairs = attention_pairs(start, start + count)
         self.tokens_left -= count
-        self._seconds_left -= rates.sequences + rates.tokens * count + rates.attention_pairs * pairs
+        self._seconds_left -= rates.logit_rows + rates.tokens * count + rates.attention_pairs * pairs
 
     def _affordable(self, start: int) -> float:
         """The n for which n tokens from `start` on take the time left: linear * n + quadratic * n * n / 2 seconds."""
-        seconds = self._seconds_left - self._rates.sequences
+        seconds = self._seconds_left - self._rates.logit_rows
         quadratic = self._rates.attention_pairs
         linear = self._rates.tokens + quadratic * (start + 0.5)
         if seconds == math.inf or not linear:

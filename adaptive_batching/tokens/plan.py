@@ -1,6 +1,7 @@
 """What one step is to compute. It is plain data, and refers to nothing that changes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -12,12 +13,24 @@ class Chunk:
     tokens: tuple[int, ...]
     start: int
     blocks: tuple[int, ...]  # the sequence's block table
-    logit_count: int  # how many of its last tokens need logits
+    logit_count: int  # how many of its last tokens need logits, drafts included
     samples: bool  # it reaches the sequence's last token, so the next is sampled
+    drafts: tuple[int, ...] = ()  # guesses at the tokens that follow. They are computed too, but are not the sequence's
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    def with_drafts(self, drafts: Sequence[int], blocks: Sequence[int]) -> "Chunk":
+        logit_count = self.logit_count + len(drafts)
+        return Chunk(self.sequence_id, self.tokens, self.start, tuple(blocks), logit_count, self.samples, tuple(drafts))
+
+    def confirmed(self, new_tokens: Sequence[int]) -> "Chunk":
+        """With the drafts that came true as its own tokens. The newest token is always left for the next step."""
+        count = 0
+        while count < min(len(self.drafts), len(new_tokens) - 1) and self.drafts[count] == new_tokens[count]:
+            count += 1
+        return replace(self, tokens=self.tokens + self.drafts[:count], drafts=())
 
 
 class Work(NamedTuple):
@@ -25,7 +38,7 @@ class Work(NamedTuple):
 
     tokens: float
     attention_pairs: float
-    sequences: float
+    logit_rows: float  # taken to be one for each chunk, and one for each draft token
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +49,9 @@ class Plan:
     @property
     def work(self) -> Work:
         return Work(
-            tokens=sum(len(chunk.tokens) for chunk in self.chunks),
-            attention_pairs=sum(attention_pairs(chunk.start, chunk.stop) for chunk in self.chunks),
-            sequences=len(self.chunks),
+            tokens=sum(len(chunk.tokens) + len(chunk.drafts) for chunk in self.chunks),
+            attention_pairs=sum(attention_pairs(chunk.start, chunk.stop + len(chunk.drafts)) for chunk in self.chunks),
+            logit_rows=sum(1 + len(chunk.drafts) for chunk in self.chunks),
         )
 
 

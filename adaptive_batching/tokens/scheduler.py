@@ -11,12 +11,15 @@ from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.budget import StepBudget
 from adaptive_batching.tokens.builder import StepBuilder
 from adaptive_batching.tokens.bulk import BulkShare
+from adaptive_batching.tokens.drafts import DraftPrices, Offer
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from adaptive_batching.tokens.plan import Chunk, Plan, Work
+from adaptive_batching.tokens.roofline import Roofline
 from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
 from adaptive_batching.tokens.waiting import Hold, Waiting
 
 STEPS_TO_REGROW = 1000  # after running out of memory
+SECONDS_TO_REFIT = 1  # a fit of the roofline takes a few milliseconds
 
 
 @dataclass
@@ -27,11 +30,13 @@ class Totals:
     cached: int = 0
     computed: int = 0
     recomputed: int = 0
+    drafted: int = 0
+    accepted: int = 0  # of those
     preemptions: int = 0
 
 
 class Scheduler:
-    """Call `schedule`, execute its plan, then `commit` it. A plan that failed is simply dropped.
+    """Call `schedule`, add any drafts to its plan, execute that, then `commit` it. A plan that failed is dropped.
 
     `schedule` decides who holds slots and blocks. Only `commit` says that anything was computed, or adds a token.
     """
@@ -43,12 +48,15 @@ class Scheduler:
         self.step_tokens = limits.step_tokens
         self.cost = CostModel(len(Work._fields))
         self.totals = Totals()
+        self.is_isolating = False  # the latest plan is for one suspect, and may have no drafts
         self._sequences: dict[int, Sequence] = {}
         self._bulk = BulkShare()
         self._admission = Admission(limits, pool, self.waiting, self._bulk, self.cost)
         self._suspect_ids: list[int] = []
         self._short_prompts_first = False
         self._steps_since_cut = 0
+        self._roofline: Roofline | None = None
+        self._seconds_since_fit = 0.0  # of steps
 
     @property
     def running(self) -> Collection[Sequence]:
@@ -93,7 +101,9 @@ class Scheduler:
         self.waiting.flush_if_due(now)
         self._admission.begin_step()
         step = StepBuilder(self.pool, self._budget(shared_seconds))
-        if suspect := self._next_suspect():
+        suspect = self._next_suspect()
+        self.is_isolating = suspect is not None
+        if suspect:
             step.add_prefills([suspect])
             return self._plan(step)
 
@@ -106,16 +116,55 @@ class Scheduler:
         self._give_the_rest_to_bulk(step)
         return self._plan(step)
 
+    def break_even(self, plan: Plan, seconds_each: float = 0) -> float:
+        """The chance that a draft token needs, to be worth a place in this step. From 1 on, none is.
+
+        While there are prompts to read, any time that a draft would take is better spent on those.
+        """
+        sequences = [self._sequences[chunk.sequence_id] for chunk in plan.chunks]
+        only_decodes = all(chunk.samples for chunk in plan.chunks) and all(each.generated for each in sequences)
+        if not only_decodes or self.is_isolating or self.cost.shapes < 2:
+            return math.inf
+        return self._prices(plan).break_even(seconds_each)
+
+    def draft_counts(self, plan: Plan, offers: Mapping[int, Offer]) -> dict[int, int]:
+        """How many tokens of each offer to check, by sequence id. Blocks are found for them."""
+        has_live = any(self._sequences[chunk.sequence_id].tier is Tier.LIVE for chunk in plan.chunks)
+        usable = {}
+        for sequence_id, offer in offers.items():
+            sequence = self._sequences[sequence_id]
+            if sequence.tier is Tier.LIVE or not has_live:
+                room = max(0, sequence.max_tokens - sequence.generated - 1)
+                usable[sequence_id] = offer._replace(chances=offer.chances[:room])
+        max_tokens = self.step_tokens - int(plan.work.tokens)
+        floor = self.limits.min_tokens_per_s
+        counts = self._prices(plan).counts(usable, max_tokens, 1 / floor if floor else math.inf)
+        return {each: self.pool.borrow(self._sequences[each], count) for each, count in counts.items()}
+
+    def with_drafts(self, plan: Plan, drafts: Mapping[int, list[int]]) -> Plan:
+        """Each is by sequence id, and no longer than `draft_counts` allowed."""
+        chunks = []
+        for chunk in plan.chunks:
+            if chunk.sequence_id in drafts:
+                table = self.pool.tables[self._sequences[chunk.sequence_id]]
+                chunk = chunk.with_drafts(drafts[chunk.sequence_id], table.blocks)
+            chunks.append(chunk)
+        return Plan(tuple(chunks), plan.preempted_ids)
+
     def commit(self, plan: Plan, new_tokens: Mapping[int, list[int]], seconds: float) -> None:
         """The plan was executed in this much time, and gave these tokens to the sequences with these ids."""
         self.cost.observe(seconds, *plan.work)
+        self._seconds_since_fit += seconds
         self._regrow_steps()
         self._charge_callers(plan)
         for chunk in plan.chunks:
             sequence = self._sequences[chunk.sequence_id]
+            gained = new_tokens.get(sequence.id, [])
+            sequence.tokens += gained
+            if chunk.samples:
+                chunk = self._settle_drafts(sequence, chunk, gained)
             self.pool.mark_computed(sequence, chunk)
             self._count_progress(sequence, chunk)
-            sequence.tokens += new_tokens.get(sequence.id, ())
 
     def isolate(self, failed: Plan) -> None:
         """Give each of its sequences a step to itself, which shows the one at fault."""
@@ -130,6 +179,12 @@ class Scheduler:
         self.step_tokens = max(smallest, tokens // 2)
         self._steps_since_cut = 0
         return True
+
+    def _prices(self, plan: Plan) -> DraftPrices:
+        if self._roofline is None or self._seconds_since_fit >= SECONDS_TO_REFIT:
+            self._roofline = Roofline.fitted(self.cost)
+            self._seconds_since_fit = 0
+        return DraftPrices(plan, self._roofline)
 
     def _budget(self, shared_seconds: float) -> StepBudget:
         seconds = math.inf
@@ -197,10 +252,18 @@ class Scheduler:
         used: Counter[tuple[Tier, Caller]] = Counter()
         for chunk in plan.chunks:
             sequence = self._sequences[chunk.sequence_id]
-            used[sequence.tier, sequence.caller] += len(chunk.tokens)
+            used[sequence.tier, sequence.caller] += len(chunk.tokens) + len(chunk.drafts)
         for (tier, caller), tokens in used.items():
             self.waiting.charge(tier, caller, tokens)
             self._bulk.charge(tier, tokens)
+
+    def _settle_drafts(self, sequence: Sequence, chunk: Chunk, gained: list[int]) -> Chunk:
+        """A part of `commit`. Only what came true counts as computed, so no rejected token reaches the prefix cache."""
+        confirmed = chunk.confirmed(gained) if chunk.drafts else chunk
+        self.totals.drafted += len(chunk.drafts)
+        self.totals.accepted += confirmed.stop - chunk.stop
+        self.pool.settle(sequence, confirmed.stop)
+        return confirmed
 
     def _count_progress(self, sequence: Sequence, chunk: Chunk) -> None:
         """A part of `commit`. Prompt tokens between where it had got to and the chunk's start came from the cache."""

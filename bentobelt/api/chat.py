@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 class ChatBody(ChatOptions, ChoicesBody, OpenAIHints):
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
-    prediction: Hint = None
     verbosity: Hint = None
 
 

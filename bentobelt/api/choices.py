@@ -46,6 +46,7 @@ class Choices(Writer):
         self.requests = _within_reply_limit(requests, echo, body.stream)
         self.collectors = [Collector(request, keep_logprobs=False) for request in self.requests]
         self._n = body.n
+        self._has_prediction = bool(body.predicted_text)
         self._stream_options = body.stream_options or StreamOptions()
         self._envelope = envelope
         if self._stream_options.include_usage:
@@ -63,18 +64,18 @@ class Choices(Writer):
         self.collectors[index].add(output)
         envelope = self._envelope
         if self._stream_options.continuous_usage_stats:  # of this choice alone, as vLLM has it
-            envelope = envelope | {"usage": _usage([self.collectors[index]], n=1)}
+            envelope = envelope | {"usage": _usage([self.collectors[index]], 1, self._has_prediction)}
         return [replies.event(to_json(envelope | {"choices": [chunk]})) for chunk in self.chunks(index, output)]
 
     def last_events(self) -> list[bytes]:
         done = replies.event(b"[DONE]")
         if not self._stream_options.include_usage:
             return [done]
-        usage = _usage(self.collectors, self._n)
+        usage = _usage(self.collectors, self._n, self._has_prediction)
         return [replies.event(to_json(self._envelope | {"choices": [], "usage": usage})), done]
 
     def whole(self) -> Response:
-        head = self._envelope | {"usage": _usage(self.collectors, self._n)}
+        head = self._envelope | {"usage": _usage(self.collectors, self._n, self._has_prediction)}
         return replies.listing(head, "choices", map(self.take_whole, range(len(self.requests))))
 
 
@@ -82,7 +83,7 @@ def envelope(prefix: str, kind: str, model: str) -> Json:
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def _usage(collectors: Sequence[Collector], n: int) -> Json:
+def _usage(collectors: Sequence[Collector], n: int, has_prediction: bool) -> Json:
     """A prompt counts once, however many choices it has."""
     completions = [collector.completion for collector in collectors]
     prompt_tokens = 0
@@ -98,8 +99,13 @@ def _usage(collectors: Sequence[Collector], n: int) -> Json:
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
-    if reasoning_tokens := sum(collector.reasoning_tokens for collector in collectors):
-        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+    details = {
+        "reasoning_tokens": sum(each.reasoning_tokens for each in collectors),
+        "accepted_prediction_tokens": sum(each.accepted_predictions for each in collectors),
+        "rejected_prediction_tokens": sum(each.rejected_predictions for each in collectors),
+    }
+    if has_prediction or details["reasoning_tokens"]:
+        usage["completion_tokens_details"] = details
     return usage
 
 

@@ -40,6 +40,8 @@ def export(flags: dict[str, Any]) -> Settings:
     for entry in (values, *extra):
         if entry.get("chat_template"):
             entry["chat_template"] = anchored(entry["chat_template"])
+        if entry.get("draft_model"):
+            entry["draft_model"] = find(entry["draft_model"], "generation").location
     values["extra_models"] = extra
     values["config"] = os.devnull  # all that a file said is among the values
     for name, value in values.items():

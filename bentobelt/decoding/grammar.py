@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
@@ -21,6 +21,7 @@ from bentobelt.machine import cores
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_PARSER_ITEMS = 4096  # at one place. Each way to open a call to each tool is one
+ONE_WAY = re.compile(r"\b(stop|max_tokens)\s*=")  # llguidance cannot roll a grammar with such rules back
 CACHED_GRAMMARS = 64
 MAX_MESSAGE_LENGTH = 500
 # Of strings with a pattern, for closing JSON.
@@ -47,7 +48,7 @@ class Grammars:
         compiled = _size_problem(source) or self._compiled(source, lenient)
         if isinstance(compiled, str):
             raise InvalidRequest(compiled)
-        return Guide(compiled.deep_copy(), self.tokens.vocab_size, closer)
+        return Guide(compiled.deep_copy(), self.tokens.vocab_size, closer, can_go_back=not ONE_WAY.search(source))
 
     def compiles(self, source: str) -> bool:
         """Leniently. It is kept for `guide`."""
@@ -129,9 +130,10 @@ def _tidy(problem: str) -> str:
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, closer: Closer | None) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: int, closer: Closer | None, can_go_back: bool) -> None:
         self.matcher = matcher
         self.vocabulary = vocabulary
+        self._can_go_back = can_go_back
         self._closer = closer
         self._ending = closer.ending(matcher) if closer else None
         self._closed = False
@@ -147,6 +149,10 @@ class Guide:
 
     def allows(self, tokens: Sequence[int]) -> bool:
         return self.matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def checkable(self, draft: list[int]) -> list[int]:
+        """As much of a draft as the grammar allows, and can be followed along without being moved for good."""
+        return draft[: self.matcher.validate_tokens(draft)] if self._can_go_back else []
 
     def start_after(self, tokens: list[int]) -> None:
         """For an output that continues these tokens, if the grammar can begin with them."""
@@ -190,9 +196,23 @@ def _executor() -> LLExecutor:
     return LLExecutor(cores())
 
 
-def masks(guides: Sequence[Guide]) -> NDArray[np.int32]:
-    """A bitset of the allowed tokens for each, computed in parallel without the GIL."""
-    words = math.ceil(guides[0].vocabulary / 32)
-    bitsets = np.empty((len(guides), words), np.int32)
-    fill_next_token_bitmask_par(_executor(), [(guide.matcher, row) for row, guide in enumerate(guides)], bitsets)
+def masks(guides: Sequence[Guide], drafts: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+    """Bitsets of the allowed tokens: for each guide as it is, and then after each token of its draft.
+
+    They are computed in parallel without the GIL, and the guides stay where they were.
+    """
+    plain = []
+    drafted = []
+    row = 0
+    for guide, draft in zip(guides, drafts, strict=True):
+        if draft:
+            drafted.append((guide.matcher, row, list(draft)))
+        else:
+            plain.append((guide.matcher, row))
+        row += 1 + len(draft)
+    bitsets = np.empty((row, math.ceil(guides[0].vocabulary / 32)), np.int32)
+    if plain:
+        fill_next_token_bitmask_par(_executor(), plain, bitsets)
+    if drafted:
+        fill_next_token_bitmask_par_with_draft_tokens(_executor(), drafted, bitsets)
     return bitsets

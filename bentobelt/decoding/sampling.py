@@ -1,7 +1,9 @@
 """Choosing each sequence's next token by its own settings, and finding the logprobs of tokens."""
 
+import copy
 import math
 import random
+from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,6 +65,19 @@ class _Draw(NamedTuple):
     mask: int
 
 
+class _Uniforms:
+    """A seed's random numbers, one for each position."""
+
+    def __init__(self, seed: str | None) -> None:
+        self._random = random.Random(seed)
+        self._drawn = array("f")
+
+    def at(self, position: int) -> float:
+        while len(self._drawn) <= position:
+            self._drawn.append(self._random.getrandbits(FLOAT32_BITS) / (1 << FLOAT32_BITS))
+        return self._drawn[position]
+
+
 class SamplingState:
     """One sequence's. Its random number depends on its seed and its position, and on nothing else."""
 
@@ -71,11 +86,18 @@ class SamplingState:
         self.banned: Collection[int] = ()
         self.repeated = np.unique(prompt if params.repetition_penalty != 1 else [])  # the tokens that it penalizes
         self._counts: Counter[int] = Counter()
-        self._random = random.Random(params.seed)
-        self._uniform = self._next_uniform()
+        self._uniforms = _Uniforms(params.seed)
+        self._position = 0
+
+    def after(self, token: int) -> "SamplingState":
+        """As it would be once this token is recorded."""
+        later = copy.copy(self)
+        later._counts = self._counts.copy()
+        later.record(token)
+        return later
 
     def record(self, token: int) -> None:
-        self._uniform = self._next_uniform()
+        self._position += 1
         if self.params.repetition_penalty != 1 and token not in self.repeated:
             self.repeated = np.append(self.repeated, token)
         if self.params.presence_penalty or self.params.frequency_penalty:
@@ -87,7 +109,7 @@ class SamplingState:
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
             top_p=params.top_p,
             min_p=params.min_p,
-            uniform=self._uniform,
+            uniform=self._uniforms.at(self._position),
             top_k=min(params.top_k, MAX_TOP_K),
             mask=mask,
         )
@@ -99,9 +121,6 @@ class SamplingState:
         for token, count in self._counts.items():
             biases[token] = biases.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
         return biases | dict.fromkeys(self.banned, -math.inf)
-
-    def _next_uniform(self) -> float:
-        return self._random.getrandbits(FLOAT32_BITS) / (1 << FLOAT32_BITS)
 
 
 def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingState], masks: Masks) -> list[int]:

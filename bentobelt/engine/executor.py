@@ -1,23 +1,22 @@
 """Running a plan on the model. It changes no request, so a plan that fails can be dropped."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
 from adaptive_batching.tokens.plan import Chunk, Plan
 from bentobelt.decoding import sampling
-from bentobelt.decoding.sampling import Logprob
+from bentobelt.decoding.sampling import Logprob, SamplingState
 from bentobelt.engine.messages import Request
-from bentobelt.engine.request_state import RequestState
+from bentobelt.engine.request_state import RequestState, Sample
 from bentobelt.kernels.batch import Span
 from bentobelt.models.loading import LoadedModel
 
-
-class Sample(NamedTuple):
-    token: int  # or NO_TOKEN
-    logprob: Logprob | None
+if TYPE_CHECKING:
+    from bentobelt.decoding.grammar import Guide
 
 
 @dataclass
@@ -25,7 +24,7 @@ class StepResult:
     """Both mappings are by sequence id."""
 
     forward_seconds: float
-    samples: dict[int, Sample] = field(default_factory=dict)
+    samples: dict[int, list[Sample]] = field(default_factory=dict)  # after its last token, and after each draft token
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # of the token after each of a chunk's
 
 
@@ -40,7 +39,8 @@ class Executor:
         logits = self._forward(plan)
         result = StepResult(forward_seconds=self._clock() - started)
 
-        sampled_rows: dict[int, int] = {}  # by sequence id
+        sampling_chunks = []
+        sampled_rows: list[int] = []
         end = 0
         for chunk in plan.chunks:
             start = end
@@ -49,31 +49,43 @@ class Executor:
             if state.needs_prompt_logprobs:
                 result.prompt_logprobs[chunk.sequence_id] = _prompt_logprobs(state.request, chunk, logits[start:end])
             if chunk.samples:
-                sampled_rows[chunk.sequence_id] = end - 1
+                sampling_chunks.append(chunk)
+                sampled_rows += range(end - 1 - len(chunk.drafts), end)
 
         if sampled_rows:
             if len(sampled_rows) < len(logits):
-                logits = logits[list(sampled_rows.values())]
-            samples = self._sample([states[sequence_id] for sequence_id in sampled_rows], logits)
-            result.samples = dict(zip(sampled_rows, samples, strict=True))
+                logits = logits[sampled_rows]
+            samples = iter(self._sample(sampling_chunks, states, logits))
+            for chunk in sampling_chunks:
+                result.samples[chunk.sequence_id] = list(itertools.islice(samples, 1 + len(chunk.drafts)))
         return result
 
     def _forward(self, plan: Plan) -> torch.Tensor:
-        spans = [Span(each.sequence_id, each.tokens, each.start, each.blocks, each.logit_count) for each in plan.chunks]
-        logits = self._model.decoder.forward(spans)
+        logits = self._model.decoder.forward([_span_of(chunk) for chunk in plan.chunks])
         if logits.is_cuda:
             torch.cuda.synchronize()  # or a step that samples nothing would seem to cost only its launches
         return logits
 
-    def _sample(self, states: list[RequestState], logits: torch.Tensor) -> list[Sample]:
-        """`logits` has a row for each state."""
-        requests = [state.request for state in states]
-        top_counts = {row: each.top_logprobs for row, each in enumerate(requests) if each.top_logprobs is not None}
+    def _sample(self, chunks: list[Chunk], states: Mapping[int, RequestState], logits: torch.Tensor) -> list[Sample]:
+        """`logits` has a row for each chunk's last token, and after it one for each of its drafts."""
+        rows: list[SamplingState] = []
+        top_counts: dict[int, int] = {}  # by row
+        guided = _Guided()
+        for chunk in chunks:
+            state = states[chunk.sequence_id]
+            request = state.request
+            own_rows = range(len(rows), len(rows) + 1 + len(chunk.drafts))
+            rows += state.sampling_along(chunk.drafts)
+            if request.top_logprobs is not None:
+                top_counts |= dict.fromkeys(own_rows, request.top_logprobs)
+            if request.guide:
+                guided.add(request.guide, chunk.drafts, own_rows)
+
         distributions = None
         if top_counts:  # before sampling, which overwrites the logits with penalties
             distributions = logits[list(top_counts)].log_softmax(1)
 
-        tokens = sampling.sample(self._model.sampler, logits, [state.sampling for state in states], _masks(requests))
+        tokens = sampling.sample(self._model.sampler, logits, rows, guided.masks())
 
         logprobs: dict[int, Logprob] = {}
         if distributions is not None:
@@ -83,13 +95,29 @@ class Executor:
         return [Sample(token, logprobs.get(row)) for row, token in enumerate(tokens)]
 
 
-def _masks(requests: list[Request]) -> sampling.Masks:
-    guides = {row: request.guide for row, request in enumerate(requests) if request.guide}
-    if not guides:
-        return sampling.NO_MASKS
-    from bentobelt.decoding import grammar  # which needs llguidance
+class _Guided:
+    """The rows of a step that grammars hold."""
 
-    return sampling.Masks(rows=list(guides), bitsets=grammar.masks(list(guides.values())))
+    def __init__(self) -> None:
+        self._guides: list[Guide] = []
+        self._drafts: list[Sequence[int]] = []
+        self._rows: list[int] = []
+
+    def add(self, guide: "Guide", drafts: Sequence[int], rows: range) -> None:
+        self._guides.append(guide)
+        self._drafts.append(drafts)
+        self._rows += rows
+
+    def masks(self) -> sampling.Masks:
+        if not self._guides:
+            return sampling.NO_MASKS
+        from bentobelt.decoding import grammar  # which needs llguidance
+
+        return sampling.Masks(self._rows, grammar.masks(self._guides, self._drafts))
+
+
+def _span_of(chunk: Chunk) -> Span:
+    return Span(chunk.sequence_id, chunk.tokens + chunk.drafts, chunk.start, chunk.blocks, chunk.logit_count)
 
 
 def _prompt_logprobs(request: Request, chunk: Chunk, logits: torch.Tensor) -> list[Logprob]:

@@ -18,6 +18,7 @@ from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.executor import Executor, StepResult
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.request_state import RequestState
+from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import Overloaded, brief
 from bentobelt.models.loading import LoadedModel
 
@@ -42,13 +43,20 @@ class Report:
 
 class Engine:
     def __init__(
-        self, model: LoadedModel, tokenizer: Tokenizer, limits: Limits, clock: Callable[[], float] = time.monotonic
+        self,
+        model: LoadedModel,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        clock: Callable[[], float] = time.monotonic,
+        speculator: Speculator | None = None,
     ) -> None:
+        """With no `speculator`, nothing is drafted."""
         block_size = model.decoder.block_size
         pool = BlockPool(model.capacity.cache_tokens // block_size, block_size, model.decoder.shares_blocks)
         self.scheduler = Scheduler(limits, pool)
         self._model = model
         self._executor = Executor(model, clock)
+        self._speculator = speculator
         self._tokenizer = tokenizer
         self._clock = clock
         self._state_of_sequence: dict[int, RequestState] = {}
@@ -60,14 +68,15 @@ class Engine:
         started = self._clock()
         plan = self.scheduler.schedule(started, shared_seconds=started - self._last_step_ended)
         for sequence_id in plan.preempted_ids:
-            self._model.decoder.forget(sequence_id)
+            self._drop_computed(sequence_id)
         if plan.chunks:
             try:
+                plan, drafting_seconds = self._drafted(plan)
                 result = self._executor.execute(plan, self._state_of_sequence)
             except Exception as error:
                 self._recover(plan, error)
             else:
-                self._commit(plan, result, started)
+                self._commit(plan, result, started, drafting_seconds)
         self._last_step_ended = self._clock()
         report = self._report
         self._report = Report()
@@ -101,7 +110,7 @@ class Engine:
         state = self._state_of_request.get(request)
         if state and state.sequence in self.scheduler.running:
             self.scheduler.pause(state.sequence)
-            self._model.decoder.forget(state.sequence.id)
+            self._drop_computed(state.sequence.id)
 
     def resume(self, request: Request) -> None:
         """Harmless if it is not paused."""
@@ -133,7 +142,15 @@ class Engine:
             for output in self.step().outputs:
                 output.checked()
 
-    def _commit(self, plan: Plan, result: StepResult, started: float) -> None:
+    def _drafted(self, plan: Plan) -> tuple[Plan, float]:
+        """With the seconds that it took, which are no part of what the scheduler learns a step to cost."""
+        if self._speculator is None:
+            return plan, 0
+        started = self._clock()
+        plan = self._speculator.add_drafts(plan, self.scheduler, self._state_of_sequence)
+        return plan, self._clock() - started
+
+    def _commit(self, plan: Plan, result: StepResult, started: float, drafting_seconds: float) -> None:
         now = self._clock()
         self._report.sequences = len(plan.chunks)
         self._report.forward_seconds = result.forward_seconds
@@ -146,12 +163,16 @@ class Engine:
 
         new_tokens: dict[int, list[int]] = {}
         errors: dict[int, Exception] = {}
-        for sequence_id, sample in result.samples.items():
-            try:
-                new_tokens[sequence_id] = self._state_of_sequence[sequence_id].accept(sample.token, sample.logprob)
-            except Exception as error:
-                errors[sequence_id] = error
-        self.scheduler.commit(plan, new_tokens, seconds=now - started)
+        for chunk in plan.chunks:
+            if chunk.samples:
+                state = self._state_of_sequence[chunk.sequence_id]
+                try:
+                    new_tokens[chunk.sequence_id] = state.accept(result.samples[chunk.sequence_id], chunk.drafts)
+                except Exception as error:
+                    errors[chunk.sequence_id] = error
+        self.scheduler.commit(plan, new_tokens, seconds=now - started - drafting_seconds)
+        if self._speculator:
+            self._speculator.learn(plan, new_tokens, self._state_of_sequence)
 
         for sequence_id in result.samples:
             state = self._state_of_sequence[sequence_id]
@@ -168,6 +189,8 @@ class Engine:
         state.last_token_time = now
         if state.is_finished:
             self.scheduler.finish(state.sequence)
+            if self._speculator:
+                self._speculator.remember(state)
             self._forget(state)
         self._report.outputs.append(state.take_output())
 
@@ -177,7 +200,7 @@ class Engine:
             torch.cuda.synchronize()  # raises if the error has broken the device for good
         if is_out_of_memory(error) and self.scheduler.shrink(plan):
             logger.warning("A step ran out of memory, so steps are cut to %d tokens", self.scheduler.step_tokens)
-        elif len(plan.chunks) > 1:
+        elif len(plan.chunks) > 1 or (self._speculator and not self.scheduler.is_isolating):
             logger.warning("A step failed, so its %d sequences get one each: %s", len(plan.chunks), brief(error))
             self.scheduler.isolate(plan)
         else:
@@ -191,4 +214,10 @@ class Engine:
     def _forget(self, state: RequestState) -> None:
         del self._state_of_sequence[state.sequence.id]
         del self._state_of_request[state.request]
-        self._model.decoder.forget(state.sequence.id)
+        self._drop_computed(state.sequence.id)
+
+    def _drop_computed(self, sequence_id: int) -> None:
+        """It has lost its blocks."""
+        self._model.decoder.forget(sequence_id)
+        if self._speculator:
+            self._speculator.forget(sequence_id)

@@ -39,6 +39,7 @@ class Request:
     continues_prompt: bool = True  # if not, a space that only marks the start of a word is dropped
     reader: "TurnReader | None" = None  # with none, all is text
     reasoning_limit: ReasoningLimit | None = None
+    prediction: Sequence[int] = ()  # what the caller expects much of the output to be
     caller: tuple[str, str] = ("", "")  # the name of an API key, and a user within it
     bulk: bool = False
     salt: bytes = b""
@@ -57,6 +58,8 @@ class Output:
     prompt_logprobs: list["Logprob"] = field(default_factory=list)  # in the first output, from the second token on
     cached_tokens: int = 0
     reasoning_tokens: int = 0  # so far
+    accepted_predictions: int = 0  # of the draft tokens that came from the request's `prediction`
+    rejected_predictions: int = 0
     finish: Literal["stop", "length"] | None = None
     stop: str | None = None  # the stop string that ended it
     error: Exception | None = None

@@ -1,6 +1,8 @@
 """One request on its way through the engine: what it has said so far, and whether it is done."""
 
 import math
+from collections import abc
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -14,6 +16,11 @@ from bentobelt.kernels.interface import NO_TOKEN
 MARKER_GRACE = 16  # tokens of reasoning over the budget
 
 
+class Sample(NamedTuple):
+    token: int  # or NO_TOKEN
+    logprob: Logprob | None
+
+
 class RequestState:
     """It turns sampled tokens into output. It only reads its sequence: the scheduler's `commit` writes that."""
 
@@ -25,7 +32,7 @@ class RequestState:
         self._generated = 0
         self._output = Output(request)  # not yet handed out
         self._reply = Reply(request, tokenizer)
-        self._ban_tokens()
+        self.sampling.banned = self._banned_after(0)
         # A grammar may force the output's first tokens, or all of them.
         forced = [] if request.wants_prompt_logprobs else self._advance([])
         self.sequence = _sequence_for(request, forced)
@@ -42,14 +49,33 @@ class RequestState:
         """After a preemption they come again from the start."""
         self._output.prompt_logprobs[start:] = logprobs
 
-    def accept(self, token: int, logprob: Logprob | None) -> list[int]:
-        """Returns the tokens that its sequence gains: mostly this one, and any that are then forced."""
-        if token == NO_TOKEN or any(math.isnan(each.logprob) for each in self._output.prompt_logprobs):
-            raise BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out")
-        if logprob and self.request.max_tokens:
-            self._output.logprobs.append(logprob)
-            self._output.offsets.append(self._reply.characters)
-        return self._advance([token])
+    def checkable(self, draft: list[int]) -> list[int]:
+        """As much of a draft as could be sampled, and then be followed by another token."""
+        ends = [index for index, token in enumerate(draft) if token in self.request.end_tokens]
+        draft = draft[: ends[0]] if ends else draft
+        return self.request.guide.checkable(draft) if self.request.guide and draft else draft
+
+    def sampling_along(self, drafts: abc.Sequence[int]) -> list[SamplingState]:
+        """As it is, and as it would be after each draft token."""
+        states = [self.sampling]
+        for count, token in enumerate(drafts, 1):
+            states.append(states[-1].after(token))
+            states[-1].banned = self._banned_after(self._generated + count)
+        return states
+
+    def accept(self, samples: abc.Sequence[Sample], drafts: tuple[int, ...] = ()) -> list[int]:
+        """Returns the tokens that its sequence gains: those sampled, and any that are then forced.
+
+        Sample i was drawn as if the first i draft tokens had come, so it holds only if just those have.
+        """
+        gained = self._accept_one(*samples[0])
+        while not self.is_finished and tuple(gained) == drafts[: len(gained)]:
+            gained += self._accept_one(*samples[len(gained)])
+        return gained
+
+    def count_predicted(self, accepted: int, rejected: int) -> None:
+        self._output.accepted_predictions += accepted
+        self._output.rejected_predictions += rejected
 
     def take_output(self) -> Output:
         output = self._output
@@ -58,6 +84,14 @@ class RequestState:
         output.answer_span = self._reply.answer_span
         self._output = Output(self.request)
         return output
+
+    def _accept_one(self, token: int, logprob: Logprob | None) -> list[int]:
+        if token == NO_TOKEN or any(math.isnan(each.logprob) for each in self._output.prompt_logprobs):
+            raise BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out")
+        if logprob and self.request.max_tokens:
+            self._output.logprobs.append(logprob)
+            self._output.offsets.append(self._reply.characters)
+        return self._advance([token])
 
     def _advance(self, sampled: list[int]) -> list[int]:
         tokens = self._extend(sampled)
@@ -107,15 +141,14 @@ class RequestState:
         self._output.tokens.append(token)
         self.sampling.record(token)
         if self._generated == self.request.min_tokens:
-            self._ban_tokens()
+            self.sampling.banned = self._banned_after(self._generated)
         self._output.events += self._reply.add(token, may_stop=self._generated > self.request.min_tokens)
         return token in self.request.end_tokens or self._reply.is_over
 
-    def _ban_tokens(self) -> None:
-        banned = self.request.banned_tokens
-        if self._generated < self.request.min_tokens:
-            banned |= self.request.end_tokens
-        self.sampling.banned = banned
+    def _banned_after(self, generated: int) -> frozenset[int]:
+        if generated < self.request.min_tokens:
+            return self.request.banned_tokens | self.request.end_tokens
+        return self.request.banned_tokens
 
     def _finish(self, stopped: bool) -> None:
         self._output.events += self._reply.close()

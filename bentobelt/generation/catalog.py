@@ -6,7 +6,15 @@ from bentobelt.checkpoints.model import Model, find
 from bentobelt.errors import StartupError
 from bentobelt.settings import ExtraModel, Settings
 
-LANGUAGE_SETTINGS = ("dtype", "kv_cache_dtype", "max_running", "kv_cache_tokens", "max_context", "chat_template")
+LANGUAGE_SETTINGS = (
+    "dtype",
+    "kv_cache_dtype",
+    "max_running",
+    "kv_cache_tokens",
+    "max_context",
+    "chat_template",
+    "draft_model",
+)
 
 
 def configured_models(settings: Settings | None = None) -> list[Model]:
@@ -19,12 +27,12 @@ def configured_models(settings: Settings | None = None) -> list[Model]:
 
 def find_models(settings: Settings) -> list[Model]:
     first = ExtraModel(model=settings.model, task=settings.task, name=settings.name, revision=settings.revision)
-    return [_find(first), *(_with_own_template(_find(entry)) for entry in settings.extra_models)]
+    return [_find(first), *(_on_its_own(_find(entry)) for entry in settings.extra_models)]
 
 
-def _with_own_template(model: Model) -> Model:
-    """The first model's would be wrong for any other."""
-    return replace(model, own_settings={"chat_template": None, **model.own_settings})
+def _on_its_own(model: Model) -> Model:
+    """The first model's template and draft model would be wrong for any other."""
+    return replace(model, own_settings={"chat_template": None, "draft_model": None, **model.own_settings})
 
 
 def _find(entry: ExtraModel) -> Model:

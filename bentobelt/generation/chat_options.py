@@ -165,7 +165,13 @@ class ConversationFields(Fields):
         return self
 
 
+class Prediction(Fields):
+    type: Literal["content"]
+    content: Content
+
+
 class ChatOptions(Options, ConversationFields):
+    prediction: Prediction | None = None
     max_completion_tokens: StrictInt | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -174,6 +180,10 @@ class ChatOptions(Options, ConversationFields):
     def token_limit(self) -> int | None:
         """By either of its names."""
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def predicted_text(self) -> str:
+        return text_of(self.prediction.content) if self.prediction else ""
 
     @property
     def alternatives(self) -> int | None:

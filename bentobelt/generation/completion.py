@@ -35,6 +35,8 @@ class Collector:
         self.completion = Completion(prompt_tokens=len(request.prompt))
         self.output_count = 0
         self.reasoning_tokens = 0
+        self.accepted_predictions = 0
+        self.rejected_predictions = 0
         self._keep_logprobs = keep_logprobs
         self._ends_with_whole_call = False  # a stop string can cut a call's arguments short
 
@@ -43,6 +45,8 @@ class Collector:
             self._add_event(event)
         self.output_count += 1
         self.reasoning_tokens = output.reasoning_tokens
+        self.accepted_predictions += output.accepted_predictions
+        self.rejected_predictions += output.rejected_predictions
         completion = self.completion
         completion.tokens += output.tokens
         if self._keep_logprobs:

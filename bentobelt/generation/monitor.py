@@ -26,6 +26,8 @@ COUNTERS = {
         "cached_tokens": "Prompt tokens that the prefix cache held",
         "output_tokens": "Tokens generated",
         "recomputed_tokens": "Tokens computed again after a preemption",
+        "draft_tokens": "Guessed tokens that were checked",
+        "accepted_draft_tokens": "Guessed tokens that came true",
         "preemptions": "Sequences that had to give up their blocks",
         "forward_seconds": "Time in the model's forward pass",
     }.items()
@@ -87,6 +89,8 @@ class Monitor:
             "cached_tokens": scheduled.cached,
             "output_tokens": before["output_tokens"] + sum(len(output.tokens) for output in report.outputs),
             "recomputed_tokens": scheduled.recomputed,
+            "draft_tokens": scheduled.drafted,
+            "accepted_draft_tokens": scheduled.accepted,
             "preemptions": scheduled.preemptions,
             "forward_seconds": before["forward_seconds"] + report.forward_seconds,
         }
@@ -113,4 +117,6 @@ class Monitor:
             f"cache hits {gained['cached_tokens'] / max(1, gained['prompt_tokens']):.0%}",
             f"preemptions {gained['preemptions']}",
         ]
+        if drafted := gained["draft_tokens"]:
+            parts.append(f"drafts accepted {gained['accepted_draft_tokens'] / drafted:.0%} of {drafted}")
         return ", ".join(parts)

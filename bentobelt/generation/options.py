@@ -107,6 +107,10 @@ class Options(SamplingOptions):
         return self.max_tokens
 
     @property
+    def predicted_text(self) -> str:
+        return ""
+
+    @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 

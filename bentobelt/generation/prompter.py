@@ -131,6 +131,7 @@ class Prompter:
             open_ended=request.open_ended or limit_is_cap,
             top_logprobs=top_logprobs,
             continues_prompt=options.structured_outputs is not None or conversation.ending is Ending.CONTINUED,
+            prediction=self._prediction(options.predicted_text),
             reasoning_limit=turn.reasoning_limit(),
         )
         return self._choices(request, options, turn.guides(), turn.readers())
@@ -143,6 +144,13 @@ class Prompter:
             )
         self._check_length(conversation.characters, "messages")
         return self.chat
+
+    def _prediction(self, text: str) -> list[int]:
+        """No more of it than an output could be."""
+        if not text:
+            return []
+        tokens = self.encode(text[: self.context * self._longest_token], add_special=False, param="prediction")
+        return [token for token in tokens[: self.context] if token < self._vocabulary]
 
     def _check_length(self, characters: int, param: str) -> None:
         """Before the text is encoded, which would take long."""

@@ -36,6 +36,7 @@ class LanguageModel(Runnable):
 
     def __init__(self, model: Model | str | None = None) -> None:
         from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
+        from bentobelt.generation.drafting import Drafting
         from bentobelt.generation.prompter import Prompter
         from bentobelt.models.loading import Loader, LoadOptions
 
@@ -64,11 +65,12 @@ class LanguageModel(Runnable):
         if templates:
             tokenizer = tokenizer.with_templates(templates)
             check_renders(tokenizer)
+        drafting = Drafting(settings, options, tokenizer)
         loaded = loader.load()
         self._prompter = Prompter(tokenizer, defaults, loaded, shields=not settings.special_tokens_in_messages)
         if self._prompter.chat:
             logger.info("%s writes %s", self.name, self._prompter.chat.template.describe())
-        self._engine = Engine(loaded, self._prompter.tokenizer, limits)
+        self._engine = Engine(loaded, self._prompter.tokenizer, limits, speculator=drafting.speculator(loaded))
         if loader.progress.has_spoken:
             loader.progress.begin("Warming up")
         self._engine.warm_up()

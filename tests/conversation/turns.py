@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from bentobelt.engine.request_state import RequestState
+from bentobelt.engine.request_state import RequestState, Sample
 from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.completion import Collector
 from bentobelt.generation.validation import parse
@@ -59,7 +59,7 @@ def answer(prompter, next_token, **fields):
     collector = Collector(asked)
     collector.add(state.take_output())
     while not collector.completion.finish_reason:
-        state.accept(next_token(asked, collector.completion.tokens), None)
+        state.accept([Sample(next_token(asked, collector.completion.tokens), None)])
         collector.add(state.take_output())
     return collector.completion
 

@@ -21,7 +21,7 @@ class Machine:
         self._noise = random.Random(seed)
 
     def seconds(self, plan):
-        rows = sum(len(chunk.tokens) for chunk in plan.chunks)
+        rows = plan.work.tokens
         products = max(0.012, 0.0075 * math.ceil(rows / 6))
         logits = 0.0003 * sum(chunk.logit_count for chunk in plan.chunks)
         attention = 0

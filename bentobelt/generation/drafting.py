@@ -1,0 +1,49 @@
+"""Setting speculation up for a model, with the draft model that the settings may name."""
+
+import logging
+import time
+from dataclasses import replace
+
+from bentobelt.checkpoints.model import checkpoint_of, find
+from bentobelt.engine.speculation.draft_model import DraftModel
+from bentobelt.engine.speculation.speculator import Speculator
+from bentobelt.errors import StartupError
+from bentobelt.models.loading import LoadedModel, Loader, LoadOptions
+from bentobelt.models.tokenizer import PreparedTokenizer
+from bentobelt.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Drafting:
+    """Making one refuses a draft model that cannot serve, before any weights are fetched."""
+
+    def __init__(self, settings: Settings, options: LoadOptions, tokenizer: PreparedTokenizer) -> None:
+        self._is_on = settings.speculation == "auto"
+        self._options = options
+        self._checkpoint = None
+        if self._is_on and settings.draft_model:
+            self._checkpoint = checkpoint_of(find(settings.draft_model, "generation"))
+            _check_tokenizers(Loader(self._checkpoint, options).tokenizer, tokenizer)
+
+    def speculator(self, main: LoadedModel) -> Speculator | None:
+        """The plain path gets none, since it cannot take a token back."""
+        if not self._is_on or not main.decoder.shares_blocks:
+            if self._checkpoint:
+                logger.warning("draft_model is not used, since the model takes the plain path")
+            return None
+        if self._checkpoint is None:
+            return Speculator()
+        options = replace(self._options, cache_tokens=main.capacity.cache_tokens, context=main.capacity.context)
+        small = Loader(self._checkpoint, options).load()
+        if not small.decoder.shares_blocks:
+            raise StartupError("setting draft_model: it takes the plain path, which cannot take a token back")
+        draft_model = DraftModel(small, main, time.monotonic)
+        draft_model.warm_up()
+        return Speculator(draft_model)
+
+
+def _check_tokenizers(small: PreparedTokenizer, main: PreparedTokenizer) -> None:
+    """Their added tokens may differ, as a base model's and a chat model's do."""
+    if small.backend.get_vocab(with_added_tokens=False) != main.backend.get_vocab(with_added_tokens=False):
+        raise StartupError("setting draft_model: its tokenizer is not the model's")
