@@ -36,7 +36,7 @@ class Admission:
         self._forecast = None
         self._saving_for = None
         for sequence in list(self.running):
-            while sequence in self.running and not self._pool.grow(sequence):
+            while sequence in self.running and not (sequence.awaits_last_token or self._pool.grow(sequence)):
                 victims = self.yielding() or list(self.running)
                 self._preempt(victims[-1])
 
@@ -113,6 +113,8 @@ class Admission:
 
     def _hold(self, step: StepBuilder, sequence: Sequence, max_prefill: float) -> Hold | None:
         """What keeps it from starting in this step, if anything does."""
+        if sequence.awaits_last_token:  # it has been preempted, and will have ended by the next step
+            return Hold.BUDGET
         is_full = len(self.running) >= self._limits.max_running
         if is_full and (sequence.tier is Tier.BULK or not self.yielding()):
             return Hold.SLOTS

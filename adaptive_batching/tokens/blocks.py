@@ -72,7 +72,7 @@ class BlockPool:
         if missing > self.free:
             return False
         table.blocks += [self._take_free_block() for _ in range(missing)]
-        self._list_blocks(sequence, len(sequence.tokens))
+        self._list_blocks(sequence, sequence.known_length)
         return True
 
     def borrow(self, sequence: Sequence, count: int) -> int:
@@ -83,7 +83,7 @@ class BlockPool:
         return min(count, len(table.blocks) * self.block_size - len(sequence.tokens))
 
     def settle(self, sequence: Sequence, stop: int) -> None:
-        """Its drafts came true up to `stop`. Blocks that these filled can be shared, and spare ones are taken back."""
+        """Its tokens up to `stop` are certain. Blocks that these fill can be shared, and spare ones are taken back."""
         self._list_blocks(sequence, stop)
         blocks = self.tables[sequence].blocks
         while len(blocks) > self.blocks_for(len(sequence.tokens)):

@@ -32,6 +32,8 @@ class StepBuilder:
     def add_prefills(self, sequences: list[Sequence]) -> None:
         """Each in turn gets as many tokens as still fit."""
         for sequence in sequences:
+            if sequence.awaits_last_token:
+                continue
             table = self._pool.tables[sequence]
             start = table.computed
             if not sequence.needs_prompt_logits:

@@ -10,6 +10,7 @@ from adaptive_batching.tokens.roofline import Roofline
 
 MAX_DRAFT = 32  # tokens, for one sequence
 MAX_DRAFTS = 256  # for a whole step. Each gets logits, a whole vocabulary of them
+MARKUP = 1.2  # a draft token's logits and sampling make it dearer than the average token
 MIN_CHANCE = 0.02  # even where a token seems free, since the costs are not known any better
 
 
@@ -35,13 +36,14 @@ class DraftPrices:
 
     def break_even(self, seconds_each: float) -> float:
         """No token that is less likely than this is worth its place."""
-        price = self._roofline.seconds(_with_token(self._work, position=0)) - self._seconds + seconds_each
-        return max(MIN_CHANCE, len(self._chunks) * price / self._seconds)
+        mean_position = self._work.attention_pairs / self._work.tokens
+        price = self._price(self._work, _with_token(self._work, mean_position)) + seconds_each
+        return max(MIN_CHANCE, self._work.tokens * price / self._seconds)
 
     def counts(self, offers: Mapping[int, Offer], max_tokens: int, max_seconds: float = math.inf) -> dict[int, int]:
         """By sequence id, for those that get any. The best bargain is taken first."""
         counts: dict[int, int] = {}
-        expected = dict.fromkeys(offers, 1.0)  # tokens that each gains
+        expected = dict.fromkeys(offers, self._work.tokens / len(self._chunks))  # tokens a step; grammars add some
         work = self._work
         seconds = self._seconds
         bargains = [(-offer.chances[0], sequence_id) for sequence_id, offer in offers.items() if offer.chances]
@@ -52,7 +54,7 @@ class DraftPrices:
             offer = offers[sequence_id]
             count = counts.get(sequence_id, 0)
             more_work = _with_token(work, position=self._chunks[sequence_id].stop + count)
-            price = self._roofline.seconds(more_work) - self._roofline.seconds(work) + offer.seconds_each
+            price = self._price(work, more_work) + offer.seconds_each
             gain = math.log1p(offer.chances[count] / expected[sequence_id])
             loss = len(self._chunks) * math.log1p(price / seconds)
             if gain <= max(loss, MIN_CHANCE) or seconds + price > max_seconds:
@@ -66,6 +68,9 @@ class DraftPrices:
                 heapq.heappush(bargains, (-offer.chances[count + 1] / expected[sequence_id], sequence_id))
         return counts
 
+    def _price(self, work: Work, more_work: Work) -> float:
+        return MARKUP * (self._roofline.seconds(more_work) - self._roofline.seconds(work))
 
-def _with_token(work: Work, position: int) -> Work:
+
+def _with_token(work: Work, position: float) -> Work:
     return Work(work.tokens + 1, work.attention_pairs + position + 1, work.logit_rows + 1)

@@ -15,7 +15,7 @@ from adaptive_batching.tokens.drafts import DraftPrices, Offer
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from adaptive_batching.tokens.plan import Chunk, Plan, Work
 from adaptive_batching.tokens.roofline import Roofline
-from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
+from adaptive_batching.tokens.sequence import PENDING, Caller, Sequence, Tier
 from adaptive_batching.tokens.waiting import Hold, Waiting
 
 STEPS_TO_REGROW = 1000  # after running out of memory
@@ -39,6 +39,7 @@ class Scheduler:
     """Call `schedule`, add any drafts to its plan, execute that, then `commit` it. A plan that failed is dropped.
 
     `schedule` decides who holds slots and blocks. Only `commit` says that anything was computed, or adds a token.
+    To make the next plan while one still runs, call `run_ahead` first, and have the next one `amended` after `commit`.
     """
 
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
@@ -52,6 +53,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._bulk = BulkShare()
         self._admission = Admission(limits, pool, self.waiting, self._bulk, self.cost)
+        self._running_ahead_of: Plan | None = None
         self._suspect_ids: list[int] = []
         self._short_prompts_first = False
         self._steps_since_cut = 0
@@ -151,20 +153,32 @@ class Scheduler:
             chunks.append(chunk)
         return Plan(tuple(chunks), plan.preempted_ids)
 
+    def run_ahead(self, plan: Plan) -> None:
+        """Count a plan as computed, once it can no longer fail. It has no drafts. Its new tokens are PENDING."""
+        self._advance(plan, {chunk.sequence_id: [PENDING] for chunk in plan.chunks if chunk.samples})
+        self._running_ahead_of = plan
+
     def commit(self, plan: Plan, new_tokens: Mapping[int, list[int]], seconds: float) -> None:
         """The plan was executed in this much time, and gave these tokens to the sequences with these ids."""
         self.cost.observe(seconds, *plan.work)
         self._seconds_since_fit += seconds
         self._regrow_steps()
-        self._charge_callers(plan)
+        if plan is not self._running_ahead_of:
+            self._advance(plan, new_tokens)
+            return
+        self._running_ahead_of = None
+        for sequence_id, tokens in new_tokens.items():
+            self._sequences[sequence_id].tokens[-1:] = tokens
+
+    def amended(self, plan: Plan) -> Plan:
+        """A plan that was made while tokens were pending. A sequence may since have ended, or gained more than one."""
+        chunks = []
         for chunk in plan.chunks:
-            sequence = self._sequences[chunk.sequence_id]
-            gained = new_tokens.get(sequence.id, [])
-            sequence.tokens += gained
-            if chunk.samples:
-                chunk = self._settle_drafts(sequence, chunk, gained)
-            self.pool.mark_computed(sequence, chunk)
-            self._count_progress(sequence, chunk)
+            if sequence := self._sequences.get(chunk.sequence_id):
+                tokens = tuple(sequence.tokens[chunk.start : chunk.stop])
+                samples = chunk.stop == len(sequence.tokens)
+                chunks.append(Chunk(sequence.id, tokens, chunk.start, chunk.blocks, chunk.logit_count, samples))
+        return Plan(tuple(chunks), plan.preempted_ids)
 
     def isolate(self, failed: Plan) -> None:
         """Give each of its sequences a step to itself, which shows the one at fault."""
@@ -207,7 +221,7 @@ class Scheduler:
         decodes = []
         prefills = []
         for sequence in self.running:
-            if self._bulk.yields(sequence):
+            if self._bulk.yields(sequence) or sequence.awaits_last_token:
                 continue
             if sequence.generated and self._uncomputed(sequence) <= MIN_CHUNK:
                 decodes.append(sequence)
@@ -248,6 +262,20 @@ class Scheduler:
         if self._steps_since_cut % STEPS_TO_REGROW == 0:
             self.step_tokens = min(self.limits.step_tokens, 2 * self.step_tokens)
 
+    def _advance(self, plan: Plan, new_tokens: Mapping[int, list[int]]) -> None:
+        """Only the drafts that came true count as computed, so no rejected token reaches the prefix cache."""
+        self._charge_callers(plan)
+        for chunk in plan.chunks:
+            sequence = self._sequences[chunk.sequence_id]
+            gained = new_tokens.get(sequence.id, [])
+            sequence.tokens += gained
+            confirmed = chunk.confirmed(gained) if chunk.drafts else chunk
+            self.totals.drafted += len(chunk.drafts)
+            self.totals.accepted += confirmed.stop - chunk.stop
+            self.pool.settle(sequence, confirmed.stop)
+            self.pool.mark_computed(sequence, confirmed)
+            self._count_progress(sequence, confirmed)
+
     def _charge_callers(self, plan: Plan) -> None:
         used: Counter[tuple[Tier, Caller]] = Counter()
         for chunk in plan.chunks:
@@ -257,16 +285,8 @@ class Scheduler:
             self.waiting.charge(tier, caller, tokens)
             self._bulk.charge(tier, tokens)
 
-    def _settle_drafts(self, sequence: Sequence, chunk: Chunk, gained: list[int]) -> Chunk:
-        """A part of `commit`. Only what came true counts as computed, so no rejected token reaches the prefix cache."""
-        confirmed = chunk.confirmed(gained) if chunk.drafts else chunk
-        self.totals.drafted += len(chunk.drafts)
-        self.totals.accepted += confirmed.stop - chunk.stop
-        self.pool.settle(sequence, confirmed.stop)
-        return confirmed
-
     def _count_progress(self, sequence: Sequence, chunk: Chunk) -> None:
-        """A part of `commit`. Prompt tokens between where it had got to and the chunk's start came from the cache."""
+        """Prompt tokens between where it had got to and the chunk's start came from the cache."""
         before = sequence.furthest_computed
         cached = max(0, min(chunk.start, sequence.prompt_length) - before)
         self.totals.cached += cached

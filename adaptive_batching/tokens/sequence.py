@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+PENDING = -1  # stands for a sequence's newest token while the step that samples it still runs
 _ids = itertools.count()
 
 
@@ -20,7 +21,7 @@ class Caller(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Only `Scheduler.commit` writes to it. Where its keys and values are is the block pool's to know."""
+    """Only the scheduler's `commit` and `run_ahead` write to it. The block pool knows where its keys and values are."""
 
     tokens: list[int]  # the prompt, and then the output
     prompt_length: int
@@ -39,6 +40,14 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def known_length(self) -> int:
+        return len(self.tokens) - (self.tokens[-1] == PENDING)
+
+    @property
+    def awaits_last_token(self) -> bool:
+        return self.tokens[-1] == PENDING and self.generated >= self.max_tokens
 
     @property
     def needs_prompt_logits(self) -> bool:

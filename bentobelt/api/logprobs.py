@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from bentobelt.engine.messages import Output, Request
 
 if TYPE_CHECKING:
-    from bentobelt.decoding.sampling import Logprob
+    from bentobelt.decoding.logprobs import Logprob
 
 Json = dict[str, Any]
 CACHED_TOKENS = 4096

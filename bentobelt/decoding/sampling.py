@@ -1,4 +1,4 @@
-"""Choosing each sequence's next token by its own settings, and finding the logprobs of tokens."""
+"""Choosing each sequence's next token by its own settings."""
 
 import copy
 import math
@@ -14,12 +14,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from bentobelt.kernels.interface import DRAW, Sampler
+from bentobelt.kernels.transfers import to_device
 
 GREEDY_BELOW = 1e-5
 FLOAT32_BITS = 24  # of precision, so that a uniform number stays below 1 as a float32
 MAX_TOP_K = 2**30  # it must fit in an int32
 NO_MASK = -1
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,6 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    """A token's log probability, and the likeliest tokens with theirs, before any sampling setting is applied."""
-
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
 
 
 class Masks(NamedTuple):
@@ -123,28 +114,13 @@ class SamplingState:
         return biases | dict.fromkeys(self.banned, -math.inf)
 
 
-def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingState], masks: Masks) -> list[int]:
-    """A token for each row, or NO_TOKEN. Penalties overwrite the logits."""
+def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingState], masks: Masks) -> torch.Tensor:
+    """A token for each row, or NO_TOKEN, where the logits are. Penalties overwrite the logits."""
     _penalize_repeats(logits, states)
     _add_biases(logits, states)
     mask_of_row = {row: index for index, row in enumerate(masks.rows)}
     draws = [state.draw(mask_of_row.get(row, NO_MASK)) for row, state in enumerate(states)]
     return sampler.sample(logits, np.array(draws, DRAW), masks.bitsets)
-
-
-def logprobs_of(distributions: torch.Tensor, tokens: Sequence[int], top_counts: Sequence[int]) -> list[Logprob]:
-    """From row i of these log probabilities: that of `tokens[i]`, and the `top_counts[i]` likeliest."""
-    columns = torch.tensor(tokens, device=distributions.device)[:, None]
-    own = distributions.gather(1, columns)[:, 0].clamp(min=LOWEST_LOGPROB).tolist()
-    tops: list[list[tuple[int, float]]] = [[] for _ in tokens]
-    for count in set(top_counts) - {0}:  # one call for each count, since the order of ties may depend on it
-        rows = [row for row, each in enumerate(top_counts) if each == count]
-        selected = distributions if len(rows) == len(tokens) else distributions[rows]
-        best = selected.topk(min(count, distributions.shape[1]))
-        values = best.values.clamp(min=LOWEST_LOGPROB).tolist()
-        for row, top_tokens, top_values in zip(rows, best.indices.tolist(), values, strict=True):
-            tops[row] = list(zip(top_tokens, top_values, strict=True))
-    return [Logprob(token, logprob, top) for token, logprob, top in zip(tokens, own, tops, strict=True)]
 
 
 def _penalize_repeats(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
@@ -154,7 +130,7 @@ def _penalize_repeats(logits: torch.Tensor, states: Sequence[SamplingState]) -> 
     rows = np.repeat(range(len(states)), counts)
     tokens = np.concatenate([state.repeated for state in states])
     penalties = np.repeat([state.params.repetition_penalty for state in states], counts)
-    places, factors = _to_device(np.column_stack([rows, tokens, penalties]), logits.device)
+    places, factors = _as_index(np.column_stack([rows, tokens, penalties]), logits.device)
     values = logits[places]
     logits[places] = torch.where(values > 0, values / factors, values * factors)
 
@@ -162,11 +138,11 @@ def _penalize_repeats(logits: torch.Tensor, states: Sequence[SamplingState]) -> 
 def _add_biases(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
     entries = [(row, token, bias) for row, state in enumerate(states) for token, bias in state.biases().items()]
     if entries:
-        places, biases = _to_device(entries, logits.device)
+        places, biases = _as_index(entries, logits.device)
         logits[places] += biases
 
 
-def _to_device(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+def _as_index(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
     """Entries of (row, token, value), as an index into the logits and the values. One table makes it one copy."""
-    table = torch.from_numpy(np.array(entries, np.float32)).to(device)
+    table = to_device(np.array(entries, np.float32), device)
     return table[:, :2].long().unbind(1), table[:, 2]

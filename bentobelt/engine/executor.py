@@ -1,31 +1,72 @@
-"""Running a plan on the model. It changes no request, so a plan that fails can be dropped."""
+"""Running a plan on the model. It changes no request, so a plan that fails can be dropped.
 
-import itertools
+Nothing here waits for the device but `Execution.result`.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from adaptive_batching.tokens.plan import Chunk, Plan
+from adaptive_batching.tokens.sequence import PENDING
 from bentobelt.decoding import sampling
-from bentobelt.decoding.sampling import Logprob, SamplingState
+from bentobelt.decoding.logprobs import Logprob, Scoring
+from bentobelt.decoding.sampling import SamplingState
 from bentobelt.engine.messages import Request
 from bentobelt.engine.request_state import RequestState, Sample
-from bentobelt.kernels.batch import Span
+from bentobelt.kernels import transfers
+from bentobelt.kernels.batch import Span, fed_token
+from bentobelt.kernels.transfers import Fence
 from bentobelt.models.loading import LoadedModel
 
 if TYPE_CHECKING:
     from bentobelt.decoding.grammar import Guide
 
 
-@dataclass
+@dataclass(frozen=True)
 class StepResult:
     """Both mappings are by sequence id."""
 
+    seconds: float  # of the device's time
     forward_seconds: float
-    samples: dict[int, list[Sample]] = field(default_factory=dict)  # after its last token, and after each draft token
-    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # of the token after each of a chunk's
+    samples: dict[int, list[Sample]]  # after a chunk's last token, and after each of its drafts
+    prompt_logprobs: dict[int, list[Logprob]]  # of the token after each of a chunk's
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    logits: torch.Tensor
+    rows: dict[int, range]  # of the logits, by sequence id
+    start: Fence
+    end: Fence
+
+
+@dataclass
+class Execution:
+    """A step that the device has been given in full. Its rows are those that are sampled."""
+
+    forward: ForwardPass
+    rows: dict[int, range] = field(default_factory=dict)  # by sequence id
+    tokens: torch.Tensor | None = None  # on the device
+    tokens_on_host: torch.Tensor | None = None
+    scored_rows: list[int] = field(default_factory=list)
+    scoring: Scoring | None = None
+    prompt_scorings: dict[int, Scoring] = field(default_factory=dict)  # by sequence id
+    end: Fence = field(init=False)
+
+    def result(self) -> StepResult:
+        self.end.wait()
+        tokens = [] if self.tokens_on_host is None else self.tokens_on_host.tolist()
+        logprobs = dict(zip(self.scored_rows, self.scoring.read(), strict=True)) if self.scoring else {}
+        return StepResult(
+            self.end.seconds_since(self.forward.start),
+            self.forward.end.seconds_since(self.forward.start),
+            {each: [Sample(tokens[row], logprobs.get(row)) for row in rows] for each, rows in self.rows.items()},
+            {sequence_id: scoring.read() for sequence_id, scoring in self.prompt_scorings.items()},
+        )
 
 
 class Executor:
@@ -34,95 +75,92 @@ class Executor:
         self._clock = clock
 
     @torch.inference_mode()
-    def execute(self, plan: Plan, states: Mapping[int, RequestState]) -> StepResult:
-        started = self._clock()
-        logits = self._forward(plan)
-        result = StepResult(forward_seconds=self._clock() - started)
-
-        sampling_chunks = []
-        sampled_rows: list[int] = []
-        end = 0
+    def forward(self, plan: Plan, before: Execution | None) -> ForwardPass:
+        """A token that is pending goes from the step `before` into this one, without leaving the device."""
+        spans = []
+        rows = {}
+        row = 0
         for chunk in plan.chunks:
-            start = end
-            end += chunk.logit_count
+            tokens = chunk.tokens + chunk.drafts
+            if before and tokens[-1] == PENDING:
+                tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
+            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.blocks, chunk.logit_count))
+            rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
+            row += chunk.logit_count
+        if before and before.tokens is not None and self._model.feed:
+            self._model.feed(before.tokens)
+        start = self._fence()
+        logits = self._model.decoder.forward(spans)
+        return ForwardPass(logits, rows, start, self._fence())
+
+    @torch.inference_mode()
+    def sample(self, plan: Plan, forward: ForwardPass, states: Mapping[int, RequestState]) -> Execution:
+        """The plan may have lost chunks since its forward pass."""
+        execution = Execution(forward)
+        draws = _Draws()
+        logit_rows: list[int] = []
+        for chunk in plan.chunks:
             state = states[chunk.sequence_id]
+            own = forward.rows[chunk.sequence_id]
             if state.needs_prompt_logprobs:
-                result.prompt_logprobs[chunk.sequence_id] = _prompt_logprobs(state.request, chunk, logits[start:end])
+                logits = forward.logits[own.start : own.stop]
+                execution.prompt_scorings[chunk.sequence_id] = _score_prompt(state.request, chunk, logits)
             if chunk.samples:
-                sampling_chunks.append(chunk)
-                sampled_rows += range(end - 1 - len(chunk.drafts), end)
+                logit_rows += own[-1 - len(chunk.drafts) :]
+                execution.rows[chunk.sequence_id] = draws.add(state, chunk.drafts)
+        if logit_rows:
+            self._draw(execution, draws, transfers.rows_of(forward.logits, logit_rows))
+        execution.end = self._fence()
+        return execution
 
-        if sampled_rows:
-            if len(sampled_rows) < len(logits):
-                logits = logits[sampled_rows]
-            samples = iter(self._sample(sampling_chunks, states, logits))
-            for chunk in sampling_chunks:
-                result.samples[chunk.sequence_id] = list(itertools.islice(samples, 1 + len(chunk.drafts)))
-        return result
-
-    def _forward(self, plan: Plan) -> torch.Tensor:
-        logits = self._model.decoder.forward([_span_of(chunk) for chunk in plan.chunks])
-        if logits.is_cuda:
-            torch.cuda.synchronize()  # or a step that samples nothing would seem to cost only its launches
-        return logits
-
-    def _sample(self, chunks: list[Chunk], states: Mapping[int, RequestState], logits: torch.Tensor) -> list[Sample]:
-        """`logits` has a row for each chunk's last token, and after it one for each of its drafts."""
-        rows: list[SamplingState] = []
-        top_counts: dict[int, int] = {}  # by row
-        guided = _Guided()
-        for chunk in chunks:
-            state = states[chunk.sequence_id]
-            request = state.request
-            own_rows = range(len(rows), len(rows) + 1 + len(chunk.drafts))
-            rows += state.sampling_along(chunk.drafts)
-            if request.top_logprobs is not None:
-                top_counts |= dict.fromkeys(own_rows, request.top_logprobs)
-            if request.guide:
-                guided.add(request.guide, chunk.drafts, own_rows)
-
+    def _draw(self, execution: Execution, draws: "_Draws", logits: torch.Tensor) -> None:
+        execution.scored_rows = list(draws.top_counts)
         distributions = None
-        if top_counts:  # before sampling, which overwrites the logits with penalties
-            distributions = logits[list(top_counts)].log_softmax(1)
-
-        tokens = sampling.sample(self._model.sampler, logits, rows, guided.masks())
-
-        logprobs: dict[int, Logprob] = {}
+        if draws.top_counts:  # before sampling, which overwrites the logits with penalties
+            distributions = transfers.rows_of(logits, execution.scored_rows).log_softmax(1)
+        tokens = sampling.sample(self._model.sampler, logits, draws.states, draws.masks())
+        execution.tokens = tokens
+        execution.tokens_on_host = transfers.to_host(tokens)
         if distributions is not None:
-            chosen = [max(0, tokens[row]) for row in top_counts]  # NO_TOKEN fails its request later
-            found = sampling.logprobs_of(distributions, chosen, list(top_counts.values()))
-            logprobs = dict(zip(top_counts, found, strict=True))
-        return [Sample(token, logprobs.get(row)) for row, token in enumerate(tokens)]
+            scored = transfers.rows_of(tokens, execution.scored_rows)
+            execution.scoring = Scoring(distributions, scored, list(draws.top_counts.values()))
+
+    def _fence(self) -> Fence:
+        return transfers.Fence(self._model.device, self._clock)
 
 
-class _Guided:
-    """The rows of a step that grammars hold."""
+class _Draws:
+    """How each sampled row of a step is to be drawn from."""
 
     def __init__(self) -> None:
+        self.states: list[SamplingState] = []
+        self.top_counts: dict[int, int] = {}  # by row, of those that get logprobs
         self._guides: list[Guide] = []
-        self._drafts: list[Sequence[int]] = []
-        self._rows: list[int] = []
+        self._guided_drafts: list[Sequence[int]] = []
+        self._guided_rows: list[int] = []
 
-    def add(self, guide: "Guide", drafts: Sequence[int], rows: range) -> None:
-        self._guides.append(guide)
-        self._drafts.append(drafts)
-        self._rows += rows
+    def add(self, state: RequestState, drafts: Sequence[int]) -> range:
+        """Returns its rows: one for its last token, and one for each of its drafts."""
+        request = state.request
+        rows = range(len(self.states), len(self.states) + 1 + len(drafts))
+        self.states += state.sampling_along(drafts)
+        if request.top_logprobs is not None:
+            self.top_counts |= dict.fromkeys(rows, request.top_logprobs)
+        if request.guide:
+            self._guides.append(request.guide)
+            self._guided_drafts.append(drafts)
+            self._guided_rows += rows
+        return rows
 
     def masks(self) -> sampling.Masks:
         if not self._guides:
             return sampling.NO_MASKS
         from bentobelt.decoding import grammar  # which needs llguidance
 
-        return sampling.Masks(self._rows, grammar.masks(self._guides, self._drafts))
+        return sampling.Masks(self._guided_rows, grammar.masks(self._guides, self._guided_drafts))
 
 
-def _span_of(chunk: Chunk) -> Span:
-    return Span(chunk.sequence_id, chunk.tokens + chunk.drafts, chunk.start, chunk.blocks, chunk.logit_count)
-
-
-def _prompt_logprobs(request: Request, chunk: Chunk, logits: torch.Tensor) -> list[Logprob]:
+def _score_prompt(request: Request, chunk: Chunk, logits: torch.Tensor) -> Scoring:
     following = request.prompt[chunk.start + 1 : chunk.stop + 1]
-    if not following:
-        return []
-    top_counts = [request.top_logprobs or 0] * len(following)
-    return sampling.logprobs_of(logits[: len(following)].log_softmax(1), following, top_counts)
+    tokens = transfers.to_device(np.array(following, np.int64), logits.device)
+    return Scoring(logits[: len(following)].log_softmax(1), tokens, [request.top_logprobs or 0] * len(following))

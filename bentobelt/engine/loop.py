@@ -15,7 +15,7 @@ from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.plan import Plan
 from adaptive_batching.tokens.scheduler import Scheduler, Totals
 from bentobelt.decoding.sampling import SamplingParams
-from bentobelt.engine.executor import Executor, StepResult
+from bentobelt.engine.executor import Execution, Executor, StepResult
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.request_state import RequestState
 from bentobelt.engine.speculation.speculator import Speculator
@@ -41,6 +41,14 @@ class Report:
     gaps: list[float] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Flight:
+    """A step that has been launched, and is yet to be committed."""
+
+    plan: Plan
+    execution: Execution
+
+
 class Engine:
     def __init__(
         self,
@@ -62,6 +70,7 @@ class Engine:
         self._state_of_sequence: dict[int, RequestState] = {}
         self._state_of_request: dict[Request, RequestState] = {}
         self._report = Report()  # of the next step
+        self._flight: _Flight | None = None
         self._last_step_ended = clock()
 
     def step(self) -> Report:
@@ -70,13 +79,9 @@ class Engine:
         for sequence_id in plan.preempted_ids:
             self._drop_computed(sequence_id)
         if plan.chunks:
-            try:
-                plan, drafting_seconds = self._drafted(plan)
-                result = self._executor.execute(plan, self._state_of_sequence)
-            except Exception as error:
-                self._recover(plan, error)
-            else:
-                self._commit(plan, result, started, drafting_seconds)
+            self._launch(plan, started)
+        else:
+            self._land()
         self._last_step_ended = self._clock()
         report = self._report
         self._report = Report()
@@ -119,7 +124,7 @@ class Engine:
 
     def seconds_until_work(self) -> float:
         """Unless a request is added first."""
-        if self._report.outputs:
+        if self._report.outputs or self._flight:
             return 0
         return self.scheduler.seconds_until_work(self._clock())
 
@@ -142,44 +147,85 @@ class Engine:
             for output in self.step().outputs:
                 output.checked()
 
-    def _drafted(self, plan: Plan) -> tuple[Plan, float]:
-        """With the seconds that it took, which are no part of what the scheduler learns a step to cost."""
-        if self._speculator is None:
-            return plan, 0
-        started = self._clock()
-        plan = self._speculator.add_drafts(plan, self.scheduler, self._state_of_sequence)
-        return plan, self._clock() - started
+    def _launch(self, plan: Plan, started: float) -> None:
+        """Its forward pass starts before the last step is waited for. Only its sampling needs that step's tokens."""
+        before = self._flight
+        try:
+            if self._speculator and not before:
+                plan = self._speculator.add_drafts(plan, self.scheduler, self._state_of_sequence)
+            forward = self._executor.forward(plan, before.execution if before else None)
+        except Exception as error:
+            self._recover(self._after_landing(plan), error)
+            return
+        plan = self._after_landing(plan)
+        if not plan.chunks:
+            return
+        try:
+            execution = self._executor.sample(plan, forward, self._state_of_sequence)
+        except Exception as error:
+            self._recover(plan, error)
+            return
+        self._record_queue_times(plan, started)
+        self._flight = _Flight(plan, execution)
+        if self._may_run_ahead(plan, has_looked_for_drafts=before is None):
+            self.scheduler.run_ahead(plan)
+        else:
+            self._land()
 
-    def _commit(self, plan: Plan, result: StepResult, started: float, drafting_seconds: float) -> None:
-        now = self._clock()
-        self._report.sequences = len(plan.chunks)
-        self._report.forward_seconds = result.forward_seconds
+    def _after_landing(self, plan: Plan) -> Plan:
+        if self._flight is None:
+            return plan
+        self._land()
+        return self.scheduler.amended(plan)
+
+    def _may_run_ahead(self, plan: Plan, has_looked_for_drafts: bool) -> bool:
+        """Drafts follow from a sequence's newest token, so a step that is to have any must wait for that."""
+        if self._model.feed is None or any(chunk.drafts for chunk in plan.chunks):
+            return False
+        if self._speculator is None:
+            return True
+        if not has_looked_for_drafts:
+            self._speculator.match_suffixes(plan, self.scheduler, self._state_of_sequence)
+        return not self._speculator.is_promising
+
+    def _record_queue_times(self, plan: Plan, started: float) -> None:
         for chunk in plan.chunks:
             state = self._state_of_sequence[chunk.sequence_id]
             if not state.sequence.furthest_computed:
                 self._report.queue_times.append(started - state.arrived)
-            if chunk.sequence_id in result.prompt_logprobs:
-                state.add_prompt_logprobs(chunk.start, result.prompt_logprobs[chunk.sequence_id])
 
+    def _land(self) -> None:
+        """Wait for the step that is on the device, if any, and commit it."""
+        flight = self._flight
+        if flight is None:
+            return
+        self._flight = None
+        self._commit(flight.plan, flight.execution.result())
+
+    def _commit(self, plan: Plan, result: StepResult) -> None:
+        """A request may have been cancelled while the step ran."""
+        now = self._clock()
+        self._report.sequences = len(plan.chunks)
+        self._report.forward_seconds += result.forward_seconds
         new_tokens: dict[int, list[int]] = {}
         errors: dict[int, Exception] = {}
         for chunk in plan.chunks:
-            if chunk.samples:
-                state = self._state_of_sequence[chunk.sequence_id]
+            state = self._state_of_sequence.get(chunk.sequence_id)
+            if state and chunk.sequence_id in result.prompt_logprobs:
+                state.add_prompt_logprobs(chunk.start, result.prompt_logprobs[chunk.sequence_id])
+            if state and chunk.samples:
                 try:
                     new_tokens[chunk.sequence_id] = state.accept(result.samples[chunk.sequence_id], chunk.drafts)
                 except Exception as error:
                     errors[chunk.sequence_id] = error
-        self.scheduler.commit(plan, new_tokens, seconds=now - started - drafting_seconds)
+        self.scheduler.commit(plan, new_tokens, result.seconds)
         if self._speculator:
             self._speculator.learn(plan, new_tokens, self._state_of_sequence)
 
-        for sequence_id in result.samples:
-            state = self._state_of_sequence[sequence_id]
-            if sequence_id in errors:
-                self._fail(state, errors[sequence_id])
-            else:
-                self._emit(state, now)
+        for sequence_id in new_tokens:
+            self._emit(self._state_of_sequence[sequence_id], now)
+        for sequence_id, failure in errors.items():
+            self._fail(self._state_of_sequence[sequence_id], failure)
 
     def _emit(self, state: RequestState, now: float) -> None:
         if state.last_token_time is None:
@@ -198,6 +244,8 @@ class Engine:
         """Nothing was committed, so there is nothing to undo. The next plans only need to be different."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # raises if the error has broken the device for good
+        if not plan.chunks:
+            return
         if is_out_of_memory(error) and self.scheduler.shrink(plan):
             logger.warning("A step ran out of memory, so steps are cut to %d tokens", self.scheduler.step_tokens)
         elif len(plan.chunks) > 1 or (self._speculator and not self.scheduler.is_isolating):

@@ -9,7 +9,8 @@ from bentobelt.conversation.events import Event, Text
 if TYPE_CHECKING:
     from bentobelt.conversation.reading.turn import TurnReader
     from bentobelt.decoding.grammar import Guide
-    from bentobelt.decoding.sampling import Logprob, SamplingParams
+    from bentobelt.decoding.logprobs import Logprob
+    from bentobelt.decoding.sampling import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
-from bentobelt.decoding.sampling import Logprob, SamplingState
+from bentobelt.decoding.logprobs import Logprob
+from bentobelt.decoding.sampling import SamplingState
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.reply import Reply
 from bentobelt.errors import BentobeltError

@@ -8,7 +8,7 @@ from bentobelt.conversation.events import Arguments, CallEnd, CallStart, Event, 
 from bentobelt.engine.messages import Output, Request
 
 if TYPE_CHECKING:
-    from bentobelt.decoding.sampling import Logprob
+    from bentobelt.decoding.logprobs import Logprob
 
 
 @dataclass

@@ -14,6 +14,8 @@ from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+MAIN_SHARE = 0.65  # of the room for a KV cache on a GPU. The rest is for the draft model and its own
+
 
 class Drafting:
     """Making one refuses a draft model that cannot serve, before any weights are fetched."""

@@ -36,7 +36,7 @@ class LanguageModel(Runnable):
 
     def __init__(self, model: Model | str | None = None) -> None:
         from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
-        from bentobelt.generation.drafting import Drafting
+        from bentobelt.generation.drafting import MAIN_SHARE, Drafting
         from bentobelt.generation.prompter import Prompter
         from bentobelt.models.loading import Loader, LoadOptions
 
@@ -56,6 +56,7 @@ class LanguageModel(Runnable):
             context=settings.max_context,
             step_tokens=limits.step_tokens,
             sequences=limits.max_running,
+            memory_share=MAIN_SHARE if settings.draft_model else 1,
         )
         # All that can refuse the model without its weights comes before they are fetched.
         templates = read_templates(settings.chat_template) if settings.chat_template else None

@@ -19,6 +19,23 @@ class Span:
     logit_count: int  # logits are computed for this many of the span's last tokens
 
 
+def fed_token(row: int) -> int:
+    """Stands in a span for the token at this row of what the kernels have been fed."""
+    return -1 - row
+
+
+class Shape(NamedTuple):
+    """How large a step is."""
+
+    rows: int
+    logit_rows: int
+    runs: int
+    longest_run: int
+
+    def holds(self, other: "Shape") -> bool:
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
+
+
 class Run(NamedTuple):
     """Consecutive rows of one span, which attend together."""
 
@@ -41,6 +58,21 @@ class PackedStep:
     logit_rows: NDArray[np.int32]  # the rows that need logits
     runs: NDArray[np.int32]  # [runs, RUN_FIELDS]
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.tokens), len(self.logit_rows), len(self.runs), int(self.runs[:, 1].max(initial=0)))
+
+    def padded(self, shape: Shape, spare_slot: int) -> "PackedStep":
+        """The further rows are in no run, and write to the spare slot. The further runs are empty."""
+        return PackedStep(
+            tokens=_padded(self.tokens, shape.rows),
+            positions=_padded(self.positions, shape.rows),
+            slots=_padded(self.slots, shape.rows, spare_slot),
+            logit_rows=_padded(self.logit_rows, shape.logit_rows),
+            runs=_padded(self.runs, shape.runs),
+            tables=self.tables,
+        )
 
     @classmethod
     def pack(cls, spans: Sequence[Span], block_size: int, run_length: int) -> "PackedStep":
@@ -71,3 +103,9 @@ class PackedStep:
             runs=np.array(runs, np.int32).reshape(-1, RUN_FIELDS),
             tables=np.array(tables, np.int32),
         )
+
+
+def _padded(array: NDArray[np.int32], length: int, filling: int = 0) -> NDArray[np.int32]:
+    padded = np.full((length, *array.shape[1:]), filling, np.int32)
+    padded[: len(array)] = array
+    return padded

@@ -113,8 +113,9 @@ class Kernels(Packer, Protocol):
 
 
 class Sampler(Protocol):
-    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> torch.Tensor:
         """One token a row: mask, temperature, top_k, top_p, min_p, then the inverse CDF in token order.
 
         Tokens that tie at a cut-off are all kept. At temperature 0 the first best token wins.
+        The result is on the logits' device, and has not been waited for.
         """

@@ -33,6 +33,7 @@ class Built:
     decoder: Decoder
     capacity: Capacity
     token_bytes: int  # in the KV cache
+    kernels: object = None  # that hold the cache, unless the model has its own
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def build_tuned(job: Job, description: Description) -> Built:
 
         with job.making(kernels, on_gauge, layout="tuned") as make:
             decoder = TunedDecoder(description, weights, kernels, capacity.context, make)
-    return Built(decoder, capacity, token_bytes)
+    return Built(decoder, capacity, token_bytes, kernels)
 
 
 def _token_bytes(job: Job, description: Description) -> int:

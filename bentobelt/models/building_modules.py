@@ -113,7 +113,7 @@ def _paged(job: Job, model: Any, spare_bytes: int) -> Built:
     trial.forward([ONE_TOKEN])
     capacity = job.capacity(trial.token_bytes, spare_bytes)
     kernels = devices.paged_kernels(partial(PagedDecoder, model), dtype, capacity, device, job.options.threads)
-    return Built(PagedDecoder(model, kernels), capacity, trial.token_bytes)
+    return Built(PagedDecoder(model, kernels), capacity, trial.token_bytes, kernels)
 
 
 def _plain(job: Job, model: Any, spare_bytes: int) -> Built:

@@ -1,14 +1,18 @@
 """The kernels for a device. On a GPU they must first pass a check against the PyTorch ones."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
+import numpy as np
 import torch
 
 from bentobelt.errors import brief
+from bentobelt.kernels import transfers
+from bentobelt.kernels.batch import Span, fed_token
 from bentobelt.kernels.interface import Capacity, Kernels, Products, Sampler
 from bentobelt.kernels.pytorch.backend import TorchKernels
 from bentobelt.kernels.pytorch.products import ACTIVATIONS, TorchProducts
@@ -21,12 +25,13 @@ from bentobelt.models.paged_kernels import PagedKernels
 
 logger = logging.getLogger(__name__)
 
+SAMPLER_CHECK_TOKENS = 1500
 MakeDecoder = Callable[[TorchKernels], Decoder]
 
 
 def sampler(device: torch.device, vocabulary: int, threads: int) -> Sampler:
     if device.type != "cpu":
-        return TorchSampler()
+        return checked_sampler(device)
     from bentobelt.kernels.cpu.backend import CpuSampler
 
     return CpuSampler(vocabulary, threads)
@@ -99,6 +104,39 @@ def checked_products(dtype: torch.dtype, device: torch.device) -> TorchProducts:
         logger.warning("Going on without Triton's products, which will be slower: %s", brief(failure))
         return plain
     return fast
+
+
+def checked_sampler(device: torch.device) -> TorchSampler:
+    """Triton's if it builds, and keeps the tokens that PyTorch's does."""
+    plain = TorchSampler()
+    weights = torch.linspace(0, -12, SAMPLER_CHECK_TOKENS, device=device).exp().repeat(2, 1)
+    top_k = torch.tensor([[0], [300]], device=device)
+    top_p = torch.tensor([[0.9], [0.5]], device=device)
+    try:
+        from bentobelt.kernels.cuda.sampling import TritonSampler
+
+        fast = TritonSampler()
+        kept = [each.keep_top(weights, top_k, top_p, SAMPLER_CHECK_TOKENS) for each in (fast, plain)]
+        torch.testing.assert_close(*kept)
+    except Exception as failure:
+        logger.warning("Going on without Triton's sampler, so top_p will be slower: %s", brief(failure))
+        return plain
+    return fast
+
+
+def checked_feed(kernels: TorchKernels) -> Callable[[torch.Tensor], None] | None:
+    """Their `feed`, if tokens go up to the device, into a step, and down again with no wait but the last."""
+    try:
+        with torch.inference_mode():
+            kernels.feed(transfers.to_device(np.array([7, 8, 9]), kernels.device))
+            kernels.begin([Span(-1, [fed_token(2), 5, fed_token(0)], 0, [0], logit_count=0)])
+            tokens = transfers.to_host(kernels.indices.tokens)
+        transfers.Fence(kernels.device, time.monotonic).wait()
+        torch.testing.assert_close(tokens.tolist(), [9, 5, 7])
+    except Exception as failure:
+        logger.warning("Going on without overlapping steps, which will be slower: %s", brief(failure))
+        return None
+    return kernels.feed
 
 
 def checked_kernels(

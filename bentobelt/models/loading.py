@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,9 +13,11 @@ from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, brief
 from bentobelt.kernels.interface import Capacity, Sampler
-from bentobelt.models import devices, precision, sizing
+from bentobelt.kernels.pytorch.backend import TorchKernels
+from bentobelt.models import devices, precision, sizing, trial
 from bentobelt.models.building import ONE_TOKEN, Built, Job, build_tuned
 from bentobelt.models.interface import Decoder, Unsupported
+from bentobelt.models.options import CPU
 from bentobelt.models.options import LoadOptions as LoadOptions
 from bentobelt.models.progress import Progress
 from bentobelt.models.survey import survey
@@ -32,6 +34,10 @@ class LoadedModel:
     vocabulary: int
     end_tokens: list[int]  # those that its config names
     path: str
+    device: torch.device = CPU
+    feed: Callable[[torch.Tensor], None] | None = (
+        None  # as `TorchKernels.feed`, if a step can start before the last ends
+    )
 
 
 def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
@@ -62,10 +68,17 @@ class Loader:
         options = self._options
         with self._refusing():
             built = self._build()
+            on_gpu = built.kernels if isinstance(built.kernels, TorchKernels) else None
+            if on_gpu:
+                on_gpu.give_up_cache()
             vocabulary = built.decoder.forward([ONE_TOKEN]).shape[1]
             built.decoder.forget(ONE_TOKEN.sequence)
             machine.return_freed_memory()
-            capacity = self._settled_capacity(built)
+            sampler = devices.sampler(options.device, vocabulary, options.threads)
+            if on_gpu:
+                capacity = trial.tried_capacity(built.decoder, on_gpu, sampler, built.token_bytes, options)
+            else:
+                capacity = self._settled_capacity(built)
         logger.info(
             "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d%s",
             self._checkpoint.location,
@@ -77,9 +90,15 @@ class Loader:
             capacity.cache_tokens,
             " in int8" if capacity.int8_cache else "",
         )
-        sampler = devices.sampler(options.device, vocabulary, options.threads)
         return LoadedModel(
-            built.decoder, sampler, capacity, vocabulary, self._survey.end_tokens, self._survey.verdict.path
+            decoder=built.decoder,
+            sampler=sampler,
+            capacity=capacity,
+            vocabulary=vocabulary,
+            end_tokens=self._survey.end_tokens,
+            path=self._survey.verdict.path,
+            device=options.device,
+            feed=devices.checked_feed(on_gpu) if on_gpu else None,
         )
 
     def _build(self) -> Built:

@@ -18,3 +18,4 @@ class LoadOptions:
     step_tokens: int = 512
     sequences: int = 64
     cache_dtype: str = "auto"  # or "int8"
+    memory_share: float = 1.0  # of what it would take for its KV cache on a GPU, if another model is to follow

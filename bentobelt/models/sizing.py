@@ -14,6 +14,7 @@ DEFAULT_CONTEXT = 8192  # for models whose config states none
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
 BLOCK_MULTIPLE = 32  # of every backend's block size
 GPU_SHARE = 0.8  # of the memory that the weights leave free
+TRIED_GPU_SHARE = 0.9  # of what the largest step leaves too
 CPU_SHARE = 0.5
 CPU_TOKENS_PER_SEQUENCE = 1024
 BITS_WITH_SCALES = {8: 8.05, 4: 4.8}  # for each weight, on average, under int8 and int4
@@ -63,11 +64,13 @@ def in_words(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
-def capacity(context: int, options: LoadOptions, token_bytes: int, spare_bytes: int) -> Capacity:
-    """`spare_bytes` are what is free beside the weights."""
+def capacity(
+    context: int, options: LoadOptions, token_bytes: int, spare_bytes: int, is_tried: bool = False
+) -> Capacity:
+    """`spare_bytes` are what is free beside the weights, and if it `is_tried`, beside the largest step."""
     if options.context:
         context = min(context, options.context)
-    tokens = options.cache_tokens or _affordable_tokens(options, context, token_bytes, spare_bytes)
+    tokens = options.cache_tokens or _affordable_tokens(options, context, token_bytes, spare_bytes, is_tried)
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")
@@ -75,9 +78,9 @@ def capacity(context: int, options: LoadOptions, token_bytes: int, spare_bytes: 
     return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences, int8_cache)
 
 
-def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, spare_bytes: int) -> int:
+def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, spare_bytes: int, is_tried: bool) -> int:
     if options.device.type == "cuda":
-        room = GPU_SHARE * spare_bytes
+        room = (TRIED_GPU_SHARE if is_tried else GPU_SHARE) * options.memory_share * spare_bytes
         useful_tokens = 2 * options.sequences * context
     else:
         room = CPU_SHARE * spare_bytes

@@ -23,6 +23,7 @@ from bentobelt.models.tokenizer import load_tokenizer
 from tests import tiny as models
 from tests.conversation.templates import TEMPLATES
 from tests.conversation.turns import record, request, tool
+from tests.engine.late import LateDevice
 
 GREEDY = SamplingParams(temperature=0)
 OPTIONS = LoadOptions(dtype="float32", cache_tokens=4096)
@@ -245,3 +246,12 @@ def test_a_step_that_fails_for_its_drafts_is_made_again_without_them(model):
 
     engine = engine_for(replace(model, decoder=Allergic()), Speculator())
     assert tokens_and_steps(engine, Request([7] * 20, 9, SamplingParams(logit_bias={7: 100})))[0] == [7] * 9
+
+
+def test_grammars_and_budgets_give_the_same_answers_when_steps_overlap(prompter, monkeypatch):
+    device = LateDevice(monkeypatch)
+    serial, overlapped = (
+        [joined(outputs, "events") for outputs in outputs_of(engine_for(each), crowd(prompter, seed=0))]
+        for each in (device.serial, device.model)
+    )
+    assert overlapped == serial

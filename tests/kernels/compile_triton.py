@@ -5,15 +5,17 @@ from triton.backends.compiler import GPUTarget
 
 from bentobelt.kernels.batch import RUN_FIELDS
 from bentobelt.kernels.cuda import fused
-from bentobelt.kernels.cuda.attention import paged_attention
+from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.narrow import narrow_product
+from bentobelt.kernels.cuda.sampling import cut_offs
 
-KERNELS = (paged_attention, narrow_product, fused.rms_norm, fused.gated, fused.rotate_and_store)
+KERNELS = (paged_attention, join_splits, cut_offs, narrow_product, fused.rms_norm, fused.gated, fused.rotate_and_store)
 TYPES = {  # every other argument points to the model's dtype
     **dict.fromkeys(("runs", "tables", "positions", "slots"), "*i64"),
-    **dict.fromkeys(("window", "segment", "rows", "outputs"), "i32"),
+    **dict.fromkeys(("window", "segment", "rows", "outputs", "splits", "vocabulary"), "i32"),
     **dict.fromkeys(("scales", "offsets", "levels", "bias", "key_scales", "value_scales"), "*fp32"),
     **dict.fromkeys(("scale_multipliers", "offset_multipliers"), "*i8"),
+    **dict.fromkeys(("partial_sums", "partial_weights", "weights", "targets", "bounds"), "*fp32"),
     "codes": "*u8",
     **dict.fromkeys(("norm_weight", "rotary", "query_norm_weight", "key_norm_weight"), "*fp32"),
     **dict.fromkeys(("eps", "scale", "softcap", "zero"), "fp32"),
@@ -21,6 +23,7 @@ TYPES = {  # every other argument points to the model's dtype
 CONSTANTS = {
     **dict.fromkeys(("DIM", "WIDTH", "KEY_DIM", "VALUE_DIM", "KEY_WIDTH", "VALUE_WIDTH"), 128),
     "HEADS": 32,
+    "MAX_SPLITS": 32,
     "KV_HEADS": 8,
     "BLOCK_SIZE": 16,
     "RUN_FIELDS": RUN_FIELDS,
@@ -33,7 +36,7 @@ CONSTANTS = {
     "TILE_INPUTS": 128,
     "PIECE": 32,
 }
-FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS")
+FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS", "SPLIT", "COUNTS")
 TILES = ("TILE_QUERIES", "TILE_ROWS", "TILE_OUTPUTS")
 CASES = {
     "*bf16": CONSTANTS | dict.fromkeys(FLAGS, False) | dict.fromkeys(TILES, 64) | {"LEVELS": "e4m3"},

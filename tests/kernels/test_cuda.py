@@ -10,6 +10,7 @@ import torch
 
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.pytorch.backend import AttentionOptions, TorchKernels
+from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import devices, families
 from bentobelt.models.paged import PagedDecoder
 from bentobelt.models.rounding import rounded
@@ -24,6 +25,7 @@ pytest.importorskip("triton")
 from bentobelt.kernels.cuda import products
 from bentobelt.kernels.cuda.backend import TritonKernels
 from bentobelt.kernels.cuda.graphs import Recorder
+from bentobelt.kernels.cuda.sampling import TritonSampler
 from tests.kernels import fake_graphs
 
 ON_GPU = torch.cuda.is_available()
@@ -32,6 +34,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
 if ON_GPU:
     TOLERANCES[torch.bfloat16] = 8e-2
 
+# Rows that pad a graph hold whatever was in memory, and the interpreter warns of what becomes of it.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 only_faked = pytest.mark.skipif(ON_GPU, reason="a real graph with this fault could read freed memory")
 
 
@@ -49,6 +53,47 @@ def specimen(**changes):
 @pytest.mark.parametrize("shape", checks.HEAD_SHAPES)
 def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
     checks.check_paged_attention(TritonKernels(dtype, CAPACITY, DEVICE), TOLERANCES[dtype], options, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", checks.OPTIONS)
+def test_attention_that_is_split_along_the_context_agrees_with_the_oracle(options):
+    kernels = TritonKernels(torch.float32, CAPACITY, DEVICE)
+    kernels.processors = 6  # which gives three stretches
+    checks.check_paged_attention(kernels, 1e-4, options, checks.HEAD_SHAPES[1])
+
+
+@pytest.mark.parametrize("with_top_k", [False, True])
+def test_the_search_for_cut_offs_keeps_what_a_sort_does(with_top_k):
+    logits = 3 * torch.randn(5, 1500, generator=torch.Generator().manual_seed(0)).round(decimals=1)  # with ties
+    logits[4, 9:] = -torch.inf
+    weights = (logits - logits.amax(1, keepdim=True)).exp().to(DEVICE)
+    top_k = torch.tensor([[0], [300], [1], [2000], [20]], device=DEVICE) if with_top_k else None
+    top_p = torch.tensor([[0.9], [1], [0.5], [0], [0.99]], device=DEVICE)
+    sampler = devices.checked_sampler(DEVICE)
+    assert isinstance(sampler, TritonSampler)
+    assert sampler.keep_top(weights, top_k, top_p, 1500).equal(TorchSampler().keep_top(weights, top_k, top_p, 1500))
+
+
+@pytest.mark.slow
+def test_chunks_and_drafts_run_as_graphs_that_are_all_captured_beforehand():
+    captured = []
+
+    def record(function):
+        captured.append(function)
+        return recorder()(function)
+
+    model = tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    capacity = replace(CAPACITY, sequences=2, step_tokens=8)
+    kernels = TritonKernels(torch.float32, capacity, DEVICE, record)
+    decoder = tiny.tuned(model, kernels, CAPACITY.context)
+    kernels.give_up_cache()
+    kernels.settle(capacity)
+    assert len(captured) == 4  # for one decode and two, and for four rows and eight
+    kernels.embed = None  # so that an eager step would fail
+    texts = tiny.texts(9, 6)
+    for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 3, [7, 2]), strict=True):
+        torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -112,7 +157,7 @@ def test_the_tuned_path_matches_transformers_through_padded_graphs(name):
 
 class ReallocatesIndices(TritonKernels):
     def begin(self, spans, into=None):
-        super().begin(spans)
+        super().begin(spans, into._replace(tensor=into.tensor.clone()))
 
 
 class KeepsSlotsOnTheHost(TritonKernels):
@@ -146,7 +191,6 @@ def test_decoding_through_a_graph_matches_transformers():
 
 
 @only_faked
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes on a cache that was never written
 @pytest.mark.parametrize("faulty", [ReallocatesIndices, KeepsSlotsOnTheHost])
 def test_the_fake_graph_shows_a_fault_that_running_the_function_again_hides(faulty):
     assert decode_error(faulty, lambda function: function) < 1e-4

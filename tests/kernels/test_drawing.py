@@ -18,7 +18,7 @@ def draw(request):
     device = "cuda" if request.param == "torch" and torch.cuda.is_available() else "cpu"
 
     def sample(logits, draws, masks=NO_MASKS):
-        return sampler.sample(logits.to(device).contiguous(), np.array(draws, DRAW), masks)
+        return sampler.sample(logits.to(device).contiguous(), np.array(draws, DRAW), masks).tolist()
 
     return sample
 

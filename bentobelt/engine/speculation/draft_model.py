@@ -13,6 +13,7 @@ from adaptive_batching.tokens.sequence import Sequence
 from bentobelt.engine.speculation.chances import Chances
 from bentobelt.engine.speculation.drafts import Draft, Source
 from bentobelt.kernels.batch import Span
+from bentobelt.kernels.transfers import Fence
 from bentobelt.models.loading import LoadedModel
 
 MAX_DEPTH = 8
@@ -129,8 +130,7 @@ class DraftModel:
     def _forward(self, spans: list[Span]) -> torch.Tensor:
         started = self._clock()
         logits = self._model.decoder.forward(spans)
-        if logits.is_cuda:
-            torch.cuda.synchronize()
+        Fence(self._model.device, self._clock).wait()
         tokens = sum(len(span.tokens) for span in spans)
         pairs = sum(attention_pairs(span.start, span.start + len(span.tokens)) for span in spans)
         self._cost.observe(self._clock() - started, tokens, pairs)

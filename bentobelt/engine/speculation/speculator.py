@@ -15,6 +15,7 @@ from bentobelt.engine.speculation.suffixes import EarlierOutputs, SuffixDrafter
 
 MAX_BREAK_EVEN = 0.9  # beyond this, too few drafts would pay to make up for the search
 MAX_DRAFTING = 64  # sequences in a step, the oldest first
+PROMISING = 0.25  # tokens more for each sequence
 SECOND_THOUGHTS = 0.9  # how much of a draft model's record each new sequence leaves, so that it gets another try
 
 States = Mapping[int, RequestState]  # by sequence id
@@ -41,22 +42,36 @@ class Speculator:
     """It only makes offers. The scheduler decides how much of each is checked."""
 
     def __init__(self, draft_model: DraftModel | None = None) -> None:
+        self.is_promising = False  # the next step's drafts are likely to be worth more than its overlap with this one
         self._draft_model = draft_model
         self._earlier_outputs = EarlierOutputs()
         self._tallies = {is_greedy: engine_tallies() for is_greedy in (False, True)}
         self._guessing: dict[int, _Guessing] = {}  # by sequence id
         self._offered: dict[int, Draft] = {}  # in this step
 
-    def add_drafts(self, plan: Plan, scheduler: Scheduler, states: States) -> Plan:
+    def match_suffixes(self, plan: Plan, scheduler: Scheduler, states: States) -> list[RequestState]:
+        """Returns those that were looked at. What is found is learned from, even if none of it is checked."""
         for guessing in self._guessing.values():
             guessing.candidates = []
         self._offered = {}
+        self.is_promising = False
         break_even = scheduler.break_even(plan)
         if break_even > MAX_BREAK_EVEN:
-            return plan
+            return []
         drafting = [states[chunk.sequence_id] for chunk in plan.chunks[:MAX_DRAFTING]]
+        later_tokens = 0.0  # expected of these matches, after this step's
         for state in drafting:
             self._match_suffix(state, break_even)
+            if best := self._guessing[state.sequence.id].best():
+                later_tokens += sum(best.chances[1:])
+        model_may_pay = self._draft_model is not None and break_even < PROMISING
+        self.is_promising = model_may_pay or later_tokens > PROMISING * len(plan.chunks)
+        return drafting
+
+    def add_drafts(self, plan: Plan, scheduler: Scheduler, states: States) -> Plan:
+        drafting = self.match_suffixes(plan, scheduler, states)
+        if not drafting:
+            return plan
         if self._draft_model:
             self._ask_draft_model(self._draft_model, plan, scheduler, drafting)
         for state in drafting:

@@ -398,7 +398,7 @@ def _sees_first_block(op: Any, runs: int, run_count: int) -> bool:
     latest = 0
     for index in range(run_count):
         latest = max(latest, run_at(runs + index * RUN_BYTES).position)
-    return _first_visible(op, np.int64(latest)) < WIDTH
+    return bool(_first_visible(op, np.int64(latest)) < WIDTH)
 
 
 @kernel
@@ -416,7 +416,7 @@ def attend(op: Any, first: int, last: int, scratch: int) -> None:
         together = np.int64(cohort.runs)
         shared = np.int64(cohort.shared_blocks * WIDTH)
         if not _sees_first_block(op, runs, together):  # a window has moved on
-            together = 1
-            shared = 0
+            together = np.int64(1)
+            shared = np.int64(0)
         for member in range(0, cohort.runs, together):
             _attend_together(op, runs + member * RUN_BYTES, together, shared, kv_head, scratch)

@@ -106,7 +106,7 @@ class CpuSampler:
         op["scratch"] = self._scratch.data_ptr()
         op["scratch_stride"] = operations.stride(self._scratch)
 
-    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> torch.Tensor:
         tokens = np.empty(len(draws), np.int32)
         self._row_count[0] = len(draws)
         op = self._ops[0]
@@ -117,5 +117,4 @@ class CpuSampler:
         op["masks"] = masks.ctypes.data
         op["mask_stride"] = masks.strides[0]
         self._team.run(self._ops)
-        drawn: list[int] = tokens.tolist()
-        return drawn
+        return torch.from_numpy(tokens)

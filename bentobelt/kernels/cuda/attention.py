@@ -12,6 +12,8 @@ def paged_attention(
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     out: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_weights: tl.tensor,
     runs: tl.tensor,
     tables: tl.tensor,
     sinks: tl.tensor,
@@ -19,6 +21,7 @@ def paged_attention(
     softcap: float,
     window: int,
     segment: int,
+    splits: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -32,16 +35,21 @@ def paged_attention(
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
     INT8: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """A program takes one run, one kv_head, and TILE_QUERIES of the run's (token, head in the group) pairs.
 
     queries and out are [rows, heads, dim]; keys and values are [slots, kv_heads, dim]. The WIDTHs are the dims
     rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a running softmax.
     `window` and `segment` are larger than any position when they do not apply.
+
+    With SPLIT, a program takes only one of `splits` stretches of the positions. It leaves its weighted sum of values
+    in partial_sums [rows, heads, splits, dim], and its top score and total in partial_weights, for `join_splits`.
     """
     run = runs + tl.program_id(0) * RUN_FIELDS
     kv_head = tl.program_id(1)
-    first_pair = tl.program_id(2) * TILE_QUERIES
+    first_pair = tl.program_id(2) // splits * TILE_QUERIES
+    split = tl.program_id(2) % splits
     first_row = tl.load(run)  # these four are the fields of `batch.Run`
     rows = tl.load(run + 1)
     position = tl.load(run + 2)
@@ -57,15 +65,19 @@ def paged_attention(
         query = tl.load(queries + place[:, None] * KEY_DIM + key_dims[None, :], key_dims[None, :] < KEY_DIM, other=0.0)
         own = (position + token).to(tl.int32)
         first_visible = tl.maximum(own - window + 1, own - own % segment)
-        end = tl.max(own, 0) + 1
+        first_block = tl.min(first_visible, 0) // BLOCK_SIZE
+        last_block = tl.max(own, 0) // BLOCK_SIZE
+        stretch = ((last_block - first_block) // splits + 1) * BLOCK_SIZE
+        begin = first_block * BLOCK_SIZE + split * stretch
+        end = tl.minimum(begin + stretch, tl.max(own, 0) + 1)
 
         top = tl.full([TILE_QUERIES], -1e30, tl.float32)  # finite, since a query may see nothing in the first tile
         total = tl.zeros([TILE_QUERIES], tl.float32)
         if SINKS:
-            top = tl.load(sinks + head).to(tl.float32)
-            total += 1.0
+            top = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), top)
+            total += tl.where(split == 0, 1.0, 0.0)
         mixed = tl.zeros([TILE_QUERIES, VALUE_WIDTH], tl.float32)
-        for start in range(tl.min(first_visible, 0) // TILE_POSITIONS * TILE_POSITIONS, end, TILE_POSITIONS):
+        for start in range(begin, end, TILE_POSITIONS):
             seen = start + tl.arange(0, TILE_POSITIONS)
             exists = seen < end
             block = tl.load(tables + table_start + seen // BLOCK_SIZE, exists, other=0)
@@ -78,7 +90,7 @@ def paged_attention(
             scores = tl.dot(query, key, input_precision="ieee") * scale
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which `tl` lacks
-            visible = (seen[None, :] <= own[:, None]) & (seen[None, :] >= first_visible[:, None])
+            visible = exists[None, :] & (seen[None, :] <= own[:, None]) & (seen[None, :] >= first_visible[:, None])
             scores = tl.where(visible, scores, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1))
@@ -92,4 +104,35 @@ def paged_attention(
             total = total * fade + tl.sum(weights, 1)
             top = new_top
         out_mask = real[:, None] & (value_dims[None, :] < VALUE_DIM)
-        tl.store(out + place[:, None] * VALUE_DIM + value_dims[None, :], mixed / total[:, None], out_mask)
+        if SPLIT:
+            part = place * splits + split
+            tl.store(partial_sums + part[:, None] * VALUE_DIM + value_dims[None, :], mixed, out_mask)
+            tl.store(partial_weights + 2 * part, top, real)
+            tl.store(partial_weights + 2 * part + 1, total, real)
+        else:
+            tl.store(out + place[:, None] * VALUE_DIM + value_dims[None, :], mixed / total[:, None], out_mask)
+
+
+@triton.jit
+def join_splits(
+    partial_sums: tl.tensor,
+    partial_weights: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    """A program takes one head of one row."""
+    place = tl.program_id(0).to(tl.int64)
+    exists = tl.arange(0, MAX_SPLITS) < splits
+    parts = place * splits + tl.arange(0, MAX_SPLITS)
+    tops = tl.load(partial_weights + 2 * parts, exists, other=-1e30)
+    totals = tl.load(partial_weights + 2 * parts + 1, exists, other=0.0)
+    fades = tl.exp(tops - tl.max(tops, 0))
+    dims = tl.arange(0, VALUE_WIDTH)
+    real = dims < VALUE_DIM
+    sums = tl.load(
+        partial_sums + parts[:, None] * VALUE_DIM + dims[None, :], exists[:, None] & real[None, :], other=0.0
+    )
+    tl.store(out + place * VALUE_DIM + dims, tl.sum(sums * fades[:, None], 0) / tl.sum(totals * fades, 0), real)

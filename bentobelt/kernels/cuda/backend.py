@@ -1,6 +1,5 @@
-"""The kernel interface on a GPU: the PyTorch one, with its slow parts replaced and its decode steps captured."""
+"""The kernel interface on a GPU: the PyTorch one, with its slow parts replaced and its small steps captured."""
 
-import bisect
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,17 +8,18 @@ from torch import Tensor
 
 from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cuda import fused
-from bentobelt.kernels.cuda.attention import paged_attention
+from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
 from bentobelt.kernels.cuda.products import TritonProducts, or_unread
+from bentobelt.kernels.cuda.steps import GraphedSteps
 from bentobelt.kernels.interface import Attention, Capacity, Forward
 from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
 
-GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 ENDLESS = 2**30  # a window or a segment that no position reaches
 MIN_TILE = 16  # `tl.dot` takes nothing smaller
 WIDE_HEAD_BYTES = 256  # wider heads get smaller tiles, to stay within shared memory
-INDICES_PER_DECODE = 4 + RUN_FIELDS  # its token, position, slot and logit row, and its run
+MAX_SPLITS = 32
+PROGRAMS_PER_PROCESSOR = 2
 
 
 class TritonKernels(TorchKernels):
@@ -34,7 +34,10 @@ class TritonKernels(TorchKernels):
     ) -> None:
         super().__init__(dtype, capacity, device)
         self.products = TritonProducts(dtype, device)
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._record = record
+        self._graphs: GraphedSteps | None = None
+        self._cache_stays = True
 
     def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         rows, dim = x.shape
@@ -74,18 +77,23 @@ class TritonKernels(TorchKernels):
         rows, heads, key_dim = queries.shape
         _, kv_heads, value_dim = cache.values.shape
         group = heads // kv_heads
-        runs = len(self.indices.runs) // RUN_FIELDS
-        longest_run = min(self.run_length, rows - runs + 1)  # at most: every other run has a row
+        longest_run = self.shape.longest_run
         tile_positions = 32 if _width(key_dim) * self.dtype.itemsize > WIDE_HEAD_BYTES else 64
         tile_queries = MIN_TILE if longest_run == 1 else tile_positions
         out = queries.new_empty(rows, heads, value_dim)
-        paged_attention[runs, kv_heads, triton.cdiv(longest_run * group, tile_queries)](
+        splits = self._splits(kv_heads * (rows if longest_run == 1 else triton.cdiv(rows * group, tile_queries)))
+        parts = rows * heads * splits if splits > 1 else 1
+        partial_sums = out.new_empty(parts, value_dim, dtype=torch.float32)
+        partial_weights = out.new_empty(parts, 2, dtype=torch.float32)
+        paged_attention[self.shape.runs, kv_heads, triton.cdiv(longest_run * group, tile_queries) * splits](
             queries=queries.to(self.dtype).contiguous(),
             keys=cache.keys,
             values=cache.values,
             key_scales=or_unread(cache.key_scales, out),
             value_scales=or_unread(cache.value_scales, out),
             out=out,
+            partial_sums=partial_sums,
+            partial_weights=partial_weights,
             runs=self.indices.runs,
             tables=self.indices.tables,
             sinks=or_unread(options.sinks, out),
@@ -93,6 +101,7 @@ class TritonKernels(TorchKernels):
             softcap=float(options.softcap),
             window=options.window or ENDLESS,
             segment=options.segment or ENDLESS,
+            splits=splits,
             KV_HEADS=kv_heads,
             GROUP=group,
             KEY_DIM=key_dim,
@@ -106,42 +115,40 @@ class TritonKernels(TorchKernels):
             CAPPED=bool(options.softcap),
             SINKS=options.sinks is not None,
             INT8=cache.key_scales is not None,
+            SPLIT=splits > 1,
             num_stages=2,
         )
+        if splits > 1:
+            widths = {"VALUE_DIM": value_dim, "VALUE_WIDTH": _width(value_dim), "MAX_SPLITS": MAX_SPLITS}
+            join_splits[(rows * heads,)](partial_sums, partial_weights, out, splits, **widths)
         return out
 
     def compile(self, forward: Callable[[], Tensor]) -> Forward:
-        """A step of one token a sequence is padded to the next graph's size. Padding writes to the spare block."""
         eager = super().compile(forward)
         if self._record is None:
             return eager
-        sizes = GRAPH_SIZES[: bisect.bisect_left(GRAPH_SIZES, self.capacity.sequences) + 1]
-        padding = Span(sequence=-1, tokens=[0], start=0, blocks=[self.spare_block], logit_count=1)
-        inputs = self._graph_inputs(sizes[-1])
-        graphs = {}
-        with torch.inference_mode():
-            for size in reversed(sizes):
-                self.begin([padding] * size, into=inputs)
-                graphs[size] = self._record(lambda: forward().float())
+        graphs = self._graphs = GraphedSteps(self, forward, self._record)
 
-        @torch.inference_mode()
         def run(spans: Sequence[Span]) -> Tensor:
-            if len(spans) > sizes[-1] or not all(map(_is_decode, spans)):
-                return eager(spans)
-            size = sizes[bisect.bisect_left(sizes, len(spans))]
-            self.begin(list(spans) + [padding] * (size - len(spans)), into=inputs)
-            return graphs[size]()[: len(spans)]
+            shape = graphs.shape_for(spans) if self._cache_stays else None
+            return graphs.run(spans, shape) if shape else eager(spans)
 
         return run
 
-    def _graph_inputs(self, sequences: int) -> Tensor:
-        """Room for the indices of any decode step, and for the tables' spare entry."""
-        max_blocks = triton.cdiv(self.capacity.context, self.block_size)
-        return torch.zeros(sequences * (INDICES_PER_DECODE + max_blocks) + 1, dtype=torch.int64, device=self.device)
+    def give_up_cache(self) -> None:
+        """Before any step, since a graph keeps the cache's addresses."""
+        super().give_up_cache()
+        self._cache_stays = False
 
+    def settle(self, capacity: Capacity) -> None:
+        super().settle(capacity)
+        self._cache_stays = True
+        if self._graphs:
+            self._graphs.capture_all()
 
-def _is_decode(span: Span) -> bool:
-    return len(span.tokens) == 1 and span.logit_count == 1
+    def _splits(self, programs: int) -> int:
+        """Into how many stretches to cut the context, so that a few sequences still keep the whole card busy."""
+        return max(1, min(MAX_SPLITS, PROGRAMS_PER_PROCESSOR * self.processors // programs))
 
 
 def _width(dim: int) -> int:

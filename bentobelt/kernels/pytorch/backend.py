@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bentobelt.kernels.batch import RUN_FIELDS, PackedStep, Run, Span
+from bentobelt.kernels.batch import RUN_FIELDS, PackedStep, Run, Shape, Span
 from bentobelt.kernels.interface import Activation, Attention, Capacity, Forward
 from bentobelt.kernels.pytorch.cache import Cache as Cache
 from bentobelt.kernels.pytorch.matrices import Matrix
 from bentobelt.kernels.pytorch.products import TorchProducts
+from bentobelt.kernels.transfers import to_device
 from bentobelt.quantized import Weight
 
 
@@ -47,6 +48,13 @@ class Indices:
     tables: Tensor
 
 
+class FixedInputs(NamedTuple):
+    """For a graph: every step that is padded to the shape has its indices at the same addresses in the tensor."""
+
+    tensor: Tensor
+    shape: Shape
+
+
 class _RunSlots(NamedTuple):
     rows: slice
     position: int  # of its first row
@@ -64,6 +72,9 @@ class TorchKernels:
         self.products = TorchProducts(dtype, device)
         self.spare_block = math.ceil(capacity.cache_tokens / self.block_size)  # unknown to the scheduler
         self.indices: Indices
+        self.shape: Shape  # of the step that has begun
+        self._caches: list[Cache] = []
+        self._fed: Tensor | None = None
         self._run_slots: list[_RunSlots] = []  # found once a step, when first needed
 
     def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
@@ -74,9 +85,22 @@ class TorchKernels:
 
     def cache(self, kv_heads: int, key_dim: int, value_dim: int) -> Cache:
         """It ends with the spare block, where padding rows write."""
-        slots = (self.spare_block + 1) * self.block_size
         dtype = torch.int8 if self.capacity.int8_cache else self.dtype
-        return Cache.empty(slots, kv_heads, key_dim, value_dim, dtype, self.device)
+        self._caches.append(Cache.empty(self._slots, kv_heads, key_dim, value_dim, dtype, self.device))
+        return self._caches[-1]
+
+    def give_up_cache(self) -> None:
+        """All but one block, until `settle`."""
+        self._resize(self.block_size)
+
+    def settle(self, capacity: Capacity) -> None:
+        """Its context must be no longer than before."""
+        self.capacity = capacity
+        self._resize(capacity.cache_tokens)
+
+    def feed(self, tokens: Tensor) -> None:
+        """What a `fed_token` stands for in the next step."""
+        self._fed = tokens
 
     def attention_state(self, attention: Attention) -> AttentionState:
         return AttentionState(attention, self.cache(attention.kv_heads, attention.dim, attention.dim))
@@ -137,15 +161,33 @@ class TorchKernels:
 
         return run
 
-    def begin(self, spans: Sequence[Span], into: Tensor | None = None) -> None:
-        """Send a step's indices to the device, in one piece. With `into`, equal row counts give equal addresses."""
+    def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> None:
+        """Send a step's indices to the device, in one piece."""
         packed = PackedStep.pack(spans, self.block_size, self.run_length)
+        self.shape = into.shape if into else packed.shape
+        if into:
+            packed = packed.padded(into.shape, spare_slot=self.spare_block * self.block_size)
         arrays = [packed.tokens, packed.positions, packed.slots, packed.logit_rows, packed.runs.ravel(), packed.tables]
-        on_host = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
-        joined = on_host.to(self.device) if into is None else into[: len(on_host)].copy_(on_host)
+        joined = to_device(np.concatenate(arrays, dtype=np.int64), self.device, into.tensor if into else None)
         tokens, positions, slots, logit_rows, runs, tables = joined.split_with_sizes([len(each) for each in arrays])
+        if self._fed is not None:
+            self._fill_in(tokens, self._fed)
+            self._fed = None
         self.indices = Indices(tokens, positions, slots, logit_rows, runs, tables)
         self._run_slots = []
+
+    @property
+    def _slots(self) -> int:
+        return (self.spare_block + 1) * self.block_size
+
+    def _resize(self, cache_tokens: int) -> None:
+        self.spare_block = math.ceil(cache_tokens / self.block_size)
+        for cache in self._caches:
+            cache.resize(self._slots)
+
+    def _fill_in(self, tokens: Tensor, fed: Tensor) -> None:
+        drawn = fed.index_select(0, (-1 - tokens).clamp(min=0)).clamp(min=0)  # NO_TOKEN fails its request later
+        tokens.copy_(torch.where(tokens < 0, drawn, tokens))
 
     def _norm_and_rotate(self, heads: Tensor, norm_weight: Tensor | None, attention: Attention) -> Tensor:
         x = heads.float()

@@ -34,6 +34,15 @@ class Cache:
         tensors = (self.keys, self.values, self.key_scales, self.value_scales)
         return sum(tensor[0].nbytes for tensor in tensors if tensor is not None)
 
+    @torch.inference_mode()
+    def resize(self, slots: int) -> None:
+        """What it held is lost. Its memory is given up before any more is taken."""
+        for tensor in (self.keys, self.values, self.key_scales, self.value_scales):
+            if tensor is not None:
+                shape = (slots, *tensor.shape[1:])
+                tensor.set_(tensor.new_empty(0).untyped_storage())
+                tensor.resize_(shape)
+
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         _write(self.keys, self.key_scales, slots, keys)
         _write(self.values, self.value_scales, slots, values)

@@ -1,4 +1,4 @@
-"""Drawing tokens where the logits are, with one copy to the device and one copy back."""
+"""Drawing tokens where the logits are, with one copy to the device."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bentobelt.kernels.interface import DRAW, NO_TOKEN
+from bentobelt.kernels.transfers import to_device
 
 WORD_BITS = 32
 ALLOW_ALL = -1  # a word of a mask, with every bit set
@@ -30,7 +31,7 @@ class _Draws:
 class TorchSampler:
     """Which work is needed is decided from the host's copy of the draws, so that it never waits for the device."""
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> list[int]:
+    def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> Tensor:
         on_device = _send(draws, masks, logits.device)
         usable = (logits < torch.inf).all(1)
         if len(masks):
@@ -44,16 +45,28 @@ class TorchSampler:
             weights = ((logits - top) / temperature.masked_fill(temperature == 0, 1)).exp()
             candidates = _candidate_count(sampled, vocabulary=logits.shape[1])
             if candidates:
-                weights = _keep_top(weights, on_device.top_k, on_device.top_p, candidates)
+                top_k = on_device.top_k if sampled["top_k"].any() else None
+                weights = self.keep_top(weights, top_k, on_device.top_p, candidates)
             weights = weights.masked_fill(weights < on_device.min_p, 0)
             found, drawn = _invert_cdf(weights, on_device.uniform)
             tokens = torch.where(found & (temperature > 0), drawn, tokens)
-        return torch.where(usable, tokens[:, 0], NO_TOKEN).tolist()
+        return torch.where(usable, tokens[:, 0], NO_TOKEN)
+
+    def keep_top(self, weights: Tensor, top_k: Tensor | None, top_p: Tensor, candidates: int) -> Tensor:
+        """Zeroes the other weights. All that are kept are among each row's `candidates` best."""
+        best = weights.topk(candidates).values
+        if top_k is not None:
+            top_k_cut_off = best.gather(1, top_k.clamp(1, candidates) - 1).masked_fill(top_k == 0, 0)
+            weights = weights.masked_fill(weights < top_k_cut_off, 0)
+        short_of_top_p = best.cumsum(1) < top_p * weights.sum(1, keepdim=True)
+        last_kept = short_of_top_p.sum(1, keepdim=True).clamp(max=candidates - 1)
+        top_p_cut_off = best.gather(1, last_kept).masked_fill(top_p >= 1, 0)
+        return weights.masked_fill(weights < top_p_cut_off, 0)
 
 
 def _send(draws: NDArray[np.void], masks: NDArray[np.int32], device: torch.device) -> _Draws:
     draw_words = draws.view(np.int32)
-    words = torch.from_numpy(np.concatenate([draw_words, masks.ravel()])).to(device)
+    words = to_device(np.concatenate([draw_words, masks.ravel()]), device)
     table = words[: len(draw_words)].view(len(draws), len(FIELDS))
     columns = dict(zip(FIELDS, table.split(1, dim=1), strict=True))
     return _Draws(
@@ -83,16 +96,6 @@ def _candidate_count(draws: NDArray[np.void], vocabulary: int) -> int:
     if filtered["top_k"].all():
         return min(vocabulary, int(filtered["top_k"].max()))
     return vocabulary
-
-
-def _keep_top(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
-    best = weights.topk(candidates).values
-    top_k_cut_off = best.gather(1, top_k.clamp(1, candidates) - 1).masked_fill(top_k == 0, 0)
-    weights = weights.masked_fill(weights < top_k_cut_off, 0)
-    short_of_top_p = best.cumsum(1) < top_p * weights.sum(1, keepdim=True)
-    last_kept = short_of_top_p.sum(1, keepdim=True).clamp(max=candidates - 1)
-    top_p_cut_off = best.gather(1, last_kept).masked_fill(top_p >= 1, 0)
-    return weights.masked_fill(weights < top_p_cut_off, 0)
 
 
 def _invert_cdf(weights: Tensor, uniform: Tensor) -> torch.return_types.max:
