@@ -68,6 +68,8 @@ class BlockPool:
     def grow(self, sequence: Sequence) -> bool:
         """Give it blocks for all its tokens, or return False and give it none."""
         table = self.tables[sequence]
+        if len(sequence.tokens) // self.block_size == (table.computed - 1) // self.block_size:
+            return True  # as in most steps: they are all in the block that it is filling
         missing = self.blocks_for(len(sequence.tokens)) - len(table.blocks)
         if missing > self.free:
             return False
@@ -94,8 +96,10 @@ class BlockPool:
     def fill_after(self, chunk: Chunk) -> dict[int, int]:
         """For each block that the chunk writes to, the tokens that it then holds at least."""
         size = self.block_size
-        indices = range(chunk.start // size, self.blocks_for(chunk.stop))
-        return {chunk.blocks[index]: min(size, chunk.stop - index * size) for index in indices}
+        last, offset = divmod(chunk.stop - 1, size)
+        fills = dict.fromkeys(chunk.blocks[chunk.start // size : last], size)
+        fills[chunk.blocks[last]] = offset + 1
+        return fills
 
     def mark_computed(self, sequence: Sequence, chunk: Chunk) -> None:
         self.tables[sequence].computed = chunk.stop

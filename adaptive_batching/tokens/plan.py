@@ -1,12 +1,12 @@
 """What one step is to compute. It is plain data, and refers to nothing that changes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, from position `start` on."""
 
     sequence_id: int
@@ -30,7 +30,7 @@ class Chunk:
         count = 0
         while count < min(len(self.drafts), len(new_tokens) - 1) and self.drafts[count] == new_tokens[count]:
             count += 1
-        return replace(self, tokens=self.tokens + self.drafts[:count], drafts=())
+        return self._replace(tokens=self.tokens + self.drafts[:count], drafts=())
 
 
 class Work(NamedTuple):
@@ -41,18 +41,22 @@ class Work(NamedTuple):
     logit_rows: float  # taken to be one for each chunk, and one for each draft token
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     chunks: tuple[Chunk, ...]
     preempted_ids: tuple[int, ...]  # sequences that have lost their blocks since the last plan
 
-    @property
+    @cached_property
     def work(self) -> Work:
-        return Work(
-            tokens=sum(len(chunk.tokens) + len(chunk.drafts) for chunk in self.chunks),
-            attention_pairs=sum(attention_pairs(chunk.start, chunk.stop + len(chunk.drafts)) for chunk in self.chunks),
-            logit_rows=sum(1 + len(chunk.drafts) for chunk in self.chunks),
-        )
+        tokens = 0
+        drafts = 0
+        pairs = 0.0
+        for chunk in self.chunks:
+            count = len(chunk.tokens) + len(chunk.drafts)
+            tokens += count
+            drafts += len(chunk.drafts)
+            pairs += attention_pairs(chunk.start, chunk.start + count)
+        return Work(tokens, pairs, logit_rows=len(self.chunks) + drafts)
 
 
 def attention_pairs(start: int, stop: int) -> float:

@@ -175,9 +175,8 @@ class Scheduler:
         chunks = []
         for chunk in plan.chunks:
             if sequence := self._sequences.get(chunk.sequence_id):
-                tokens = tuple(sequence.tokens[chunk.start : chunk.stop])
-                samples = chunk.stop == len(sequence.tokens)
-                chunks.append(Chunk(sequence.id, tokens, chunk.start, chunk.blocks, chunk.logit_count, samples))
+                is_overtaken = chunk.samples and chunk.stop < len(sequence.tokens)
+                chunks.append(chunk._replace(samples=False) if is_overtaken else chunk)
         return Plan(tuple(chunks), plan.preempted_ids)
 
     def isolate(self, failed: Plan) -> None:
@@ -269,9 +268,11 @@ class Scheduler:
             sequence = self._sequences[chunk.sequence_id]
             gained = new_tokens.get(sequence.id, [])
             sequence.tokens += gained
-            confirmed = chunk.confirmed(gained) if chunk.drafts else chunk
-            self.totals.drafted += len(chunk.drafts)
-            self.totals.accepted += confirmed.stop - chunk.stop
+            confirmed = chunk
+            if chunk.drafts:
+                confirmed = chunk.confirmed(gained)
+                self.totals.drafted += len(chunk.drafts)
+                self.totals.accepted += confirmed.stop - chunk.stop
             self.pool.settle(sequence, confirmed.stop)
             self.pool.mark_computed(sequence, confirmed)
             self._count_progress(sequence, confirmed)
@@ -288,10 +289,13 @@ class Scheduler:
     def _count_progress(self, sequence: Sequence, chunk: Chunk) -> None:
         """Prompt tokens between where it had got to and the chunk's start came from the cache."""
         before = sequence.furthest_computed
-        cached = max(0, min(chunk.start, sequence.prompt_length) - before)
-        self.totals.cached += cached
-        self.totals.prompt += max(0, min(chunk.stop, sequence.prompt_length) - before)
+        stop = chunk.stop
         self.totals.computed += len(chunk.tokens)
-        self.totals.recomputed += max(0, min(chunk.stop, before) - chunk.start)
-        sequence.cached_tokens += cached
-        sequence.furthest_computed = max(before, chunk.stop)
+        if chunk.start < before:
+            self.totals.recomputed += min(stop, before) - chunk.start
+        if before < sequence.prompt_length:
+            cached = max(0, min(chunk.start, sequence.prompt_length) - before)
+            self.totals.cached += cached
+            self.totals.prompt += max(0, min(stop, sequence.prompt_length) - before)
+            sequence.cached_tokens += cached
+        sequence.furthest_computed = max(before, stop)

@@ -96,18 +96,15 @@ class SamplingState:
 
     def draw(self, mask: int) -> _Draw:
         params = self.params
-        return _Draw(
-            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            uniform=self._uniforms.at(self._position),
-            top_k=min(params.top_k, MAX_TOP_K),
-            mask=mask,
-        )
+        temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
+        uniform = self._uniforms.at(self._position)
+        return _Draw(temperature, params.top_p, params.min_p, uniform, min(params.top_k, MAX_TOP_K), mask)
 
     def biases(self) -> dict[int, float]:
         """What is added to the logits of these tokens."""
         params = self.params
+        if not (params.logit_bias or self._counts or self.banned):
+            return {}
         biases = dict(params.logit_bias)
         for token, count in self._counts.items():
             biases[token] = biases.get(token, 0) - params.presence_penalty - params.frequency_penalty * count

@@ -20,6 +20,7 @@ class Reply:
         self._reader = request.reader
         self._marks = request.reader.marks if request.reader else {}
         self._has_answered = request.reader is None
+        self._is_plain = request.reader is None and not request.stop
         context = request.prompt if request.continues_prompt else ()
         self._detokenizer = Detokenizer(tokenizer, context, keep_special=False)
         self._stop_filter = TokenStopFilter(request.stop, request.stop_specials, self._marks)
@@ -43,6 +44,8 @@ class Reply:
         return self._reader is not None and self._reader.stage is Stage.REASONING
 
     def add(self, token: int, may_stop: bool) -> list[Event]:
+        if self._is_plain:
+            return self._add_plain(token)
         if self.is_reasoning:
             self.reasoning_tokens += 1
         text = self._decode(token)
@@ -56,6 +59,13 @@ class Reply:
         if not self.is_over:
             text = self._stop_filter.add(self._detokenizer.flush()) + self._stop_filter.flush()
         return self._read(text, last=True)
+
+    def _add_plain(self, token: int) -> list[Event]:
+        """As most are, and the host's time for each token is what limits a GPU."""
+        text = self._decode(token)
+        self.characters += len(text)
+        self._passed += len(text)
+        return [Text(text)] if text else []
 
     def _decode(self, token: int) -> str:
         if token in self._end_tokens:

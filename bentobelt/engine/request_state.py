@@ -70,7 +70,7 @@ class RequestState:
         Sample i was drawn as if the first i draft tokens had come, so it holds only if just those have.
         """
         gained = self._accept_one(*samples[0])
-        while not self.is_finished and tuple(gained) == drafts[: len(gained)]:
+        while drafts and not self.is_finished and tuple(gained) == drafts[: len(gained)]:
             gained += self._accept_one(*samples[len(gained)])
         return gained
 
@@ -96,7 +96,7 @@ class RequestState:
 
     def _advance(self, sampled: list[int]) -> list[int]:
         tokens = self._extend(sampled)
-        if not self.is_finished and (closing := self._overdue_closing()):
+        if self.request.reasoning_limit and not self.is_finished and (closing := self._overdue_closing()):
             return tokens + self._extend(closing)
         return tokens
 

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     """Consecutive tokens of one sequence. `blocks` hold its keys and values from position 0 to the span's end."""
 
     sequence: int

@@ -8,6 +8,7 @@ from bentobelt.kernels.interface import Capacity
 from bentobelt.kernels.pytorch.backend import TorchKernels
 from bentobelt.kernels.pytorch.sampling import TorchSampler
 from bentobelt.models import devices, sizing, trial
+from bentobelt.models.building import Job
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.loading import load
 from bentobelt.models.options import LoadOptions
@@ -58,9 +59,11 @@ def test_a_cache_or_a_step_that_does_not_fit_is_refused_with_the_setting_to_chan
 
 
 def test_a_model_on_pytorchs_kernels_is_loaded_by_a_trial_and_overlaps_its_steps(card, tiny, monkeypatch):
-    monkeypatch.setattr(
-        devices, "tuned_kernels", lambda _, dtype, capacity, device, __: TorchKernels(dtype, capacity, device)
-    )
+    def tuned_kernels(description, dtype, capacity, device, threads):
+        return TorchKernels(dtype, capacity, device)
+
+    monkeypatch.setattr(devices, "tuned_kernels", tuned_kernels)
+    monkeypatch.setattr(Job, "_fingerprint", lambda *_: None)  # only the CPU's own kernels cache their weights
     monkeypatch.setattr(devices, "sampler", lambda *_: TorchSampler())
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 400_000)
     model = load(str(tiny), LoadOptions(dtype="float32", cache_tokens=256))
