@@ -1,6 +1,7 @@
 """Whether the replicas on several GPUs would wait for the interpreter's lock, measured with pretend devices."""
 
 import argparse
+import gc
 import math
 import threading
 import time
@@ -79,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--step-ms", type=float, default=15)
     step_seconds = parser.parse_args().step_ms / 1000
+    gc.freeze()  # as a server does once it has started
     with mock.patch.object(transfers, "Fence", PretendFence):
         for sequences in (64, 256):
             for replicas, overlap in [(1, False), (1, True), (2, True), (4, True), (8, True)]:

@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from bentobelt.kernels.cpu import attention, dense, linear, program, rounding, sampling
+from bentobelt.kernels.cpu import attention, dense, linear, program, rounding, sampling, storing
 from bentobelt.kernels.cpu.isa import entry, kernel
 from bentobelt.kernels.cpu.program import OP_BYTES, op_at, step_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, longs, pause
@@ -64,7 +64,7 @@ def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
     elif op.code == program.NORM:
         dense.norm(op, first, last)
     elif op.code == program.STORE:
-        attention.store(op, first, last, scratch)
+        storing.store(op, first, last, scratch)
     elif op.code == program.ATTEND:
         attention.attend(op, first, last, scratch)
     elif op.code == program.TO_HALVES:
