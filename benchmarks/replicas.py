@@ -1,79 +1,60 @@
-"""Whether the replicas on several GPUs would wait for the interpreter's lock, measured with pretend devices."""
+"""How busy the host keeps several GPUs, with their engines on threads and in processes. The devices are pretend."""
 
 import argparse
+import functools
 import gc
-import math
+import statistics
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from unittest import mock
+from typing import NamedTuple
 
 import torch
-from tokenizers import Tokenizer, models
 
-from adaptive_batching.tokens.limits import Limits
+from benchmarks import pretend
 from bentobelt.decoding.sampling import SamplingParams
-from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request
-from bentobelt.kernels import transfers
-from bentobelt.kernels.batch import PackedStep, Span
-from bentobelt.kernels.interface import Capacity
-from bentobelt.models.loading import LoadedModel
+from bentobelt.generation.process.remote import RemoteEngine
 
-STEPS = 100
-_own = threading.local()  # the device of each replica's thread
+STEPS = 300
+FIRST_STEPS = 20  # are not timed
 
 
-class PretendDevice:
-    """A step keeps it busy for a fixed time, which the host can spend otherwise. It is a decoder and a sampler."""
-
-    block_size = 16
-    shares_blocks = True
-
-    def __init__(self, step_seconds: float) -> None:
-        self.busy_until = 0.0
-        self._step_seconds = step_seconds
-
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        packed = PackedStep.pack(spans, self.block_size, run_length=64)
-        self.busy_until = max(self.busy_until, time.monotonic()) + self._step_seconds
-        return torch.empty(len(packed.logit_rows), 1)
-
-    def forget(self, sequence: int) -> None:
-        """It holds nothing."""
-
-    def sample(self, logits: torch.Tensor, draws: Any, masks: Any) -> torch.Tensor:
-        return torch.ones(len(logits), dtype=torch.int64)
+class Layout(NamedTuple):
+    replicas: int
+    in_processes: bool = False
+    overlap: bool = True
 
 
-class PretendFence:
-    def __init__(self, *_: Any) -> None:
-        self._time = _own.device.busy_until
-
-    def wait(self) -> None:
-        time.sleep(max(0, self._time - time.monotonic()))
-
-    def seconds_since(self, earlier: "PretendFence") -> float:
-        return float(self._time - earlier._time)
+class Figures(NamedTuple):
+    busy_share: float  # of the device's time
+    server_seconds: float  # of a core in the server's process, for each step
 
 
-def busy_share(step_seconds: float, sequences: int, overlap: bool) -> float:
-    """Of one replica's device."""
-    device = _own.device = PretendDevice(step_seconds)
-    capacity = Capacity(cache_tokens=256 * sequences, context=256, step_tokens=8192, sequences=sequences)
-    model = LoadedModel(device, device, capacity, 2, [], "tuned", feed=(lambda _: None) if overlap else None)
-    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
-    engine = Engine(model, tokenizer, Limits(max_running=sequences, step_tokens=8192))
-    for _ in range(sequences):
-        engine.add(Request([0] * 8, STEPS + 2, SamplingParams()))
-    engine.step()
-    engine.step()
+LAYOUTS = [Layout(1, overlap=False), Layout(1), Layout(2), Layout(4), Layout(2, True), Layout(4, True)]
+
+
+def run_replica(layout: Layout, step_seconds: float, sequences: int, all_ready: threading.Barrier) -> Figures:
+    build = functools.partial(pretend.build, step_seconds, sequences, layout.overlap)
+    engine = RemoteEngine(build, torch.device("cpu"), 1, stuck_seconds=60) if layout.in_processes else build().engine
+    all_ready.wait()
+    requests = [Request([0] * 8, FIRST_STEPS + STEPS + 1, SamplingParams()) for _ in range(sequences)]
+    for request in requests:
+        engine.add(request)
+
+    def run_steps(count: int) -> None:
+        while count:
+            if isinstance(engine, RemoteEngine):
+                engine._connection.poll(None)
+            report = engine.step()
+            if report and report.outputs:
+                count -= 1
+
+    run_steps(FIRST_STEPS)
     started = time.monotonic()
-    while engine.seconds_until_work() < math.inf:
-        engine.step()
-    return (STEPS + overlap) * step_seconds / (time.monotonic() - started)
+    used_before = time.thread_time()
+    run_steps(STEPS)
+    return Figures(STEPS * step_seconds / (time.monotonic() - started), (time.thread_time() - used_before) / STEPS)
 
 
 def main() -> None:
@@ -81,14 +62,16 @@ def main() -> None:
     parser.add_argument("--step-ms", type=float, default=15)
     step_seconds = parser.parse_args().step_ms / 1000
     gc.freeze()  # as a server does once it has started
-    with mock.patch.object(transfers, "Fence", PretendFence):
-        for sequences in (64, 256):
-            for replicas, overlap in [(1, False), (1, True), (2, True), (4, True), (8, True)]:
-                with ThreadPoolExecutor(replicas) as pool:
-                    runs = [pool.submit(busy_share, step_seconds, sequences, overlap) for _ in range(replicas)]
-                share = sum(run.result() for run in runs) / replicas
-                how = "" if overlap else ", steps not overlapped"
-                print(f"{replicas} replicas of {sequences} sequences{how}: each device is busy {share:.0%} of the time")
+    for sequences in (64, 256):
+        for layout in LAYOUTS:
+            arguments = (layout, step_seconds, sequences, threading.Barrier(layout.replicas))
+            with ThreadPoolExecutor(layout.replicas) as pool:
+                runs = [pool.submit(run_replica, *arguments) for _ in range(layout.replicas)]
+            busy = statistics.mean(run.result().busy_share for run in runs)
+            server_ms = 1000 * statistics.mean(run.result().server_seconds for run in runs)
+            print(
+                f"{sequences} sequences, {layout}: busy {busy:.0%}, {server_ms:.1f} ms a step in the server's process"
+            )
 
 
 if __name__ == "__main__":

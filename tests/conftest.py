@@ -14,6 +14,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def exact_vector_functions():
+    """As `claim_device` sees to, for the tests that run a model or its reference without a runner."""
+    import torch
+
+    torch.ones(1).sqrt()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A folder with a random Llama and a small byte-level tokenizer."""

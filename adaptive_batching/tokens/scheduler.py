@@ -1,9 +1,9 @@
 """The token scheduler: which sequences run, and how many of their tokens go into each step."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 from adaptive_batching.cost import SHARED_GAP, CostModel
 from adaptive_batching.tokens.admission import Admission
@@ -16,23 +16,11 @@ from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from adaptive_batching.tokens.plan import Chunk, Plan, Work
 from adaptive_batching.tokens.roofline import Roofline
 from adaptive_batching.tokens.sequence import PENDING, Caller, Sequence, Tier
+from adaptive_batching.tokens.standing import Standing, Totals
 from adaptive_batching.tokens.waiting import Hold, Waiting
 
 STEPS_TO_REGROW = 1000  # after running out of memory
 SECONDS_TO_REFIT = 1  # a fit of the roofline takes a few milliseconds
-
-
-@dataclass
-class Totals:
-    """Counted since the start. All but `preemptions` are tokens."""
-
-    prompt: int = 0  # cached or computed
-    cached: int = 0
-    computed: int = 0
-    recomputed: int = 0
-    drafted: int = 0
-    accepted: int = 0  # of those
-    preemptions: int = 0
 
 
 class Scheduler:
@@ -93,6 +81,10 @@ class Scheduler:
 
     def resume(self, sequence: Sequence) -> None:
         self.waiting.resume(sequence)
+
+    def standing(self) -> Standing:
+        cache_use = 1 - self.pool.free / self.pool.count
+        return Standing(len(self.running), self.waiting.reasons(), cache_use, copy.copy(self.totals))
 
     def seconds_until_work(self, now: float) -> float:
         """Unless a sequence is added or resumed first."""

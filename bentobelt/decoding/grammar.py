@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,17 @@ MAX_EXAMPLE_LENGTH = 127
 SEARCH_AGAIN_EVERY = 16  # tokens. A search for an ending that found nothing is costly
 
 
+@dataclass(frozen=True)
+class GuideRecipe:
+    """What a `Guide` is made from. It is plain data, so that another process can make the same one."""
+
+    source: str
+    lenient: bool = False  # if not, a warning is an error
+    closed_schema: dict[str, Any] | None = None  # with one, its JSON is closed before the tokens run out
+    ways_to_json: Sequence[list[int]] = ()  # tokens that closing may take to get there
+    written: Sequence[int] = ()  # what the output continues, if the grammar can begin with it
+
+
 class Grammars:
     """Compiles grammars for one vocabulary, without the GIL, on whichever thread asks."""
 
@@ -43,12 +55,14 @@ class Grammars:
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         self._closers = functools.lru_cache(CACHED_GRAMMARS)(self._closer_for)
 
-    def guide(self, source: str, closer: Closer | None = None, lenient: bool = False) -> "Guide":
-        """With a `closer`, the JSON is closed before its tokens run out. Unless `lenient`, a warning is an error."""
-        compiled = _size_problem(source) or self._compiled(source, lenient)
+    def guide(self, recipe: GuideRecipe) -> "Guide":
+        compiled = _size_problem(recipe.source) or self._compiled(recipe.source, recipe.lenient)
         if isinstance(compiled, str):
             raise InvalidRequest(compiled)
-        return Guide(compiled.deep_copy(), self.tokens.vocab_size, closer, can_go_back=not ONE_WAY.search(source))
+        closer = None
+        if recipe.closed_schema is not None:
+            closer = self._closers(json.dumps(recipe.closed_schema)).with_shortcuts(recipe.ways_to_json)
+        return Guide(recipe, compiled.deep_copy(), self.tokens.vocab_size, closer)
 
     def compiles(self, source: str) -> bool:
         """Leniently. It is kept for `guide`."""
@@ -57,9 +71,6 @@ class Grammars:
     def problem(self, source: str, lenient: bool = False) -> str:
         """Why the grammar does not compile, or nothing. It is not kept."""
         return _size_problem(source) or _problem(self._matcher(source), lenient)
-
-    def closer(self, schema: dict[str, Any]) -> Closer:
-        return self._closers(json.dumps(schema))
 
     def _compile(self, source: str, lenient: bool) -> LLMatcher | str:
         matcher = self._matcher(source)
@@ -130,10 +141,13 @@ def _tidy(problem: str) -> str:
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, closer: Closer | None, can_go_back: bool) -> None:
+    def __init__(self, recipe: GuideRecipe, matcher: LLMatcher, vocabulary: int, closer: Closer | None) -> None:
+        self.recipe = recipe
         self.matcher = matcher
         self.vocabulary = vocabulary
-        self._can_go_back = can_go_back
+        if recipe.written and self.allows(recipe.written):
+            matcher.consume_tokens(list(recipe.written))
+        self._can_go_back = not ONE_WAY.search(recipe.source)
         self._closer = closer
         self._ending = closer.ending(matcher) if closer else None
         self._closed = False
@@ -153,12 +167,6 @@ class Guide:
     def checkable(self, draft: list[int]) -> list[int]:
         """As much of a draft as the grammar allows, and can be followed along without being moved for good."""
         return draft[: self.matcher.validate_tokens(draft)] if self._can_go_back else []
-
-    def start_after(self, tokens: list[int]) -> None:
-        """For an output that continues these tokens, if the grammar can begin with them."""
-        if tokens and self.allows(tokens):
-            self.matcher.consume_tokens(tokens)
-            self._ending = self._closer.ending(self.matcher) if self._closer else None
 
     def advance(self, tokens: list[int], room: int, skip_ahead: bool) -> list[int]:
         """Take these tokens and, with `skip_ahead`, those that the grammar then forces. Returns what was taken.

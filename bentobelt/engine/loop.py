@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from tokenizers import Tokenizer
@@ -13,10 +13,11 @@ from adaptive_batching.calls import is_out_of_memory
 from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.plan import Plan
-from adaptive_batching.tokens.scheduler import Scheduler, Totals
+from adaptive_batching.tokens.scheduler import Scheduler
+from adaptive_batching.tokens.standing import Totals
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.executor import Execution, Executor, StepResult
-from bentobelt.engine.messages import Output, Request
+from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.engine.request_state import RequestState
 from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import Overloaded, brief
@@ -27,18 +28,6 @@ logger = logging.getLogger(__name__)
 WARM_UP_PROMPT = 32  # tokens
 MORE_WARM_UP_PROMPTS = (2, 16, 48)
 QUICK_STEP_SECONDS = 0.01
-
-
-@dataclass
-class Report:
-    """What a step did. The lists of times are in seconds."""
-
-    outputs: list[Output] = field(default_factory=list)
-    sequences: int = 0
-    forward_seconds: float = 0.0
-    queue_times: list[float] = field(default_factory=list)
-    first_token_times: list[float] = field(default_factory=list)
-    gaps: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -84,6 +73,7 @@ class Engine:
             self._land()
         self._last_step_ended = self._clock()
         report = self._report
+        report.standing = self.scheduler.standing()
         self._report = Report()
         return report
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from adaptive_batching.tokens.standing import Standing
 from bentobelt.conversation.events import Event, Text
 
 if TYPE_CHECKING:
@@ -74,3 +75,16 @@ class Output:
         if self.error:
             raise self.error
         return self
+
+
+@dataclass
+class Report:
+    """What a step did. The lists of times are in seconds."""
+
+    outputs: list[Output] = field(default_factory=list)
+    sequences: int = 0
+    forward_seconds: float = 0.0
+    queue_times: list[float] = field(default_factory=list)
+    first_token_times: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    standing: Standing = field(default_factory=Standing)  # of the scheduler, after it

@@ -11,10 +11,10 @@ from bentobelt.conversation.messages import Conversation, Ending
 from bentobelt.conversation.reading.turn import TurnCues, TurnReader
 from bentobelt.conversation.syntax import Demands, Frame, Stage
 from bentobelt.conversation.template import ChatTemplate, Prompt, Source
-from bentobelt.decoding.grammar import Guide
+from bentobelt.decoding.grammar import GuideRecipe
 from bentobelt.engine.messages import ReasoningLimit
 from bentobelt.errors import InvalidRequest
-from bentobelt.generation.formats import Formats, NewGuide, format_grammar, format_rule
+from bentobelt.generation.formats import Formats, closed_schema, format_grammar, format_rule
 from bentobelt.generation.options import Options
 from bentobelt.models.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
@@ -86,22 +86,17 @@ class Turn:
             return None
         return ReasoningLimit(budget, self._reasoning_closing(self._syntax.reasoning))
 
-    def guides(self) -> NewGuide | None:
-        grammar = self._grammar
-        if grammar is None:
+    def guide_recipe(self) -> GuideRecipe | None:
+        if self._grammar is None:
             return None
-        grammars = self._chat.formats.grammars
-        closer = self._chat.formats.closer(self._options)
-        if closer:
-            closer = closer.with_shortcuts(self._ways_to_text())
-        written = grammars.tokens.tokenize_bytes(self._continued_text().encode())
-
-        def new_guide() -> Guide:
-            guide = grammars.guide(grammar, closer, lenient=not self._is_bare_text)
-            guide.start_after(written)
-            return guide
-
-        return new_guide
+        schema = closed_schema(self._options)
+        return GuideRecipe(
+            self._grammar,
+            lenient=not self._is_bare_text,
+            closed_schema=schema,
+            ways_to_json=() if schema is None else self._ways_to_text(),
+            written=self._chat.formats.grammars.tokens.tokenize_bytes(self._continued_text().encode()),
+        )
 
     def readers(self) -> NewReader | None:
         if self._is_bare_text:
@@ -114,7 +109,7 @@ class Turn:
             return None
         grammars = self._chat.formats.grammars
         if alone := format_grammar(self._options):
-            grammars.guide(alone)  # what is wrong with it is said of it alone, and not leniently
+            grammars.guide(GuideRecipe(alone))  # what is wrong with it is said of it alone, and not leniently
         grammar = turn_grammar(self._syntax, self._chat.markers, demands)
         if grammars.compiles(grammar):
             return grammar

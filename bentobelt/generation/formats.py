@@ -1,17 +1,14 @@
 """Holding an output to the `response_format` or `structured_outputs` that was asked for."""
 
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from bentobelt.decoding import lark
-from bentobelt.decoding.closing import Closer
-from bentobelt.decoding.grammar import Grammars, Guide
+from bentobelt.decoding.grammar import Grammars, GuideRecipe
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.options import Options
-
-NewGuide = Callable[[], Guide]  # for each choice
 
 
 class Formats:
@@ -42,22 +39,22 @@ class Formats:
         """Whether a grammar matches it only by its number, as llguidance does with every added <tag>."""
         return not isinstance(self._grammars, str) and self._grammars.tokens.is_special_token(token)
 
-    def guides(self, options: Options) -> NewGuide | None:
-        source = format_grammar(options)
-        if source is None:
-            return None
-        return functools.partial(self.grammars.guide, source, self.closer(options))
-
-    def closer(self, options: Options) -> Closer | None:
-        if options.close_json and options.json_schema is not None:
-            return self.grammars.closer(options.json_schema)
-        return None
-
     def _build(self) -> Grammars | str:
         try:
             return Grammars(self._tokenizer, self._vocabulary, self._end_tokens)
         except InvalidRequest as error:
             return str(error)
+
+
+def format_recipe(options: Options) -> GuideRecipe | None:
+    source = format_grammar(options)
+    if source is None:
+        return None
+    return GuideRecipe(source, closed_schema=closed_schema(options))
+
+
+def closed_schema(options: Options) -> dict[str, Any] | None:
+    return options.json_schema if options.close_json else None
 
 
 def format_grammar(options: Options) -> str | None:

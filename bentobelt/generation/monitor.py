@@ -5,16 +5,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import prometheus_client
 
-from adaptive_batching.tokens.scheduler import Scheduler
 from adaptive_batching.tokens.waiting import Hold
+from bentobelt.engine.messages import Report
 from bentobelt.runtime.meters import LABELS, Meter
-
-if TYPE_CHECKING:
-    from bentobelt.engine.loop import Report
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +32,9 @@ COUNTERS = {
 
 
 class Monitor:
-    def __init__(self, name: str, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.status: dict[str, Any] = {}
         self._name = name
-        self._scheduler = scheduler
         self._clock = clock
         self._meter = Meter(name, "step")
         self._counters = {key: counter.labels(name, "step") for key, counter in COUNTERS.items()}
@@ -47,27 +43,27 @@ class Monitor:
         self._totals_at_period_start = self._totals
         self._idle_since: float | None = -math.inf
 
-    def record(self, report: "Report") -> None:
+    def record(self, report: Report) -> None:
         now = self._clock()
         if self._idle_since is not None and now - self._idle_since > LINE_SECONDS:  # rates leave out a long rest
             self._start_period(now)
         self._observe(report)
         self._count(report)
-        scheduler = self._scheduler
-        reasons = scheduler.waiting.reasons()
+        standing = report.standing
+        reasons = standing.waiting
         self.status = {
-            "running": len(scheduler.running),
+            "running": standing.running,
             "waiting": {hold.value: reasons[hold] for hold in Hold},
             "batch_size": report.sequences,
-            "cache_use": 1 - scheduler.pool.free / scheduler.pool.count,
+            "cache_use": standing.cache_use,
             **self._totals,
         }
-        self._idle_since = None if scheduler.running or reasons else now
+        self._idle_since = None if standing.running or reasons else now
         if now - self._period_start >= LINE_SECONDS:
             logger.info("%s: %s", self._name, self._line(now - self._period_start, reasons))
             self._start_period(now)
 
-    def _observe(self, report: "Report") -> None:
+    def _observe(self, report: Report) -> None:
         meter = self._meter
         for seconds in report.queue_times:
             meter.queue_time.observe(seconds)
@@ -81,9 +77,9 @@ class Monitor:
         if report.sequences:
             meter.batch_size.observe(report.sequences)
 
-    def _count(self, report: "Report") -> None:
+    def _count(self, report: Report) -> None:
         before = self._totals
-        scheduled = self._scheduler.totals
+        scheduled = report.standing.totals
         self._totals = {
             "prompt_tokens": scheduled.prompt,
             "cached_tokens": scheduled.cached,

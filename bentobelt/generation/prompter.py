@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import TypeVar
 
 from bentobelt.conversation.messages import Conversation, Ending
+from bentobelt.decoding.grammar import Guide, GuideRecipe
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.decoding.text import Detokenizer
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, PromptTooLong
 from bentobelt.generation.chat import Chat, NewReader, Turn
 from bentobelt.generation.defaults import Defaults
-from bentobelt.generation.formats import Formats, NewGuide
+from bentobelt.generation.formats import Formats, format_recipe
 from bentobelt.generation.options import Options, TextOptions
-from bentobelt.models.loading import LoadedModel
+from bentobelt.models.loading import ModelFacts
 from bentobelt.models.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
 
@@ -26,10 +27,10 @@ Number = TypeVar("Number", int, float)
 class Prompter:
     """One model's tokenizer, chat template and grammars. Any thread may use it."""
 
-    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel, shields: bool) -> None:
+    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: ModelFacts, shields: bool) -> None:
         """Unless it `shields`, a control token that a message spells is read as that token."""
         self.tokenizer = tokenizer.backend
-        self.context = model.capacity.context
+        self.context = model.context
         self._vocabulary = model.vocabulary
         self._defaults = defaults
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
@@ -87,6 +88,9 @@ class Prompter:
             return self._formats.grammars.tokens.decode_bytes([token])
         return str(self.tokenizer.decode([token], skip_special_tokens=False)).encode()
 
+    def guide(self, recipe: GuideRecipe) -> Guide:
+        return self._formats.grammars.guide(recipe)
+
     def text_requests(
         self, prompt: str | Sequence[int], options: TextOptions, key: str = "", default_limit: int | None = None
     ) -> list[Request]:
@@ -102,7 +106,7 @@ class Prompter:
             top_logprobs=options.logprobs,
             wants_prompt_logprobs=options.echo and options.logprobs is not None,
         )
-        return self._choices(request, options, self._formats.guides(options))
+        return self._choices(request, options, format_recipe(options))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
         chat = self._chat_for(conversation)
@@ -134,7 +138,7 @@ class Prompter:
             prediction=self._prediction(options.predicted_text),
             reasoning_limit=turn.reasoning_limit(),
         )
-        return self._choices(request, options, turn.guides(), turn.readers())
+        return self._choices(request, options, turn.guide_recipe(), turn.readers())
 
     def _chat_for(self, conversation: Conversation) -> Chat:
         if self.chat is None:
@@ -214,10 +218,10 @@ class Prompter:
         )
 
     def _choices(
-        self, request: Request, options: Options, new_guide: NewGuide | None, new_reader: NewReader | None = None
+        self, request: Request, options: Options, recipe: GuideRecipe | None, new_reader: NewReader | None = None
     ) -> list[Request]:
         """`n` copies of the request, each with its own seed, and its own place in the grammar and the syntax."""
-        if new_guide and (options.min_tokens or options.ignore_eos):
+        if recipe and (options.min_tokens or options.ignore_eos):
             raise InvalidRequest(
                 "min_tokens and ignore_eos cannot go with a schema, a grammar or tools, which decide the end"
             )
@@ -231,7 +235,7 @@ class Prompter:
             choice = replace(
                 request,
                 sampling=replace(request.sampling, seed=seed),
-                guide=new_guide() if new_guide else None,
+                guide=self.guide(recipe) if recipe else None,
                 reader=new_reader() if new_reader else None,
             )
             choices.append(choice)
@@ -248,7 +252,7 @@ class Prompter:
             raise InvalidRequest(f"{param} has a token outside the vocabulary of {self._vocabulary}", param)
 
 
-def _end_tokens(tokenizer: PreparedTokenizer, defaults: Defaults, model: LoadedModel) -> list[int]:
+def _end_tokens(tokenizer: PreparedTokenizer, defaults: Defaults, model: ModelFacts) -> list[int]:
     """Three of a model's files may each name one, several or none."""
     tokens: list[int | None] = []
     for named in (defaults.eos_token_id, model.end_tokens, tokenizer.config.end_token):

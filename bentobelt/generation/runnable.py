@@ -9,20 +9,19 @@ import anyio
 
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
-from bentobelt.engine.messages import Output, Request
+from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.chat_options import ChatOptions
-from bentobelt.generation.defaults import read_defaults
 from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import TextOptions
-from bentobelt.generation.template_files import check_renders, read_templates
 from bentobelt.generation.validation import parse
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
 from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
+    from bentobelt.engine.loop import Engine
     from bentobelt.generation.prompter import Prompter
 
 logger = logging.getLogger(__name__)
@@ -35,48 +34,14 @@ class LanguageModel(Runnable):
     """
 
     def __init__(self, model: Model | str | None = None) -> None:
-        from bentobelt.engine.loop import Engine  # `bentoml serve` imports this module too, and needs no torch
-        from bentobelt.generation.drafting import MAIN_SHARE, Drafting
-        from bentobelt.generation.prompter import Prompter
-        from bentobelt.models.loading import Loader, LoadOptions
-
         settings = self.settings
         if not isinstance(model, Model):
             name = model or settings.model
             model = find(name, "generation", revision=settings.revision if name == settings.model else None)
-        checkpoint = checkpoint_of(model)
-        limits = _limits(settings, self.device.type)
-        options = LoadOptions(
-            device=self.device,
-            dtype=settings.dtype,
-            cache_dtype=settings.kv_cache_dtype,
-            threads=self.threads,
-            trust_remote_code=settings.trust_remote_code,
-            cache_tokens=settings.kv_cache_tokens,
-            context=settings.max_context,
-            step_tokens=limits.step_tokens,
-            sequences=limits.max_running,
-            memory_share=MAIN_SHARE if settings.draft_model else 1,
-        )
-        # All that can refuse the model without its weights comes before they are fetched.
-        templates = read_templates(settings.chat_template) if settings.chat_template else None
-        loader = Loader(checkpoint, options)
-        defaults = read_defaults(checkpoint)
-        tokenizer = loader.tokenizer
-        if templates:
-            tokenizer = tokenizer.with_templates(templates)
-            check_renders(tokenizer)
-        drafting = Drafting(settings, options, tokenizer)
-        loaded = loader.load()
-        self._prompter = Prompter(tokenizer, defaults, loaded, shields=not settings.special_tokens_in_messages)
-        if self._prompter.chat:
-            logger.info("%s writes %s", self.name, self._prompter.chat.template.describe())
-        self._engine = Engine(loaded, self._prompter.tokenizer, limits, speculator=drafting.speculator(loaded))
-        if loader.progress.has_spoken:
-            loader.progress.begin("Warming up")
-        self._engine.warm_up()
+        self._limits = _limits(settings, self.device.type)
+        self._start(model)
         self._inboxes: dict[Request, Inbox] = {}
-        self._monitor = Monitor(self.name, self._engine.scheduler)
+        self._monitor = Monitor(self.name)
 
     async def stream_text(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[str, None]:
         """Continue a text, or answer a list of messages. The options are those of the OpenAI routes.
@@ -99,7 +64,34 @@ class LanguageModel(Runnable):
                     yield text
 
     def step(self) -> float:
-        report = self._engine.step()
+        if report := self._engine.step():
+            self._deliver(report)
+            self._monitor.record(report)
+        return self._engine.seconds_until_work()
+
+    def _start(self, model: Model) -> None:
+        # Here, since `bentoml serve` imports this module too, and needs no torch.
+        from bentobelt.generation.blueprint import Blueprint
+        from bentobelt.generation.process.remote import RemoteEngine
+
+        blueprint = Blueprint(self.name, checkpoint_of(model), self.settings, self._limits, self.device, self.threads)
+        self._engine: Engine | RemoteEngine
+        if self._needs_own_process():
+            self._engine = RemoteEngine(blueprint.build, self.device, self.threads, self.settings.stuck_s)
+            self._engine.on_news(lambda: self.stir())
+            self._prompter = blueprint.prompter(self._engine.facts)
+        else:
+            built = blueprint.build()
+            self._engine = built.engine
+            self._prompter = built.prompter
+
+    def _needs_own_process(self) -> bool:
+        """The engines of several GPUs would wait for one interpreter's lock."""
+        import torch
+
+        return self.device.type == "cuda" and torch.cuda.device_count() > 1
+
+    def _deliver(self, report: Report) -> None:
         awaited = [output for output in report.outputs if output.request in self._inboxes]
         # Check for slow readers before adding this step's outputs, which alone could look like a backlog.
         for output in awaited:
@@ -109,8 +101,6 @@ class LanguageModel(Runnable):
                 self._engine.pause(output.request)
         for output in awaited:
             self._inboxes[output.request].put(output)
-        self._monitor.record(report)
-        return self._engine.seconds_until_work()
 
     def status(self) -> Mapping[str, Any]:
         return self._monitor.status
@@ -133,7 +123,7 @@ class LanguageModel(Runnable):
     @method(self_scheduled=True, route=False)
     async def outputs(self, requests: Sequence[Request]) -> AsyncGenerator[list[tuple[int, Output]], None]:
         """The next outputs, each with its request's index. While they are not read, their requests are paused."""
-        if len(requests) > self._engine.scheduler.limits.max_sequences:
+        if len(requests) > self._limits.max_sequences:
             raise InvalidRequest(f"{len(requests)} sequences are more than max_running and max_waiting together allow")
         inbox = Inbox(requests)
         try:

@@ -27,6 +27,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class ModelFacts:
+    """What those who make its requests must know of a loaded model."""
+
+    context: int
+    vocabulary: int
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     decoder: Decoder
     sampler: Sampler
@@ -35,9 +44,11 @@ class LoadedModel:
     end_tokens: list[int]  # those that its config names
     path: str
     device: torch.device = CPU
-    feed: Callable[[torch.Tensor], None] | None = (
-        None  # as `TorchKernels.feed`, if a step can start before the last ends
-    )
+    feed: Callable[[torch.Tensor], None] | None = None  # `TorchKernels.feed`, if its steps can overlap
+
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts(self.capacity.context, self.vocabulary, self.end_tokens)
 
 
 def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:

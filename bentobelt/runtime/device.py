@@ -22,6 +22,19 @@ T = TypeVar("T")
 STOP_SECONDS = 5
 
 
+def claim_device(device: "torch.device", threads: int) -> None:
+    """For the calling thread."""
+    import torch  # here, so that the supervisor of `bentoml serve` does without it
+
+    torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad
+    # MKL picks its vector functions at their first use. If two threads share that, one can get rough ones, off by 1e-4.
+    torch.ones(1).sqrt()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 class DeviceThread:
     """Raises StartupError if the device cannot be used."""
 
@@ -37,7 +50,7 @@ class DeviceThread:
         self._thread = threading.Thread(target=self._main, name=f"bentobelt-{device}", daemon=True)
         self._thread.start()
         try:
-            self.build(self._claim_device)
+            self.build(lambda: claim_device(device, threads))
         except Exception as error:
             self.stop()
             raise StartupError(f"cannot use the device {device}: {brief(error)}") from error
@@ -124,15 +137,6 @@ class DeviceThread:
         waiters = self._deferred
         self._deferred = []
         wake(waiters)
-
-    def _claim_device(self) -> None:
-        import torch  # here, so that the supervisor of `bentoml serve` does without it
-
-        torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
-        torch.set_num_threads(self.threads)
-        torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
 
     def _run_until_stopped(self) -> None:
         while True:

@@ -2,12 +2,12 @@
 
 import functools
 import re
-from types import SimpleNamespace
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.prompter import Prompter
+from bentobelt.models.loading import ModelFacts
 from bentobelt.models.tokenizer import PreparedTokenizer, TokenizerConfig
 
 SPECIAL = re.compile(r"<\|[^<>\s]+\|>|\[/?[A-Z]+\]")
@@ -138,9 +138,7 @@ def tokenizer_for(text):
 def prompter_of(backend, templates, ends, special_tokens=None, shields=True):
     """With no weights behind it."""
     config = TokenizerConfig(None, ends[0], False, special_tokens or {}, templates, [], None)
-    model = SimpleNamespace(
-        capacity=SimpleNamespace(context=2**16), vocabulary=backend.get_vocab_size(), end_tokens=list(ends)
-    )
+    model = ModelFacts(2**16, backend.get_vocab_size(), list(ends))
     return Prompter(PreparedTokenizer(backend, config), Defaults(), model, shields)
 
 

@@ -21,8 +21,7 @@ from bentobelt.generation.prompter import Prompter
 from bentobelt.models.loading import LoadOptions, load
 from bentobelt.models.tokenizer import load_tokenizer
 from tests import tiny as models
-from tests.conversation.templates import TEMPLATES
-from tests.conversation.turns import record, request, tool
+from tests.engine.crowd import TEMPLATE, crowd
 from tests.engine.late import LateDevice
 
 GREEDY = SamplingParams(temperature=0)
@@ -86,8 +85,8 @@ def model(tiny):
 @pytest.fixture(scope="module")
 def prompter(tiny, model):
     tokenizer = load_tokenizer(Checkpoint(str(tiny)), trust_remote_code=False)
-    reasoning = tokenizer.with_templates({"default": TEMPLATES["XML parameters after an opened thought"]})
-    return Prompter(reasoning, Defaults(), model, shields=True)
+    reasoning = tokenizer.with_templates({"default": TEMPLATE})
+    return Prompter(reasoning, Defaults(), model.facts, shields=True)
 
 
 def engine_for(model, speculator=None, clock=None, cache_tokens=4096, **limits):
@@ -125,34 +124,6 @@ def tokens_and_steps(engine, asked):
     return joined(outputs, "tokens"), len(outputs)
 
 
-def crowd(prompter, seed):
-    """Made afresh for each run, since a request's grammar and reader are used up."""
-    chance = random.Random(seed)
-    schema = record(a={"type": "string", "maxLength": 6}, b={"enum": [1, 22]}) | {"additionalProperties": False}
-    kinds = [
-        {"stop": ["the", "e\n"]},
-        {"min_tokens": 9, "logit_bias": {0: 5}},
-        {"tools": [tool("f", schema)], "tool_choice": "required"},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
-        {"structured_outputs": {"regex": "(the name|user [a-c]{2} )+"}},
-        {"structured_outputs": {"grammar": 'start: x "1"\nx[stop="z"]: /[w-z]*/'}},
-        {},
-    ]
-    sampling = [
-        {"temperature": 0},
-        {"top_p": 0.9, "top_k": 30},
-        {"presence_penalty": 1, "frequency_penalty": -0.4, "repetition_penalty": 1.3},
-    ]
-    requests = []
-    for kind in kinds:
-        fields = kind | chance.choice(sampling) | chance.choice([{}, {"logprobs": True, "top_logprobs": 2}])
-        limits = {"max_tokens": chance.randint(30, 90), "thinking_token_budget": chance.randint(0, 9)}
-        asked = request(prompter, seed=chance.randrange(99), **fields, **limits)
-        requests.append(replace(asked, open_ended=True))
-    closing = {"response_format": {"type": "json_object"}, "close_json": True, "max_tokens": 40}
-    return [*requests, request(prompter, seed=seed, **closing)]
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_answers_are_bit_equal_whatever_is_drafted(model, prompter, seed):
     expected = answers(engine_for(model), crowd(prompter, seed))
@@ -176,11 +147,14 @@ def test_no_rejected_token_reaches_the_prefix_cache_even_across_preemptions(mode
     expected = [tokens for tokens, *_ in answers(plain, asked)]
     engine = engine_for(model, cache_tokens=448)
     engine._speculator = Gambler(random.Random(0), dict(zip(asked, expected, strict=True)))
+    finished = []
+    engine._speculator.remember = lambda state: finished.append(state.request)
     assert [tokens for tokens, *_ in answers(engine, asked)] == expected
     assert engine.scheduler.totals.preemptions
 
     engine._speculator = None
-    whole = [*asked[1].prompt, *expected[1]]
+    last = asked.index(finished[-1])  # none of its blocks has been taken since
+    whole = [*asked[last].prompt, *expected[last]]
     again = Request(whole, 4, GREEDY, top_logprobs=1)
     (outputs,) = outputs_of(engine, [again])
     assert outputs[0].cached_tokens > len(whole) - 2 * model.decoder.block_size

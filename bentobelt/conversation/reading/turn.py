@@ -1,5 +1,6 @@
 """Reading a turn into events."""
 
+import functools
 from collections.abc import Sequence
 
 import regex
@@ -84,7 +85,6 @@ class TurnReader:
         self._markers = markers
         self._scanner = Scanner()
         self._events: list[Event] = []
-        self._reading = self._turn()
 
     @property
     def is_in_marker(self) -> bool:
@@ -102,6 +102,11 @@ class TurnReader:
         events = self._events
         self._events = []
         return events
+
+    @functools.cached_property
+    def _reading(self) -> Reading[None]:
+        """Made late, since a generator cannot be sent to the engine's process."""
+        return self._turn()
 
     def _turn(self) -> Reading[None]:
         found = None
