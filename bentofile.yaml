@@ -19,6 +19,9 @@ python:
   # For a CPU image, which is several GB smaller:
   # extra_index_url: ["https://download.pytorch.org/whl/cpu"]
   packages:
+    # For a model of images, or of speech:
+    # - "pillow>=10"
+    # - "av>=14"
     - "gguf>=0.19"
     - "greenlet>=3"
     - "httptools>=0.6"

@@ -3,7 +3,10 @@
 import bentobelt
 from runners.classification import Classification, Reranking
 from runners.embedding import Embedding
+from runners.images import ImageClassification, ObjectDetection
+from runners.labelling import TokenClassification, ZeroShotClassification
 from runners.seq2seq import Seq2Seq
+from runners.speech import Transcription
 from runners.text_generation import TextGeneration
 
 RUNNABLES = {
@@ -12,6 +15,11 @@ RUNNABLES = {
     "reranking": Reranking,
     "classification": Classification,
     "seq2seq": Seq2Seq,
+    "token-classification": TokenClassification,
+    "zero-shot-classification": ZeroShotClassification,
+    "image-classification": ImageClassification,
+    "object-detection": ObjectDetection,
+    "transcription": Transcription,
 }
 
 runners = [

@@ -19,6 +19,8 @@ class QueuedCall:
     rows: Any
     table: Table | None  # None if its rows can be read in two ways: it then runs whole and alone, as one row
     options: Mapping[str, Any]
+    origin: Any = None  # for whoever queued it
+    runs_alone: bool = False
     future: Future[Any] = field(default_factory=Future)
     results: dict[int, Place] = field(default_factory=dict)  # by row
 

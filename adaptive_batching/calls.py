@@ -101,7 +101,8 @@ class BatchQueue:
             call.future.set_result(no_results)
             return call.future
         lengths = self._lengths(call)
-        layout = object() if call.table is None else call.table.layout  # a bare object is equal to no other
+        unique = object()  # which is equal to no other
+        layout = unique if call.table is None or call.runs_alone else call.table.layout
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
                 raise QueueFull(f"the queue of {self._name} is full: {self._max_waiting} calls are waiting")

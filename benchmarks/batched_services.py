@@ -33,8 +33,10 @@ class StockFake:
 @bentoml.service(http={"host": "127.0.0.1"}, logging={"access": {"enabled": False}})
 class StockMiniLM:
     def __init__(self) -> None:
+        import torch
+
         self.model: Any = object.__new__(Embedding)  # the runner's own code, with nothing around it
-        vars(self.model).update(device="cpu", settings=bentobelt.Settings())
+        vars(self.model).update(device=torch.device("cpu"), settings=bentobelt.Settings())
         self.model.__init__(MODEL)
         self.model.network.requires_grad_(False)
 

@@ -5,7 +5,8 @@ import random
 import statistics
 import time
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -14,6 +15,7 @@ from bentobelt.cli.bench import words
 
 ROUNDS = 5  # after one to warm up
 SECONDS = 2
+NewBody = Callable[[random.Random], dict[str, Any]]  # arguments for aiohttp's `post`
 
 
 class Round(NamedTuple):
@@ -21,16 +23,19 @@ class Round(NamedTuple):
     errors: int
 
 
-async def run_round(url: str, clients: int) -> Round:
+def one_text(chance: random.Random) -> dict[str, Any]:
     """Texts have a median of 33 words, and one in twenty has over 170."""
+    return {"json": {"texts": [words(min(250, 1 + int(chance.lognormvariate(3.5, 1))))]}}
+
+
+async def run_round(url: str, clients: int, body: NewBody) -> Round:
     statuses: Counter[int] = Counter()
     chance = random.Random(0)
     started = time.perf_counter()
 
     async def client() -> None:
         while time.perf_counter() - started < SECONDS:
-            text = words(min(250, 1 + int(chance.lognormvariate(3.5, 1))))
-            async with session.post(f"{url}/embed", json={"texts": [text]}) as reply:
+            async with session.post(f"{url}/embed", **body(chance)) as reply:
                 await reply.read()
                 statuses[reply.status] += 1
 
@@ -44,12 +49,12 @@ def median_rate(rounds: list[Round]) -> float:
     return statistics.median(each.answers_per_s for each in rounds[1:])
 
 
-def compare(ours: servers.Server, stock: servers.Server, clients: int) -> str:
+def compare(ours: servers.Server, stock: servers.Server, clients: int, body: NewBody = one_text) -> str:
     our_rounds = []
     stock_rounds = []
     for _ in range(1 + ROUNDS):
-        our_rounds.append(asyncio.run(run_round(ours.url, clients)))
-        stock_rounds.append(asyncio.run(run_round(stock.url, clients)))
+        our_rounds.append(asyncio.run(run_round(ours.url, clients, body)))
+        stock_rounds.append(asyncio.run(run_round(stock.url, clients, body)))
     our_rate = median_rate(our_rounds)
     stock_rate = median_rate(stock_rounds)
     errors = [sum(each.errors for each in rounds) for rounds in (our_rounds, stock_rounds)]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bentobelt.generation.catalog import configured_models as configured_models
     from bentobelt.generation.llm import LLM as LLM
     from bentobelt.generation.runnable import LanguageModel as LanguageModel
+    from bentobelt.models.acceleration import accelerate as accelerate
     from bentobelt.runtime.callbacks import stream_callbacks as stream_callbacks
     from bentobelt.runtime.pipelines import fan_out as fan_out
     from bentobelt.runtime.runnable import Runnable as Runnable
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from bentobelt.settings import Settings as Settings
 
 _HOMES = {
+    "accelerate": "bentobelt.models.acceleration",
     "Batching": "adaptive_batching",
     "openai_app": "bentobelt.api.app",
     "BentobeltError": "bentobelt.errors",

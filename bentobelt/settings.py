@@ -107,7 +107,7 @@ class Settings(BaseSettings):
         [], description="More models to serve beside it"
     )
     trust_remote_code: bool = Field(False, description="Run the code that a model brings")
-    dtype: Dtype = Field("auto", description="Of a language model's weights; int8 and int4 round them at load")
+    dtype: Dtype = Field("auto", description="Of a text model's weights; int8 and int4 round them at load")
     kv_cache_dtype: CacheDtype = Field("auto", description="int8 halves the KV cache")
     chat_template: str | None = Field(
         None, description="A Jinja file, or a template's text, to use in place of its own"

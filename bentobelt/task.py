@@ -2,4 +2,15 @@
 
 from typing import Literal
 
-Task = Literal["generation", "embedding", "reranking", "classification", "seq2seq"]
+Task = Literal[
+    "generation",
+    "embedding",
+    "reranking",
+    "classification",
+    "seq2seq",
+    "token-classification",
+    "zero-shot-classification",
+    "image-classification",
+    "object-detection",
+    "transcription",
+]

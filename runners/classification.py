@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, by_length, load, padded
+from runners.pretrained import FEW, Encoder, Text, by_length
 from runners.sentence_files import SentenceFiles
 
 
@@ -19,21 +19,19 @@ class Scored(TypedDict):
     tokens: int
 
 
-class Classifier(bentobelt.Runnable):
+class Classifier(Encoder):
     def __init__(self, model: bentobelt.Model) -> None:
-        self.tokenizer, self.network, self.longest = load(self, model, "AutoModelForSequenceClassification")
+        super().__init__(model, "AutoModelForSequenceClassification")
 
     def logits(self, rows: list[Any]) -> tuple[Any, list[int]]:
         """The logits, and each row's count of tokens. A row is cut to the model's longest input."""
         import torch
 
+        # A decoder finds a row's end by this token.
         pad_token = getattr(self.network.config.get_text_config(), "pad_token_id", None)
-        if pad_token is None and len(rows) > 1:  # a decoder finds a row's end by that token, so none can be padded
-            alone = [self.logits([row]) for row in rows]
-            return torch.cat([logits for logits, _ in alone]), [count for _, (count,) in alone]
         encoded = self.tokenizer(rows, truncation=True, max_length=self.longest, return_attention_mask=True)
-        logits = self.network(**padded(encoded, pad_token, self.device)).logits
-        return logits, [len(tokens) for tokens in encoded["input_ids"]]
+        logits = torch.cat([self.network(**inputs).logits for inputs in self.batches(encoded, pad_token)])
+        return logits.float(), [len(tokens) for tokens in encoded["input_ids"]]
 
 
 class Classification(Classifier):

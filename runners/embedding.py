@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Text, by_length, load, padded
+from runners.pretrained import FEW, Encoder, Text, by_length
 from runners.sentence_files import SentenceFiles
 
 
@@ -15,13 +15,13 @@ class Embedded(TypedDict):
     tokens: int
 
 
-class Embedding(bentobelt.Runnable):
+class Embedding(Encoder):
     def __init__(self, model: bentobelt.Model) -> None:
         self.files = SentenceFiles(model)
         self.pool, self.pools_prompt = self.files.pooling()
         self.layers = self.files.later_layers(self.device)
-        self.tokenizer, self.network, longest = load(self, model, "AutoModel")
-        self.longest = self.files.longest or longest
+        super().__init__(model, "AutoModel")
+        self.longest = self.files.longest or self.longest
         self.message_format = self.files.message_format
         if not self.files.modules and self.tokenizer.chat_template:
             self.message_format = "flat"
@@ -34,15 +34,22 @@ class Embedding(bentobelt.Runnable):
             raise bentobelt.InvalidRequest(f"prompt_name: this model's prompts are {known}", "prompt_name")
         prompt = self.files.default_prompt if prompt_name is None else self.files.prompts[prompt_name]
         encoded = self.tokenize_as_chats(prompt, texts) if self.message_format else self.tokenize(prompt, texts)
-        inputs = padded(encoded, self.tokenizer.pad_token_id, self.device)
-        mask = inputs["attention_mask"].clone()
-        if prompt and not self.pools_prompt and not self.message_format:
-            mask[:, : self.prompt_length(prompt)] = 0
-        vectors = self.pool(self.network(**inputs).last_hidden_state, mask[..., None])
+        skipped = self.prompt_length(prompt) if prompt and not self.pools_prompt and not self.message_format else 0
+        results = []
+        for inputs in self.batches(encoded, self.tokenizer.pad_token_id or 0):
+            states = self.network(**inputs).last_hidden_state.float()
+            for own, count in zip(states, inputs["attention_mask"].sum(1).tolist(), strict=True):
+                results.append(Embedded(embedding=self.vector(own[: max(1, count)], count, skipped), tokens=count))
+        return results
+
+    def vector(self, states: Any, count: int, skipped: int) -> list[float]:
+        """From one text's states alone, so that no sum's order depends on its batch."""
+        mask = states.new_zeros(1, len(states), 1)
+        mask[0, skipped:count] = 1
+        vectors = self.pool(states[None], mask)
         for layer in self.layers:
             vectors = layer(vectors)
-        rows = zip(vectors[:, : self.files.dimensions].tolist(), encoded["input_ids"], strict=True)
-        return [Embedded(embedding=vector, tokens=len(tokens)) for vector, tokens in rows]
+        return list(vectors[0, : self.files.dimensions].tolist())
 
     def prompt_length(self, prompt: str) -> int:
         """In tokens, without one that the tokenizer puts at the end of a text."""

@@ -5,4 +5,5 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLAN = "google/flan-t5-small"
+WHISPER = "openai/whisper-tiny"
 EXTRA_MODELS = EMBEDDER, RERANKER, CLASSIFIER, FLAN

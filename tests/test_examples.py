@@ -15,7 +15,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (servers.ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["docs/runnables.md", "docs/offline.md"])
+@pytest.mark.parametrize("page", ["docs/runnables.md", "docs/services.md", "docs/offline.md"])
 def test_the_manuals_examples_run(page, monkeypatch):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)

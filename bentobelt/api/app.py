@@ -1,7 +1,6 @@
 """Which route goes to which runner, and the OpenAPI spec of them all."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -12,52 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from bentobelt.api import chat, completions, embeddings, rerank, tokens
-from bentobelt.api.body import Body
+from bentobelt.api import audio, chat, completions, embeddings, rerank, tokens
+from bentobelt.api.endpoint import Endpoint, FormEndpoint, Handler
 from bentobelt.api.language import LanguageRoutes, Lookup, NewWriter
 from bentobelt.api.messages.body import CountBody, MessagesBody
 from bentobelt.api.messages.reply import MessageWriter, count_tokens
 from bentobelt.api.responses.body import ResponsesBody
 from bentobelt.api.responses.reply import ResponseWriter
-from bentobelt.errors import InvalidRequest, UnknownModel
+from bentobelt.errors import UnknownModel
 from bentobelt.generation.runnable import LanguageModel
-from bentobelt.generation.validation import parse
-from bentobelt.runtime.runnable import methods
+from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.runner import Runner
-from bentobelt.serving.bodies import is_checked_as_json
 from bentobelt.serving.replies import error_response, json_response
 from bentobelt.serving.yielding import YieldingRoute
-
-Handler = Callable[[Any], Awaitable[Response]]  # from a route's body to its reply
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    path: str
-    body: type[Body]
-    handlers: dict[str, Handler]  # by model name; the first is the default
-
-    async def serve(self, request: Request) -> Response:
-        if not is_checked_as_json(self.path, request.headers):
-            return error_response(InvalidRequest("the body must be JSON, and not an upload"))
-        return await self.answer(await request.body())
-
-    async def answer(self, encoded: bytes) -> Response:
-        try:
-            body = parse(self.body, encoded)
-            return await self._handler(body.model)(body)
-        except Exception as error:
-            return error_response(error, self.path)
-
-    def _handler(self, model: str | None) -> Handler:
-        if not self.handlers:
-            raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
-        if not model:
-            return next(iter(self.handlers.values()))
-        if model not in self.handlers:
-            served = ", ".join(self.handlers)
-            raise UnknownModel(f"the model {model!r} is not served at {self.path}, only {served}", "model")
-        return self.handlers[model]
 
 
 def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
@@ -86,14 +52,16 @@ def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
         Endpoint("/v1/rerank", rerank.RerankBody, calling("score", rerank.rerank)),
         Endpoint("/v2/rerank", rerank.SecondRerankBody, calling("score", rerank.rerank)),
         Endpoint("/rerank", rerank.TeiRerankBody, calling("score", rerank.rerank_as_tei)),
+        FormEndpoint("/v1/audio/transcriptions", audio.TranscriptionBody, calling("transcribe", audio.transcribe)),
     ]
 
 
 def openai_app(runners: Sequence[Runner]) -> Starlette:
     """The routes of OpenAI and others, for `service(..., app=...)`. A runner's name is its model's name.
 
-    A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, and
-    one with `score(pairs)` gets those for reranking.
+    A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, one
+    with `score(pairs)` gets those for reranking, and one with `transcribe(files, language, prompt, temperature,
+    timestamps)` gets /v1/audio/transcriptions.
     """
     posts = endpoints(runners)
     cards = {runner.name: _model_card(runner.name, posts) for runner in runners}
@@ -147,7 +115,7 @@ def _spec(posts: list[Endpoint]) -> dict[str, Any]:
     }
     paths: dict[str, Any] = {"/v1/models": {"get": {"responses": responses}}}
     for each in posts:
-        content = {"application/json": {"schema": schemas[each.body, "validation"]}}
+        content = {each.media_type: {"schema": schemas[each.body, "validation"]}}
         paths[each.path] = {"post": {"requestBody": {"required": True, "content": content}, "responses": responses}}
     return {
         "openapi": "3.1.0",

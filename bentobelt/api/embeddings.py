@@ -15,7 +15,7 @@ from bentobelt.api.body import Body
 from bentobelt.api.rows import MAX_TEXTS, Text
 from bentobelt.errors import BentobeltError, InvalidRequest
 from bentobelt.generation.options import Name
-from bentobelt.runtime.runnable import methods
+from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving.replies import listing
 from bentobelt.serving.values import sendable

@@ -26,6 +26,7 @@ OPTIONAL_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "normalizer.json")  # for images and sound
 VOCABULARY_FILES = (
     "vocab.txt",
     "vocab.json",
@@ -82,6 +83,9 @@ class PretrainedFiles:
 
     def pretrained(self, weights: bool) -> dict[str, Any]:
         self.small_files()
+        if not self.file("tokenizer.json") or "num_mel_bins" in self._read_json("config.json"):
+            for name in PROCESSOR_FILES:
+                self.file(name)
         if weights:
             self._check_transformers_can_load()
             self.weight_files()

@@ -9,6 +9,12 @@ from bentobelt.task import Task
 
 GENERATING_HEADS = ("CausalLM", "ConditionalGeneration")
 ENCODER_HEADS = ("MaskedLM", "PreTraining")
+TASKS_OF_HEADS: dict[str, Task] = {
+    "ImageClassification": "image-classification",
+    "ImageClassificationWithTeacher": "image-classification",
+    "ObjectDetection": "object-detection",
+    "CTC": "transcription",
+}
 # Fields that only the config of such a model has.
 OTHER_INPUTS = {
     "num_channels": "images",
@@ -32,6 +38,10 @@ def recognize(checkpoint: Checkpoint, config: dict[str, Any]) -> Task:
             "that. Write a Runnable for it, or set task if this is mistaken"
         )
 
+    if head in TASKS_OF_HEADS:
+        return TASKS_OF_HEADS[head]
+    if architecture == "WhisperForConditionalGeneration":
+        return "transcription"
     other_input = _other_input(config)
     if other_input and not head.startswith("CausalLM"):
         head_tells_nothing = head in ("", "SequenceClassification", *GENERATING_HEADS)
@@ -41,6 +51,8 @@ def recognize(checkpoint: Checkpoint, config: dict[str, Any]) -> Task:
         return "reranking" if has_one_label else "classification"
     if checkpoint.file("modules.json"):
         return "embedding"
+    if head == "TokenClassification":
+        return "token-classification"
     if head and not head.startswith(GENERATING_HEADS + ENCODER_HEADS) and not generates_by_own_code:
         raise refusal(_in_words(head))
     if config.get("is_encoder_decoder"):

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-import adaptive_batching
 from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
 from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 
 PACKAGE = Path(__file__).parents[1]
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent  # a wheel's, or a checkout's
-LEFT_OUT = shutil.ignore_patterns("__pycache__", "template", ".*")  # of a new project
 
 
 def export(flags: dict[str, Any]) -> Settings:
@@ -123,8 +121,9 @@ def _download(model: str, commit: str | None) -> None:
 
 
 def _copy_code(folder: Path) -> None:
-    """bentobelt is on no index, so its source goes into the project, and from there into the Bento."""
-    for package in (TEMPLATE / "runners", PACKAGE, Path(adaptive_batching.__file__).parent):
-        shutil.copytree(package, folder / package.name, ignore=LEFT_OUT)
+    from bentobelt.serving.carrying import LEFT_OUT, copy_source  # which imports much of BentoML
+
+    copy_source(folder)
+    shutil.copytree(TEMPLATE / "runners", folder / "runners", ignore=LEFT_OUT)
     for name in ("service.py", "bentofile.yaml"):
         shutil.copy(TEMPLATE / name, folder)

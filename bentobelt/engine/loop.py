@@ -182,7 +182,8 @@ class Engine:
         for chunk in plan.chunks:
             state = self._state_of_sequence[chunk.sequence_id]
             if not state.sequence.furthest_computed:
-                self._report.queue_times.append(started - state.arrived)
+                state.queue_seconds = started - state.arrived
+                self._report.queue_times.append(state.queue_seconds)
 
     def _land(self) -> None:
         """Wait for the step that is on the device, if any, and commit it."""

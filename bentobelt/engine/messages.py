@@ -58,6 +58,7 @@ class Output:
     logprobs: list["Logprob"] = field(default_factory=list)
     answer_span: range = range(0)  # of the whole answer so far, in the same
     prompt_logprobs: list["Logprob"] = field(default_factory=list)  # in the first output, from the second token on
+    queue_seconds: float = 0.0  # until its first step
     cached_tokens: int = 0
     reasoning_tokens: int = 0  # so far
     accepted_predictions: int = 0  # of the draft tokens that came from the request's `prediction`

@@ -28,6 +28,7 @@ class RequestState:
     def __init__(self, request: Request, tokenizer: Tokenizer, now: float) -> None:
         self.request = request
         self.arrived = now
+        self.queue_seconds = 0.0
         self.last_token_time: float | None = None
         self.sampling = SamplingState(request.sampling, request.prompt)
         self._generated = 0
@@ -80,6 +81,7 @@ class RequestState:
 
     def take_output(self) -> Output:
         output = self._output
+        output.queue_seconds = self.queue_seconds
         output.cached_tokens = self.sequence.cached_tokens
         output.reasoning_tokens = self._reply.reasoning_tokens
         output.answer_span = self._reply.answer_span

@@ -7,7 +7,6 @@ from bentobelt.errors import StartupError
 from bentobelt.settings import ExtraModel, Settings
 
 LANGUAGE_SETTINGS = (
-    "dtype",
     "kv_cache_dtype",
     "max_running",
     "kv_cache_tokens",
@@ -40,7 +39,7 @@ def _find(entry: ExtraModel) -> Model:
     if model.task == "generation":
         return model
     for name, value in model.own_settings.items():
-        holds_anyway = value in ("auto", "float32")
+        holds_anyway = value == "auto"
         if name in LANGUAGE_SETTINGS and not holds_anyway:
             raise StartupError(
                 f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"

@@ -16,6 +16,7 @@ from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
+from bentobelt.runtime import tracing
 from bentobelt.runtime.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
 from bentobelt.settings import Settings
@@ -132,7 +133,11 @@ class LanguageModel(Runnable):
                 self._engine.add(request)
             self.stir()
             while inbox.unfinished:
-                yield await inbox.take()
+                news = await inbox.take()
+                if trace := tracing.current.get():
+                    _, first = news[0]
+                    trace.begin(first.queue_seconds)
+                yield news
                 for request in inbox.caught_up():
                     self._engine.resume(request)
                     self.stir()

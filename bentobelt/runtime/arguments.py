@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from adaptive_batching.rows import Columns, annotations
-from bentobelt.runtime.runnable import BatchAxes, Method
+from bentobelt.runtime.declaration import BatchAxes, Method
 
 
 class Arguments:

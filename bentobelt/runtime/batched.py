@@ -1,6 +1,7 @@
 """The lane of a batched method."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,10 +14,13 @@ from adaptive_batching.calls import BatchQueue, WrongResult, as_failure
 from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded, Unavailable
 from bentobelt.runtime.arguments import arguments_of
 from bentobelt.runtime.call import Call, wake
-from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.lanes import rest
+from bentobelt.runtime.loops import WorkLoop
 from bentobelt.runtime.meters import Meter
-from bentobelt.runtime.runnable import Method
+from bentobelt.runtime.tracing import batch_span
+
+logger = logging.getLogger(__name__)
 
 MAX_ROWS = 65536  # in one call
 
@@ -25,7 +29,7 @@ MAX_ROWS = 65536  # in one call
 class Slot:
     """Runs one batch at a time."""
 
-    thread: DeviceThread
+    thread: WorkLoop
     arrived: asyncio.Event = field(default_factory=asyncio.Event)  # set by each new call
     running: int = 0  # calls with a row in its batch
 
@@ -34,7 +38,7 @@ class BatchedLane:
     """Each slot takes a batch when it is free and it is its turn, so the batch has all that came meanwhile."""
 
     def __init__(
-        self, name: str, method: Method, instance: Any, slots: Sequence[DeviceThread], meter: Meter, max_waiting: int
+        self, name: str, method: Method, instance: Any, slots: Sequence[WorkLoop], meter: Meter, max_waiting: int
     ) -> None:
         self._name = name
         self._method = method
@@ -44,6 +48,9 @@ class BatchedLane:
         self._queue = BatchQueue(
             name, method.batch or Batching(), max_waiting, returns=self._arguments.result_annotation
         )
+        self._takes_context = method.context_parameter is not None
+        if self._takes_context:
+            logger.warning("%s takes a bentoml.Context, which is one caller's, so its callers share no batches", name)
         self._last_batch_size = 0
         self._slots = [Slot(thread) for thread in slots]
         for slot in self._slots:
@@ -52,7 +59,8 @@ class BatchedLane:
     def submit(self, call: Call) -> None:
         try:
             rows, options = self._arguments.split(call.args, call.kwargs)
-            queued = QueuedCall(rows, self._queue.read(rows, self._arguments.rows_annotation), options)
+            table = self._queue.read(rows, self._arguments.rows_annotation)
+            queued = QueuedCall(rows, table, options, origin=call, runs_alone=self._takes_context)
             if queued.count > MAX_ROWS:
                 raise TypeError(f"a call may have {MAX_ROWS} rows at most")
             future = self._queue.enqueue(queued)
@@ -109,11 +117,13 @@ class BatchedLane:
 
     async def _run_batch(self, batch: Batch) -> None:
         self._measure(batch)
+        calls: list[Call] = [queued.origin for queued in batch.calls]
         try:
-            bound = self._arguments.bind(self._instance, batch.inputs(), batch.options)
-            results = self._method.function(*bound.args, **bound.kwargs)
-            if self._method.is_async:
-                results = await results
+            with batch_span(self._name, [call.trace for call in calls if call.trace], len(batch.rows)):
+                if self._takes_context:
+                    results = await asyncio.create_task(self._results(batch), context=calls[0].context)
+                else:
+                    results = await self._results(batch)
             self._queue.finish(batch, self._arguments.to_rows(results))
         except asyncio.CancelledError:
             task = asyncio.current_task()
@@ -122,6 +132,14 @@ class BatchedLane:
             self._queue.fail(batch, Unavailable("the call was cancelled inside the replica"))
         except BaseException as error:
             self._queue.fail(batch, as_failure(error))
+
+    async def _results(self, batch: Batch) -> Any:
+        bound = self._arguments.bind(self._instance, batch.inputs(), batch.options)
+        try:
+            results = self._method.function(*bound.args, **bound.kwargs)
+        except StopIteration as error:  # which cannot leave a coroutine under its own name
+            raise as_failure(error) from error
+        return await results if self._method.is_async else results
 
     def _measure(self, batch: Batch) -> None:
         self._last_batch_size = len(batch.rows)

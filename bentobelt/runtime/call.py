@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from bentobelt.runtime.runnable import Method
+from bentobelt.runtime import tracing
+from bentobelt.runtime.declaration import Method
 
 BUFFERED_ITEMS = 32  # a stream pauses when its reader is this far behind
 END = object()
@@ -39,11 +40,15 @@ def _resolve(futures: list[asyncio.Future[None]]) -> None:
 class Call:
     """A plain result is a stream of one item. `put` and `end` return the reader for the producer to `wake`."""
 
-    def __init__(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any], trace: tracing.CallTrace | None = None
+    ) -> None:
         self.method = method
         self.args = args
         self.kwargs = kwargs
+        self.trace = trace
         self.context = contextvars.copy_context()
+        self.context.run(tracing.current.set, trace)
         self.created = time.monotonic()
         self.cancelled = False
         self.load = method.load(*args, **kwargs) if method.load else 1  # what it weighs for `least_loaded`

@@ -1,18 +1,19 @@
-"""The thread that owns a device. Its work is tasks on an event loop of its own, which take turns."""
+"""The thread that owns a device, with an event loop of its own."""
 
 import asyncio
-import contextvars
+import inspect
 import logging
 import math
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from bentobelt import machine
 from bentobelt.errors import StartupError, brief
-from bentobelt.runtime.call import Waiter, wake
-from bentobelt.runtime.pacing import Pacing
+from bentobelt.runtime.loops import ServerLoop, WorkLoop
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +27,7 @@ def claim_device(device: "torch.device", threads: int) -> None:
     """For the calling thread."""
     import torch  # here, so that the supervisor of `bentoml serve` does without it
 
-    torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
-    torch.set_num_threads(threads)
+    _limit_torch(threads)
     torch.set_grad_enabled(False)  # for good: streams that take turns would undo each other's no_grad
     # MKL picks its vector functions at their first use. If two threads share that, one can get rough ones, off by 1e-4.
     torch.ones(1).sqrt()
@@ -35,73 +35,75 @@ def claim_device(device: "torch.device", threads: int) -> None:
         torch.cuda.set_device(device)
 
 
-class DeviceThread:
-    """Raises StartupError if the device cannot be used."""
+def _limit_torch(threads: int) -> None:
+    torch = sys.modules["torch"]
+    torch.get_num_threads()  # torch sets a thread's count on first use, from a global: get that over with
+    torch.set_num_threads(threads)
 
-    def __init__(self, device: "torch.device", threads: int, target_gap: float = math.inf) -> None:
+
+class DeviceThread(WorkLoop):
+    """Raises StartupError if the device cannot be used. With no device, the model sees to that, and needs no torch."""
+
+    def __init__(
+        self,
+        device: "torch.device | None",
+        threads: int,
+        target_gap: float = math.inf,
+        server: ServerLoop | None = None,
+    ) -> None:
+        super().__init__(asyncio.new_event_loop(), target_gap)
         self.device = device
         self.threads = threads  # that torch may use from this one
-        self.loop = asyncio.new_event_loop()
-        self.pacing = Pacing(target_gap)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._deferred: list[Waiter] = []
+        self.server = server
+        self.name = str(device or "a service")
         self._pinged_at: float | None = None  # while the thread owes an answer
         self._building = False
-        self._thread = threading.Thread(target=self._main, name=f"bentobelt-{device}", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+        self._ended = threading.Event()
+        if server:
+            server.start_thread(self._main)
+        else:
+            threading.Thread(target=self._main, daemon=True).start()
         try:
-            self.build(lambda: claim_device(device, threads))
+            self.build(self._claim)
         except Exception as error:
             self.stop()
             raise StartupError(f"cannot use the device {device}: {brief(error)}") from error
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return not self._ended.is_set()
 
-    def post(self, function: Callable[..., object], *args: Any) -> None:
-        """From any thread."""
-        with suppress(RuntimeError):  # the loop has closed, and the replica's callers are told so
-            self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
 
-    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
-        """From this thread."""
-        task = self.loop.create_task(work, context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-
-    def build(self, function: Callable[[], T]) -> T:
+    def build(self, function: Callable[[], T | Coroutine[Any, Any, T]]) -> T:
         """Run something on this thread that may take any time, and wait for it."""
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(function())
-            except BaseException as error:
-                result.set_exception(error)
-
+        result = self.submit(function)
         self._building = True
         try:
-            self.post(run)
             while not wait([result], timeout=1).done:
                 if not self.alive and not result.done():
-                    raise StartupError(f"the thread of {self.device} has died")
+                    raise StartupError(f"the thread of {self.name} has died")
             return result.result()
         finally:
             self._building = False
             self._pinged_at = None
 
-    def wake_soon(self, waiter: Waiter | None) -> None:
-        """Wake it with the others that this turn has for their event loop."""
-        if waiter is not None:
-            if not self._deferred:
-                self.loop.call_soon(self._flush)
-            self._deferred.append(waiter)
+    def submit(self, function: Callable[[], T | Coroutine[Any, Any, T]]) -> Future[T]:
+        """From any thread. A coroutine that it returns is awaited."""
+        result: Future[T] = Future()
 
-    async def turn(self) -> None:
-        """Let every other task have its turn, before work that will keep the thread."""
-        await asyncio.sleep(0)
-        self._flush()
+        async def run() -> None:
+            try:
+                value: Any = function()
+                result.set_result(await value if inspect.iscoroutine(value) else value)
+            except BaseException as error:
+                result.set_exception(error)
+
+        self.post(lambda: self.spawn(run()))
+        return result
 
     def silence(self, now: float) -> float:
         """For how long the thread has not answered this question."""
@@ -117,26 +119,22 @@ class DeviceThread:
     def stop(self) -> None:
         """Tasks are cancelled, so their `finally` clauses run. A stuck thread is left behind."""
         self.post(self.loop.stop)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(STOP_SECONDS)
+        if not self.is_current:
+            self._ended.wait(STOP_SECONDS)
+
+    def _claim(self) -> None:
+        if self.device:
+            claim_device(self.device, self.threads)
+        elif "torch" in sys.modules and self.threads != machine.cores():
+            _limit_torch(self.threads)
 
     def _answer_ping(self) -> None:
         self._pinged_at = None
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        """Lanes catch all that a method raises. A lane that fails all the same must not pass for health."""
-        self._tasks.discard(task)
-        if task.cancelled():
-            return
-        error = task.exception()
-        if error:
-            logger.error("The thread of %s is stopping", self.device, exc_info=error)
-            self.loop.stop()
-
-    def _flush(self) -> None:
-        waiters = self._deferred
-        self._deferred = []
-        wake(waiters)
+    def _fail(self, error: BaseException) -> None:
+        """A lane that has failed must not pass for health."""
+        logger.error("The thread of %s is stopping", self.name, exc_info=error)
+        self.loop.stop()
 
     def _run_until_stopped(self) -> None:
         while True:
@@ -146,14 +144,16 @@ class DeviceThread:
                 return
 
     def _main(self) -> None:
+        self._thread = threading.current_thread()
+        self._thread.name = f"bentobelt-{self.device or 'service'}"
         try:
             self._run_until_stopped()
-            for task in self._tasks:
-                task.cancel()
+            self._cancel_tasks()
             if self._tasks:
                 self.loop.run_until_complete(asyncio.wait(self._tasks, timeout=STOP_SECONDS))
         except BaseException:
-            logger.exception("The thread of %s has died", self.device)
+            logger.exception("The thread of %s has died", self.name)
         finally:
             self._flush()
             self.loop.close()
+            self._ended.set()

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from bentobelt import machine
 from bentobelt.errors import StartupError
+from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.loops import ServerLoop
 from bentobelt.runtime.pool import ReplicaPool
-from bentobelt.runtime.runnable import Method
 from bentobelt.runtime.spec import Balance, RunnerSpec
 from bentobelt.settings import Settings
 
@@ -27,7 +28,7 @@ class OwnSettings(Protocol):
 class Place(NamedTuple):
     """Where a replica lives. Each place has one thread."""
 
-    device: str
+    device: str | None
     replica: int
 
 
@@ -49,13 +50,15 @@ class RunnerGroup:
         self._default_replicas = replicas
         self._default_balance = balance
         self._threads: dict[Place, DeviceThread] = {}
+        self._server: ServerLoop | None = None
         self._closed = threading.Event()
         self._methods = {pool: self._configured_methods(pool.spec) for pool in pools}
 
-    def start(self) -> None:
+    def start(self, server: ServerLoop | None = None) -> None:
         """Returns when every replica is built and warm."""
-        gpus = self._count_gpus()
-        places = {pool: self._places(pool.spec, gpus) for pool in self.pools}
+        self._server = server
+        self._closed.clear()
+        places = {pool: self._places(pool.spec) for pool in self.pools}
         max_replicas = max(map(len, places.values()), default=1)
         cores = self._settings.threads or machine.cores()
         cores_each = max(1, cores // max_replicas)
@@ -69,14 +72,14 @@ class RunnerGroup:
 
     def close(self) -> None:
         self._closed.set()
-        models = [
-            weakref.ref(each.instance) for pool in self.pools for each in pool.replicas if each.instance is not None
-        ]
+        models = [weakref.ref(each.instance) for pool in self.pools if not pool.spec.adopted for each in pool.replicas]
         for pool in self.pools:
             pool.close()
         while self._threads:
             _, thread = self._threads.popitem()
             thread.stop()
+        if self._server:
+            self._server.release()
         if any(model() is not None for model in models):
             _collect_garbage()
 
@@ -130,8 +133,11 @@ class RunnerGroup:
             raise StartupError("setting device: cuda was asked for, but torch finds no GPU")
         return gpus
 
-    def _places(self, spec: RunnerSpec, gpus: int) -> list[Place]:
+    def _places(self, spec: RunnerSpec) -> list[Place]:
         """By default one on each GPU, or else one on the CPU."""
+        if spec.adopted:
+            return [Place(None, index) for index in range(len(spec.adopted))]
+        gpus = self._count_gpus()
         count = self._settings.replicas or spec.replicas or self._default_replicas
         if gpus and "nvidia.com/gpu" in spec.runnable.SUPPORTED_RESOURCES:
             return [Place(f"cuda:{index % gpus}", index) for index in range(count or gpus)]
@@ -143,11 +149,14 @@ class RunnerGroup:
         pool.start(threads, self._methods[pool], self._settings_of(pool.spec), balance)
 
     def _thread_at(self, place: Place, cores: int) -> DeviceThread:
-        import torch
-
         if place not in self._threads:
+            device = None
+            if place.device:
+                import torch
+
+                device = torch.device(place.device)
             target_gap = self._settings.target_gap_ms / 1000
-            self._threads[place] = DeviceThread(torch.device(place.device), cores, target_gap)
+            self._threads[place] = DeviceThread(device, cores, target_gap, self._server)
         return self._threads[place]
 
     def _settings_of(self, spec: RunnerSpec) -> Settings:

@@ -16,7 +16,7 @@ import anyio
 from adaptive_batching.calls import as_failure
 from bentobelt.errors import Overloaded, Unavailable
 from bentobelt.runtime.call import Call, wake
-from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.loops import WorkLoop
 from bentobelt.runtime.meters import Meter
 
 Put = Callable[[Any], None]  # hands an item to the caller
@@ -29,7 +29,7 @@ class Lane(Protocol):
     def status(self) -> dict[str, Any]: ...
 
 
-async def _perform(instance: Any, call: Call, thread: DeviceThread, put: Put) -> None:
+async def _perform(instance: Any, call: Call, thread: WorkLoop, put: Put) -> None:
     """Run a call to its end, or until it is cancelled. Plain code stops between items; async code at any await."""
     method = call.method
     task = asyncio.current_task()
@@ -50,7 +50,7 @@ async def _perform(instance: Any, call: Call, thread: DeviceThread, put: Put) ->
         put(result)
 
 
-async def _put_items(items: Generator[Any, None, None], call: Call, thread: DeviceThread, put: Put) -> None:
+async def _put_items(items: Generator[Any, None, None], call: Call, thread: WorkLoop, put: Put) -> None:
     with closing(items):
         for item in items:
             put(item)
@@ -60,7 +60,7 @@ async def _put_items(items: Generator[Any, None, None], call: Call, thread: Devi
                 break
 
 
-async def _put_async_items(items: AsyncGenerator[Any, None], call: Call, thread: DeviceThread, put: Put) -> None:
+async def _put_async_items(items: AsyncGenerator[Any, None], call: Call, thread: WorkLoop, put: Put) -> None:
     async with aclosing(items):
         async for item in items:
             put(item)
@@ -71,7 +71,7 @@ async def _put_async_items(items: AsyncGenerator[Any, None], call: Call, thread:
                 break
 
 
-async def _outcome(instance: Any, call: Call, thread: DeviceThread, put: Put) -> BaseException | None:
+async def _outcome(instance: Any, call: Call, thread: WorkLoop, put: Put) -> BaseException | None:
     """Perform the call, and return the error for its caller, if there is one."""
     try:
         if call.method.streams:
@@ -90,7 +90,7 @@ async def _outcome(instance: Any, call: Call, thread: DeviceThread, put: Put) ->
 class LimitedLane:
     """As many calls at once as there are slots. A slot is free when its work ends, not when its caller leaves."""
 
-    def __init__(self, name: str, instance: Any, slots: Sequence[DeviceThread], meter: Meter, max_waiting: int) -> None:
+    def __init__(self, name: str, instance: Any, slots: Sequence[WorkLoop], meter: Meter, max_waiting: int) -> None:
         self._name = name
         self._instance = instance
         self._meter = meter
@@ -120,10 +120,10 @@ class LimitedLane:
         with self._lock:
             self._waiting.pop(call, None)
 
-    def _start(self, call: Call, slot: DeviceThread) -> None:
+    def _start(self, call: Call, slot: WorkLoop) -> None:
         slot.spawn(self._serve(call, slot), call.context)
 
-    async def _serve(self, call: Call, slot: DeviceThread) -> None:
+    async def _serve(self, call: Call, slot: WorkLoop) -> None:
         last_item_at: float | None = None
 
         def put(item: Any) -> None:
@@ -139,11 +139,13 @@ class LimitedLane:
             wake([reader])
 
         self._meter.queue_time.observe(time.monotonic() - call.created)
+        if call.trace:
+            call.trace.begin()
         error = await _outcome(self._instance, call, slot, put)
         self._pass_on(slot)
         wake([call.end(error)])
 
-    def _pass_on(self, slot: DeviceThread) -> None:
+    def _pass_on(self, slot: WorkLoop) -> None:
         """To the call that has waited longest, if any waits."""
         with self._lock:
             if self._waiting:
@@ -163,7 +165,7 @@ async def rest(event: asyncio.Event, seconds: float) -> None:
 class SteppedLane:
     """Shared by a replica's self-scheduled methods. Calls start at once, and `step` takes turns with other work."""
 
-    def __init__(self, instance: Any, thread: DeviceThread, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(self, instance: Any, thread: WorkLoop, on_failure: Callable[[Exception], None]) -> None:
         self._instance = instance
         self._thread = thread
         self._on_failure = on_failure
@@ -182,6 +184,8 @@ class SteppedLane:
 
     async def _serve(self, call: Call) -> None:
         def put(item: Any) -> None:
+            if call.trace:
+                call.trace.begin(waited_seconds=0)  # unless the method has said how long
             self._thread.wake_soon(call.put(item))
 
         self._stirred.set()

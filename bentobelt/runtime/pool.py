@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from bentobelt.errors import Unavailable
+from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.replica import Replica
-from bentobelt.runtime.runnable import Method
 from bentobelt.runtime.spec import Balance, RunnerSpec
 from bentobelt.settings import Settings
 
@@ -30,10 +30,10 @@ class ReplicaPool:
         """Build a replica on each thread. If one fails, those before it are left for `close`."""
         self._balance = balance
         self.replicas = []
-        for thread in threads:
-            self.replicas.append(Replica(self.spec, methods, thread, settings))
-        instances = [replica.instance for replica in self.replicas if replica.instance is not None]
-        self.spec.runnable._reconcile_replicas(instances)
+        for index, thread in enumerate(threads):
+            self.replicas.append(Replica(self.spec, index, methods, thread, settings))
+        if not self.spec.adopted:
+            self.spec.runnable._reconcile_replicas([replica.instance for replica in self.replicas])
 
     def close(self) -> None:
         closing = self.replicas

@@ -1,16 +1,19 @@
 """One instance of a Runnable, with its lanes, its threads and its health."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bentobelt.errors import Unavailable
 from bentobelt.runtime.batched import BatchedLane
 from bentobelt.runtime.call import Call
+from bentobelt.runtime.declaration import Method, hook_names, run_hooks
+from bentobelt.runtime.dependencies import Relayed, dependency_names
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.lanes import Lane, LimitedLane, SteppedLane
+from bentobelt.runtime.loops import WorkLoop
 from bentobelt.runtime.meters import Meter
-from bentobelt.runtime.runnable import Method, Runnable
+from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.settings import Settings
 
@@ -21,13 +24,16 @@ class Replica:
     """`trouble` says why it takes no calls, and is None while it does."""
 
     def __init__(
-        self, spec: RunnerSpec, methods: Mapping[str, Method], thread: DeviceThread, settings: Settings
+        self, spec: RunnerSpec, index: int, methods: Mapping[str, Method], thread: DeviceThread, settings: Settings
     ) -> None:
-        instance = thread.build(lambda: _construct(spec, thread, settings))
-        self.instance: Runnable | None = instance
+        instance = spec.adopted[index] if spec.adopted else thread.build(lambda: _construct(spec, thread, settings))
+        self.instance: Any = instance  # None once it is closed
         self.trouble: str | None = None
         self.lanes: dict[str, Lane] = {}
+        self._spec = spec
         self._name = spec.name
+        self._drain_seconds = settings.drain_s
+        self._slots: dict[str, Sequence[WorkLoop]] = {}  # by method
         self._thread = thread
         self._own_threads: list[DeviceThread] = []  # of a thread-safe Runnable
         self._stepped: SteppedLane | None = None
@@ -51,6 +57,10 @@ class Replica:
     def forget(self, call: Call) -> None:
         self._calls.discard(call)
 
+    def would_wait_for_itself(self, method_name: str) -> bool:
+        """Whether the calling thread is one that a call of this method could need."""
+        return any(isinstance(slot, DeviceThread) and slot.is_current for slot in set(self._slots[method_name]))
+
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane. The one that self-scheduled methods share goes by the name `step`."""
         lanes = {}
@@ -73,6 +83,7 @@ class Replica:
         self._broken = True
         self.trouble = "it was closed"  # first, so that giving up logs no error
         self._give_up(self.trouble)
+        self._run_shutdown_hooks()
         for thread in self._own_threads:
             thread.stop()
         # A stream that its caller never closed still refers to this replica, and must not keep the model.
@@ -83,31 +94,39 @@ class Replica:
         self.instance = None
 
     def _open_lanes(self, instance: Runnable, methods: Mapping[str, Method], max_waiting: int) -> None:
-        slots = self._slots(methods, type(instance).thread_safe)
         for name, method in methods.items():
+            slots = self._slots[name] = self._slots_of(method, methods)
             meter = Meter(self._name, name)
             full_name = f"{self._name}.{name}"
             if method.self_scheduled:
                 self.lanes[name] = self._stepped_lane(instance)
             elif method.batch:
-                self.lanes[name] = BatchedLane(full_name, method, instance, slots[name], meter, max_waiting)
+                self.lanes[name] = BatchedLane(full_name, method, instance, slots, meter, max_waiting)
             else:
-                self.lanes[name] = LimitedLane(full_name, instance, slots[name], meter, max_waiting)
+                self.lanes[name] = LimitedLane(full_name, instance, slots, meter, max_waiting)
 
-    def _slots(self, methods: Mapping[str, Method], thread_safe: bool) -> dict[str, list[DeviceThread]]:
-        """The thread of each slot of each method.
+    def _slots_of(self, method: Method, methods: Mapping[str, Method]) -> Sequence[WorkLoop]:
+        """The device's thread for each, but for the plain methods of a thread-safe class, which get their own."""
+        thread = self._thread
+        if method.is_async and self._spec.adopted and thread.server:
+            return [thread.server] * method.concurrency
+        if method.is_async or not self._spec.thread_safe:
+            return [thread] * method.concurrency
+        cores = thread.threads
+        if not self._spec.adopted:  # BentoML divides them among no threads
+            cores = max(1, cores // sum(each.concurrency for each in methods.values() if not each.is_async))
+        own = [DeviceThread(thread.device, cores, server=thread.server) for _ in range(method.concurrency)]
+        self._own_threads += own
+        return own
 
-        It is the device's, but for the plain methods of a thread-safe Runnable, whose slots divide its cores.
-        """
-        slots = {name: [self._thread] * method.concurrency for name, method in methods.items()}
-        if not thread_safe:
-            return slots
-        plain = {name: method.concurrency for name, method in methods.items() if not method.is_async}
-        for name, concurrency in plain.items():
-            cores_each = max(1, self._thread.threads // sum(plain.values()))
-            slots[name] = [DeviceThread(self._thread.device, cores_each) for _ in range(concurrency)]
-            self._own_threads += slots[name]
-        return slots
+    def _run_shutdown_hooks(self) -> None:
+        instance = self.instance
+        if instance is None or self._spec.adopted or not hook_names(type(instance), "shutdown"):
+            return
+        try:
+            self._thread.submit(lambda: run_hooks(instance, "shutdown")).result(self._drain_seconds)
+        except Exception:
+            logger.exception("A shutdown hook of %s has failed, or has not ended within drain_s", self._name)
 
     def _stepped_lane(self, instance: Runnable) -> SteppedLane:
         if self._stepped is None:
@@ -122,15 +141,19 @@ class Replica:
 
     def _give_up(self, trouble: str) -> None:
         if not self.trouble:
-            logger.error("A replica of %s on %s takes no more calls: %s", self._name, self._thread.device, trouble)
+            logger.error("A replica of %s on %s takes no more calls: %s", self._name, self._thread.name, trouble)
         self.trouble = trouble
         for call in list(self._calls):
             call.cancel(Unavailable(f"a replica of {self._name} is unavailable: {trouble}"))
 
 
-def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings) -> Runnable:
+async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings) -> Runnable:
     """In two halves, so that the Runnable's `__init__` finds these attributes set."""
-    instance = spec.runnable.__new__(spec.runnable)
+    instance: Runnable = spec.runnable.__new__(spec.runnable)
     vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name)
+    if thread.server:
+        for name in dependency_names(spec.runnable):
+            vars(instance)[name] = Relayed(getattr(instance, name), thread.server.loop)
     type(instance).__init__(instance, **spec.init)
+    await run_hooks(instance, "startup")
     return instance

@@ -2,13 +2,16 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, overload
+from dataclasses import replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 import bentoml.legacy
 
 from adaptive_batching import Batching
+from bentobelt.runtime.declaration import MARK, Method, is_api, is_legacy
 
 if TYPE_CHECKING:
     import torch
@@ -16,64 +19,7 @@ if TYPE_CHECKING:
     from bentobelt.settings import Settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-MARK = "__bentobelt_method__"
-SCALARS = ("str", "bytes", "int", "float", "bool")
-LEGACY_MAX_BATCH_SIZE = 100  # BentoML's default
-
-
-class BatchAxes(NamedTuple):
-    """The `batch_dim` of a legacy `batchable=True` method."""
-
-    inputs: int
-    outputs: int
-
-
-@dataclass(frozen=True)
-class Method:
-    function: Callable[..., Any]
-    concurrency: int = 1
-    batch: Batching | None = None
-    self_scheduled: bool = False
-    route: bool = True
-    rows: Sequence[str] = ()  # the arguments that are batched; by default the first
-    legacy_axes: BatchAxes | None = None
-    load: Callable[..., int] | None = None  # from a call's arguments, to how many calls it counts as
-
-    def __post_init__(self) -> None:
-        name = self.function.__qualname__
-        if not isinstance(self.concurrency, int) or self.concurrency < 1:
-            raise ValueError(f"{name}: concurrency must be 1 or more, not {self.concurrency!r}")
-        if isinstance(self.rows, str):
-            object.__setattr__(self, "rows", (self.rows,))
-        if self.batch:
-            self._check_rows()
-        elif self.rows:
-            raise TypeError(f"{name}: rows names what is batched, so it needs batch=Batching(...)")
-        if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
-            raise TypeError(f"{name}: a self-scheduled method is async, with no batch or concurrency")
-
-    def _check_rows(self) -> None:
-        name = self.function.__qualname__
-        after_self = list(inspect.signature(self.function).parameters.values())[1:]
-        parameters = {parameter.name: parameter for parameter in after_self}
-        if self.streams or not parameters:
-            raise TypeError(f"{name}: a batched method takes a list of rows and returns a list, so it cannot stream")
-        if len(set(self.rows)) < len(self.rows):
-            raise TypeError(f"{name}: rows names an argument twice")
-        for row_name in self.rows or [after_self[0].name]:
-            if row_name not in parameters:
-                raise TypeError(f"{name}: rows names {row_name!r}, which is not one of its arguments")
-            kind = inspect.formatannotation(parameters[row_name].annotation).strip("'")
-            if kind in SCALARS and not self.legacy_axes:
-                raise TypeError(f"{name}: a batched method takes many rows at once, so {row_name} must be list[{kind}]")
-
-    @property
-    def streams(self) -> bool:
-        return inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function)
-
-    @property
-    def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function)
+GUARD = "_bentobelt_guard"  # a member that our services leave out
 
 
 @overload
@@ -85,7 +31,7 @@ def method(
     batch: Batching | None = None,
     rows: Sequence[str] = (),
     self_scheduled: bool = False,
-    route: bool = True,
+    route: bool | str = True,
 ) -> Callable[[Function], Function]: ...
 def method(function: Any = None, /, **options: Any) -> Any:
     """Serve this method, which may be plain, a generator, async or an async generator.
@@ -94,12 +40,16 @@ def method(function: Any = None, /, **options: Any) -> Any:
     batch: group concurrent calls. The method takes rows first, and returns one result for each.
     rows: the names of the arguments that hold rows, side by side, if not just the first. Any other stays whole.
     self_scheduled: start every call at once, and leave it to the Runnable's `step` to queue and advance them.
-    route: whether the service gives it an HTTP route.
+    route: whether the service gives it an HTTP route, or that route's path.
     """
 
-    def mark(function: Function) -> Function:
+    here = inspect.currentframe()
+    _guard_class(here and here.f_back)
+
+    def mark(member: Any) -> Any:
+        function = member.func if is_api(member) else member
         setattr(function, MARK, Method(function, **options))
-        return function
+        return member
 
     return mark(function) if function else mark
 
@@ -155,32 +105,18 @@ class Runnable(bentoml.legacy.Runnable):
         """Called once all of a runner's replicas are built, so that they can agree on what each measured alone."""
 
 
-def _is_legacy(member: Any) -> bool:
-    return type(member).__name__ == "RunnableMethod"
-
-
 def _legacy_members(runnable: type[Runnable]) -> dict[str, Any]:
     members = {name: inspect.getattr_static(runnable, name, None) for name in dir(runnable)}
-    return {name: member for name, member in members.items() if _is_legacy(member)}
+    return {name: member for name, member in members.items() if is_legacy(member)}
 
 
-def _from_legacy(member: Any) -> Method:
-    if not member.config.batchable:
-        return Method(member.func)
-    input_axis, output_axis = member.config.batch_dim
-    batch = Batching(max_size=LEGACY_MAX_BATCH_SIZE)
-    return Method(member.func, batch=batch, legacy_axes=BatchAxes(input_axis, output_axis))
+def _guard_class(frame: FrameType | None) -> None:
+    """Under `bentoml.service`, a marked method would be dropped unnoticed. So its class gets a hook that says so."""
+    is_class_body = frame is not None and "__module__" in frame.f_locals and "__qualname__" in frame.f_locals
+    if frame and is_class_body:
+        name = frame.f_locals["__qualname__"]
 
+        def refuse() -> None:
+            sys.exit(f"bentobelt: {name} uses @bentobelt.method, so it needs @bentobelt.service, not @bentoml.service")
 
-def methods(runnable: type[Runnable]) -> dict[str, Method]:
-    """A subclass that overrides a method without marking it keeps the options that it had."""
-    found: dict[str, Method] = {}
-    for owner in reversed(runnable.__mro__):
-        for name, member in vars(owner).items():
-            if _is_legacy(member):
-                found[name] = _from_legacy(member)
-            elif inspect.isfunction(member):
-                marked = getattr(member, MARK, None) or found.get(name)
-                if marked:
-                    found[name] = replace(marked, function=member)
-    return found
+        frame.f_locals[GUARD] = bentoml.on_deployment(refuse)

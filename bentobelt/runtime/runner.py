@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from bentobelt.runtime.call import END, Call
+from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.meters import Meter
 from bentobelt.runtime.pipelines import stage
 from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.replica import Replica
-from bentobelt.runtime.runnable import Runnable, methods
+from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.spec import Balance, RunnerSpec
+from bentobelt.runtime.tracing import CallTrace
 from bentobelt.settings import Settings
 
 
@@ -39,7 +41,9 @@ class Runner:
             raise ValueError("replicas must be 1 or more, and balance 'round_robin' or 'least_loaded'")
         self.runnable = runnable
         self.name = name or runnable.__name__
-        spec = RunnerSpec(runnable, self.name, init or {}, methods(runnable), replicas, balance, settings)
+        spec = RunnerSpec(
+            runnable, self.name, init or {}, methods(runnable), replicas, balance, settings, runnable.thread_safe
+        )
         self._pool = ReplicaPool(spec)
         self._group: RunnerGroup | None = None  # its own, from `with`. In a service, it is part of the service's
         for method_name in spec.methods:
@@ -107,8 +111,9 @@ class RunnerMethod:
         if streaming != self._method.streams:
             verbs = "stream or async_stream" if self._method.streams else "run or async_run"
             raise TypeError(f"call {self._full_name} with {verbs}")
-        call = Call(self._method, args, kwargs)
+        call = Call(self._method, args, kwargs, CallTrace.if_traced(self._full_name))
         replica = None
+        failure = None
         try:
             with stage(self._full_name):
                 replica = self._pool.pick()
@@ -116,8 +121,12 @@ class RunnerMethod:
                 yield call
         except Exception as error:
             Meter(self._pool.spec.name, self._name).error(error)
+            failure = error
             raise
         finally:
             call.cancel()
             if replica:
                 replica.forget(call)
+            if call.trace:
+                call.trace.end(failure)
+            del failure  # whose traceback holds this frame

@@ -1,6 +1,7 @@
 """Reading request bodies, within a limit for each and one for all together."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,8 +23,11 @@ INLINE_CHECK_BYTES = 2**16  # a longer body's shape is checked off the event loo
 NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 BODIES_IN_BUDGET = 8  # of the largest size
 FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
-UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream")
-JSON_ROUTES = ("/v1/", "/tokenize", "/detokenize")  # read as JSON whatever the body claims to be
+UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream", "application/vnd.bentoml+pickle")
+# These are read as JSON whatever the body claims to be.
+JSON_ROUTES = re.compile(
+    r"/v1/((chat/)?completions|responses|messages(/count_tokens)?|embeddings|rerank)|/(de)?tokenize"
+)
 
 
 class Budget:
@@ -109,7 +113,7 @@ class BodyReader:
 
 
 def is_checked_as_json(path: str, headers: Headers) -> bool:
-    return path.startswith(JSON_ROUTES) or not headers.get("content-type", "").startswith(UPLOADS)
+    return bool(JSON_ROUTES.fullmatch(path)) or not headers.get("content-type", "").startswith(UPLOADS)
 
 
 def check_shape(body: bytes, allowances: int) -> None:

@@ -30,6 +30,7 @@ class Exchange:
         self.cancel_scope = anyio.CancelScope()
         self.last_sent = time.monotonic()
         self.error: BaseException | None = None
+        self.awaits_endpoint = False  # it is for a method's route, and BentoML has yet to look that method up
         self.timings: Timings | None = None
         self.stream: AsyncGenerator[Any, None] | None = None  # of a native route
         self.exhausted = False  # that stream has given its last item
@@ -37,7 +38,7 @@ class Exchange:
         self.finished = False  # the whole reply has been sent
         self._scope = scope
         self._send = send
-        self._wants_events = "text/event-stream" in Headers(scope=scope).get("accept", "")
+        self.wants_events = "text/event-stream" in Headers(scope=scope).get("accept", "")
         self._sends_events = False
 
     def abort(self, error: BaseException | None) -> None:
@@ -88,7 +89,7 @@ class Exchange:
             self.stream = None
         if not self.stream:
             self._sends_events = "text/event-stream" in headers.get("content-type", "")
-        elif self._wants_events:
+        elif self.wants_events:
             self._sends_events = True
             headers["Content-Type"] = "text/event-stream"
             headers["Cache-Control"] = "no-cache"

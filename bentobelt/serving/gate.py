@@ -1,65 +1,72 @@
 """The middleware in front of every route: keys, limits, deadlines, disconnects, and one log line a request."""
 
+import functools
 import hashlib
 import hmac
 import logging
 import re
 import secrets
 import time
-from collections.abc import Collection
 
 import anyio
 from anyio.abc import TaskGroup
+from opentelemetry.trace import Tracer
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bentobelt.errors import TimedOut, Unauthorized
+from bentobelt.errors import BentobeltError, TimedOut, Unauthorized
+from bentobelt.runtime import tracing
 from bentobelt.runtime.caller import key_name
 from bentobelt.serving import exchange as exchanges
-from bentobelt.serving import metrics, replies
+from bentobelt.serving import metrics, replies, supervisor
 from bentobelt.serving.bodies import BodyReader
 from bentobelt.serving.exchange import Exchange
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.serving.observation import HEALTH
+from bentobelt.serving.paths import Paths
 
 logger = logging.getLogger(__name__)
 
-# Probes, and pages that hold no state. All else needs a key, if any are set.
-OPEN = re.compile(r"/(livez|readyz|healthz|live|docs\.json|openapi\.json|(assets|static_content)/[\w./-]+)?")
-WATCHED = ("/status", "/metrics")  # polled, so not logged; and answered while the model loads
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # that a caller may choose
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, routes: Collection[str], opens_health: bool) -> None:
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, paths: Paths, tracer: Tracer, asks_for_keys: bool) -> None:
         self._app = app
         self._lifecycle = lifecycle
-        self._routes = routes
-        self._opens_health = opens_health
+        self._paths = paths
+        self._tracer = tracer
         self._settings = lifecycle.settings
         self._bodies = BodyReader(self._settings)
-        self._key_digests = [_digest(key) for key in self._settings.api_keys]
+        self._key_digests = [_digest(key) for key in self._settings.api_keys if asks_for_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
-        elif scope["type"] != "http" or self._is_open(scope):
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, functools.partial(_give_up_on_failure, send))
+        elif scope["type"] == "websocket":
+            await self._admit_websocket(scope, receive, send)
+        elif scope["method"] in ("GET", "HEAD") and self._paths.open.fullmatch(_path(scope)):
             await self._app(scope, receive, send)
         else:
             await self._guard(scope, receive, send)
 
-    def _is_open(self, scope: Scope) -> bool:
-        if scope["method"] not in ("GET", "HEAD"):
-            return False
-        return OPEN.fullmatch(scope["path"]) is not None or (self._opens_health and scope["path"] == HEALTH)
+    async def _admit_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            key_name.set(self._authorize(Headers(scope=scope)))
+            await self._lifecycle.admit()
+        except BentobeltError:
+            await send({"type": "websocket.close"})
+        else:
+            await self._app(scope, receive, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         """However the request ends, its reply is concluded and it is recorded."""
         started = time.monotonic()
         headers = Headers(scope=scope)
         exchange = Exchange(scope, send, _request_id(headers))
+        exchange.awaits_endpoint = scope["method"] == "POST" and _path(scope) in self._paths.methods
         exchanges.current.set(exchange)
+        tracing.tracer.set(self._tracer)
         replies.request_id.set(exchange.id)
         try:
             with self._lifecycle.in_progress(exchange):
@@ -92,7 +99,7 @@ class Gate:
             body = await self._bodies.read(scope["path"], headers, receive, account)
             unread.append({"type": "http.request", "body": body})
             tasks.start_soon(self._watch, receive, exchange)
-            if scope["path"] not in WATCHED:
+            if _path(scope) not in self._paths.polled:
                 await self._lifecycle.admit()
             await self._app(scope, replay, exchange.send)
 
@@ -124,9 +131,9 @@ class Gate:
                     return
 
     def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        path = scope["path"]
-        route = path if path in self._routes else "other"
-        if path not in WATCHED:
+        path = _path(scope)
+        route = path if path in self._paths.labels else "other"
+        if path not in self._paths.polled:
             metrics.REQUESTS.labels(route, exchange.status).inc()
             logger.info(
                 "Request %s: %s %a %d in %.0f ms%s",
@@ -140,6 +147,19 @@ class Gate:
         if exchange.timings:
             for stage, stage_seconds in exchange.timings.seconds.items():
                 metrics.STAGES.labels(route, stage).observe(stage_seconds)
+
+
+async def _give_up_on_failure(send: Send, message: Message) -> None:
+    await send(message)
+    if message["type"] == "lifespan.startup.failed":
+        supervisor.give_up()
+
+
+def _path(scope: Scope) -> str:
+    """As the routes see it, without that of a proxy or of an app that this one is mounted in."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 def _request_id(headers: Headers) -> str:

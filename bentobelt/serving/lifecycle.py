@@ -14,6 +14,7 @@ import anyio
 from bentobelt import machine
 from bentobelt.errors import StartupError, Unavailable
 from bentobelt.runtime.group import RunnerGroup
+from bentobelt.runtime.loops import ServerLoop
 from bentobelt.serving import supervisor
 from bentobelt.serving.connections import Connections
 from bentobelt.serving.exchange import FAREWELL_SECONDS, Exchange
@@ -34,6 +35,11 @@ class Lifecycle:
         self._refusal: str | None = None  # why no request is admitted
         self._connections: Connections | None = None
         self._draining: asyncio.Task[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """No server has started it."""
+        return self._loaded is None
 
     @property
     def loading(self) -> bool:
@@ -85,7 +91,7 @@ class Lifecycle:
         try:
             logger.info("Loading: %s", names)
             with machine.seldom_collecting():
-                self.group.start()
+                self.group.start(ServerLoop(loop))
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
             logger.info("Ready: %s", names)

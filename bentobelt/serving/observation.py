@@ -8,19 +8,20 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
+from starlette.types import Lifespan
 
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
 from bentobelt.serving.replies import json_response
-from bentobelt.serving.yielding import YieldingRoute
 
-HEALTH = "/health"
+PAGES = ("/live", "/health")  # which hold no state
+POLLED = ("/status", "/metrics")
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
 
 
-def observation_app(lifecycle: Lifecycle) -> Starlette:
+def observation_app(lifecycle: Lifecycle, lifespan: Lifespan[Starlette]) -> Starlette:
     group = lifecycle.group
     page = files(__package__).joinpath("live.html").read_text("utf-8")
 
@@ -40,5 +41,5 @@ def observation_app(lifecycle: Lifecycle) -> Starlette:
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)
 
-    routes = [Route("/live", live), Route("/status", status), Route("/metrics", exposition)]
-    return Starlette(routes=[*routes, YieldingRoute(HEALTH, health)])
+    routes = [Route("/live", live), Route("/status", status), Route("/metrics", exposition), Route("/health", health)]
+    return Starlette(routes=routes, lifespan=lifespan)

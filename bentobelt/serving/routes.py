@@ -1,58 +1,85 @@
 """Methods and pipelines as native BentoML routes, each typed by its own signature."""
 
+import copy
+import functools
 import inspect
 import re
 import typing
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-import anyio
 import bentoml
 from bentoml.exceptions import BadInput, BentoMLException
 from pydantic import ConfigDict, ValidationError
-from starlette.responses import Response
 
-from adaptive_batching.calls import as_failure
-from bentobelt.errors import StartupError
-from bentobelt.runtime.pipelines import Timings, timings
-from bentobelt.runtime.runnable import Method, methods
-from bentobelt.runtime.runner import Runner
+from bentobelt.errors import InvalidRequest, StartupError
+from bentobelt.runtime.declaration import CONTEXT_NAMES, Method
+from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.runner import RunnerMethod
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import values
+from bentobelt.serving.endpoints import Endpoint
 
 RESERVED = ("live", "livez", "readyz", "healthz", "metrics", "status")
+UPLOADS_ONLY = {"uploads_only": True}
 
 
-def native_routes(runners: list[Runner], pipelines: list[Callable[..., Any]]) -> dict[str, Any]:
-    """By name. Raises StartupError for a runner with no methods, and for a name that is used twice."""
+def native_endpoints(
+    pools: Sequence[ReplicaPool], pipelines: Sequence[Callable[..., Any]], start: Callable[[], None]
+) -> dict[str, Endpoint]:
+    """By name. `start` comes before a call on the service as an object, which no server has started.
+
+    Raises StartupError for a runner with no methods, and for a name that is used twice.
+    """
     name_counts = Counter(RESERVED)
     name_counts.update(pipeline.__name__ for pipeline in pipelines)
-    for runner in runners:
-        if not methods(runner.runnable):
+    for pool in pools:
+        if not pool.spec.methods:
             raise StartupError(
-                f"{runner.runnable.__name__} has nothing to serve: mark its methods with @bentobelt.method"
+                f"{pool.spec.runnable.__name__} has nothing to serve: mark its methods with @bentobelt.method"
             )
-        name_counts.update(_routed_methods(runner).keys())
+        name_counts.update(_routed_methods(pool).keys())
 
-    routes = [_route([pipeline.__name__], pipeline, pipeline, is_pipeline=True) for pipeline in pipelines]
-    for runner in runners:
-        for name, method in _routed_methods(runner).items():
+    named = [(pipeline.__name__, _pipeline_endpoint(pipeline, start)) for pipeline in pipelines]
+    for pool in pools:
+        for name, method in _routed_methods(pool).items():
             path = [name]
             if name_counts[name] > 1:
-                path.insert(0, re.sub(r"\W", "_", runner.name))
-            handle = getattr(runner, name)
-            target = handle.async_stream if method.streams else handle.async_run
-            routes.append(_route(path, method.function, target, is_pipeline=False))
+                path.insert(0, re.sub(r"\W", "_", pool.spec.name))
+            handle = RunnerMethod(pool, name)
+            function = _calling(_by_kind(handle, method), method, start)
+            api = describe(method, function, path)
+            named.append(("_".join(path), Endpoint(name, api, awaitable(handle, method), pool)))
 
-    _refuse_repeats([runner.name for runner in runners])
-    _refuse_repeats([*RESERVED, *(route.name for route in routes)])
-    return {route.name: route for route in routes}
+    _refuse_repeats([pool.spec.name for pool in pools])
+    _refuse_repeats([*RESERVED, *(name for name, _ in named)])
+    _refuse_repeats([endpoint.api.route for _, endpoint in named])
+    return dict(named)
 
 
-def _routed_methods(runner: Runner) -> dict[str, Method]:
-    return {name: method for name, method in methods(runner.runnable).items() if method.route}
+def awaitable(handle: RunnerMethod, method: Method) -> Callable[..., Any]:
+    return handle.async_stream if method.streams else handle.async_run
+
+
+def describe(method: Method, function: Callable[..., Any], path: list[str]) -> Any:
+    """What `bentoml.api` would make of the method, with this function in its place. BentoML is to batch none."""
+    if method.api:
+        api = copy.copy(method.api)
+        api.batchable = False
+        if len(path) > 1 and api.route == f"/{api.name}":
+            api.route = "/" + "/".join(path)
+            api.name = "_".join(path)
+    else:
+        route = method.route if isinstance(method.route, str) else "/" + "/".join(path)
+        api = _new_api(method, "_".join(path), route)
+    api.func = function
+    return api
+
+
+def _routed_methods(pool: ReplicaPool) -> dict[str, Method]:
+    return {name: method for name, method in pool.spec.methods.items() if method.route}
 
 
 def _refuse_repeats(names: list[str]) -> None:
@@ -61,62 +88,55 @@ def _refuse_repeats(names: list[str]) -> None:
             raise StartupError(f"the name {name!r} is used twice in one service")
 
 
-def _route(path: list[str], declared: Callable[..., Any], target: Callable[..., Any], is_pipeline: bool) -> Any:
-    """`declared` gives the signature. `target` is called: an async function or an async generator."""
-    if inspect.isgeneratorfunction(declared) or inspect.isasyncgenfunction(declared):
-        endpoint = _streaming_endpoint(target, is_pipeline)
-    else:
-        endpoint = _whole_endpoint(target, is_pipeline)
-    name = "_".join(path)
-    endpoint.__name__ = name
-    endpoint.__qualname__ = name
-    endpoint.__doc__ = declared.__doc__
-    endpoint.__signature__ = _signature(declared, add_self=is_pipeline)
-    inputs = _strict(bentoml.api(endpoint).input_spec, declared.__module__)
-    return bentoml.api(route="/" + "/".join(path), input_spec=inputs)(endpoint)
+def _pipeline_endpoint(pipeline: Callable[..., Any], start: Callable[[], None]) -> Endpoint:
+    method = Method(pipeline)
+    name = pipeline.__name__
+    api = _new_api(method, name, f"/{name}", add_self=True)
+    api.func = _calling(pipeline, method, start)
+    api.func.__signature__ = _signature(pipeline, add_self=True)
+    return Endpoint(name, api, pipeline, pool=None)
 
 
-def _whole_endpoint(target: Callable[..., Any], is_pipeline: bool) -> Any:
-    async def whole(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-        exchange = _begin(is_pipeline)
-        if not exchange:
-            return await target(*args, **kwargs)
-        try:
-            return values.sendable(await target(*args, **kwargs))
-        except (Exception, SystemExit) as error:
-            exchange.error = await _cause(error, [*args, *kwargs.values()])
-            return Response()
-
-    return whole
+def _by_kind(handle: RunnerMethod, method: Method) -> Callable[..., Any]:
+    if method.is_async:
+        return awaitable(handle, method)
+    return handle.stream if method.streams else handle.run
 
 
-def _streaming_endpoint(target: Callable[..., Any], is_pipeline: bool) -> Any:
-    async def streamed(_: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        exchange = _begin(is_pipeline)
-        async with aclosing(target(*args, **kwargs)) as stream:
-            if not exchange:
-                async for item in stream:
-                    yield item
-                return
-            exchange.stream = stream
-            try:
-                async for item in stream:
-                    exchange.item = values.sendable(item)
-                    yield exchange.item
-                exchange.exhausted = True
-            except (Exception, SystemExit) as error:
-                exchange.error = await _cause(error, [*args, *kwargs.values()])
+def _calling(target: Callable[..., Any], method: Method, start: Callable[[], None]) -> Any:
+    """A function of the method's own kind, by which BentoML tells how a service that depends on this one calls it."""
 
-    return streamed
+    def plain(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        start()
+        return target(*args, **kwargs)
+
+    def generator(_: Any, /, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
+        yield from plain(_, *args, **kwargs)
+
+    async def coroutine(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return await plain(_, *args, **kwargs)
+
+    async def async_generator(_: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        async with aclosing(plain(_, *args, **kwargs)) as stream:
+            async for item in stream:
+                yield item
+
+    chosen: Callable[..., Any] = generator if method.streams else plain
+    if method.is_async:
+        chosen = async_generator if method.streams else coroutine
+    return functools.wraps(method.function, updated=())(chosen)
 
 
-def _begin(is_pipeline: bool) -> exchanges.Exchange | None:
-    """The request's exchange. There is none when the service is called as an object."""
-    exchange = exchanges.current.get()
-    if exchange and is_pipeline:
-        exchange.timings = Timings()
-        timings.set(exchange.timings)
-    return exchange
+def _new_api(method: Method, name: str, route: str, add_self: bool = False) -> Any:
+    declared = method.function
+    if method.context_parameter not in (None, *CONTEXT_NAMES):
+        raise StartupError(f"{declared.__qualname__}: a bentoml.Context must be named ctx or context")
+    described = _calling(declared, method, start=lambda: None)  # BentoML only reads it
+    described.__name__ = name
+    described.__qualname__ = name
+    described.__signature__ = _signature(declared, add_self)
+    inputs = _strict(bentoml.api(described).input_spec, declared.__module__)
+    return bentoml.api(route=route, input_spec=inputs)(described)
 
 
 def _strict(inputs: Any, module: str) -> Any:
@@ -127,9 +147,12 @@ def _strict(inputs: Any, module: str) -> Any:
 
     async def from_http_request(cls: Any, request: Any, serde: Any) -> Any:
         try:
+            await _refuse_addresses(request, cls)
             return await serde.parse_request(request, cls)
         except (ValidationError, BentoMLException, MemoryError):
             raise
+        except InvalidRequest as error:
+            refusal = error
         except Exception as error:
             refusal = values.unreadable_input(error)
         exchange = exchanges.current.get()
@@ -142,12 +165,14 @@ def _strict(inputs: Any, module: str) -> Any:
     return type("Input", (inputs,), members)
 
 
-async def _cause(error: BaseException, arguments: list[Any]) -> Exception:
-    """What the caller is to be told."""
-    if isinstance(error, OSError | SyntaxError):  # as Pillow raises them
-        damage = await anyio.to_thread.run_sync(values.damaged_upload, arguments)
-        return damage or error
-    return as_failure(error)
+async def _refuse_addresses(request: Any, inputs: Any) -> None:
+    """BentoML would download a file that a form gives as a URL, whatever its size. A field can say that it must not."""
+    names = [name for name, field in inputs.model_fields.items() if field.json_schema_extra == UPLOADS_ONLY]
+    if names:
+        form = await request.form()
+        for name in names:
+            if not form or any(isinstance(value, str) for value in form.getlist(name)):
+                raise InvalidRequest(f"{name} must be uploaded, in a form", name)
 
 
 def _signature(function: Callable[..., Any], add_self: bool) -> inspect.Signature:

@@ -87,7 +87,7 @@ def test_an_extra_model_has_settings_of_its_own_and_takes_the_rest_from_the_firs
         with bentobelt.Runner(Witness, init={"model": model}, settings=settings) as runner:
             facts.append((*runner.facts.run(), checkpoint_of(model).commit))
     assert facts == [("float32", 3, 512, None), ("float16", 3, 32, OLDER)]
-    with pytest.raises(StartupError, match="dtype is for language models, not for embedding"):
+    with pytest.raises(StartupError, match="max_context is for language models, not for embedding"):
         find_models(Settings(model=str(tiny), extra_models=[entry | {"task": "embedding"}]))
 
 
@@ -130,13 +130,11 @@ def test_narrow_weights_that_nothing_describes_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "architecture", "purpose"),
     [
-        ("vit", "ViTForImageClassification", "image classification"),
-        ("resnet", "ResNetForImageClassification", "image classification"),
-        ("bert", "BertForTokenClassification", "token classification"),
+        ("segformer", "SegformerForSemanticSegmentation", "semantic segmentation"),
         ("distilbert", "DistilBertForQuestionAnswering", "question answering"),
         ("dinov2", "Dinov2Model", "images"),
         ("clip", "CLIPModel", "images"),
-        ("whisper", "WhisperForConditionalGeneration", "audio"),
+        ("whisper", "WhisperModel", "audio"),
         ("wav2vec2", "Wav2Vec2ForSequenceClassification", "audio"),
     ],
 )

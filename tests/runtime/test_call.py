@@ -4,7 +4,7 @@ import pytest
 
 from bentobelt import Unavailable
 from bentobelt.runtime.call import Call
-from bentobelt.runtime.runnable import Method
+from bentobelt.runtime.declaration import Method
 
 
 def test_a_cancel_keeps_its_error_when_the_work_ends_at_that_moment():

@@ -50,7 +50,7 @@ def _apply_scales(address: int, blocks: Blocks, low: int, high: int) -> None:
 
 
 @kernel
-def _softmax(op: Any, head: int, address: int, low: int, high: int, end: int) -> Any:
+def softmax(op: Any, head: int, address: int, low: int, high: int, end: int) -> Any:
     """Turn scores[low:high] into weights, zero the rest of [0:end], and return their sum with the head's sink.
 
     The loops start and end on block edges, so their order depends on `low` and `high` alone.
@@ -84,7 +84,7 @@ def _softmax(op: Any, head: int, address: int, low: int, high: int, end: int) ->
 
 
 @kernel
-def _scores_stride(positions: int) -> Any:
+def scores_stride(positions: int) -> Any:
     """An odd number of cache lines, where the tile's width allows, keeps a tile's rows in different cache sets."""
     return ((padded(positions) | CACHE_LINE_FLOATS) + 2 * WIDTH) * FLOAT_BYTES
 
@@ -176,7 +176,7 @@ def _weigh(op: Any, run: Any, work: Work, kv_head: int, table: int) -> None:
         high = position + 1 - work.origin
         if op.kind == INT8:
             _apply_scales(scores, keys, low, high)
-        floats(work.totals)[query] = _softmax(op, kv_head * group + query % group, scores, low, high, end)
+        floats(work.totals)[query] = softmax(op, kv_head * group + query % group, scores, low, high, end)
         if op.kind == INT8:
             _apply_scales(scores, values, low, high)
 
@@ -213,7 +213,7 @@ def _gather(op: Any, runs: int, run_count: int, kv_head: int, scratch: int) -> A
     mixed = scratch + padded(count * op.dim) * FLOAT_BYTES
     totals = mixed + count * padded(op.value_dim) * FLOAT_BYTES
     scores = totals + padded(count) * FLOAT_BYTES
-    return count, Work(scratch, mixed, totals, scores, _scores_stride(end - origin), origin)
+    return count, Work(scratch, mixed, totals, scores, scores_stride(end - origin), origin)
 
 
 @kernel

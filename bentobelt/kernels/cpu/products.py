@@ -27,7 +27,7 @@ class CpuProducts(CpuPacker):
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(dtype)
-        self._team = Team(threads)
+        self.team = Team(threads)
         self._step = np.zeros(1, program.STEP)
         self._scratch = operations.scratch(threads, operations.SCRATCH_FLOATS)
         self._programs: dict[Matrix, _Program] = {}
@@ -71,7 +71,7 @@ class CpuProducts(CpuPacker):
                 buffers[out] = _empty(rows + TALL, padded_width(out))
         operations.link(steps, ops, buffers)
         self._step["row_count"] = rows
-        self._team.run(ops)
+        self.team.run(ops)
         result = buffers[out]
         return result if result.shape[1] == out.width else result[:, : out.width].contiguous()
 

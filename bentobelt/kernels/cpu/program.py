@@ -18,6 +18,9 @@ ATTEND = 8
 SAMPLE = 9
 ADD = 10
 SOFTCAP = 11
+LAYER_NORM = 12
+GELU = 13
+ATTEND_WITHIN = 14
 
 GATES = {"silu": 1, "gelu_tanh": 2}
 SILU = GATES["silu"]
@@ -71,6 +74,10 @@ OP = np.dtype(
         ("key_norm_weight", "i8"),
         ("keys", "i8"),
         ("values", "i8"),
+        # Encoders
+        ("scatters", "i8"),
+        ("position_bias", "i8"),  # [heads, bias_side, bias_side]
+        ("bias_side", "i8"),
         # Sampling
         ("draws", "i8"),
         ("masks", "i8"),

@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from bentobelt.kernels.cpu import attention, dense, linear, program, rounding, sampling, storing
+from bentobelt.kernels.cpu import attention, dense, encoding, linear, program, rounding, sampling, storing
 from bentobelt.kernels.cpu.isa import entry, kernel
 from bentobelt.kernels.cpu.program import OP_BYTES, op_at, step_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, longs, pause
@@ -51,7 +51,7 @@ def _task_count(op: Any) -> Any:
     rows = longs(op.rows)[0]
     if op.code == program.LINEAR:
         return linear.task_count(op, rows)
-    if op.code == program.ATTEND:
+    if op.code in (program.ATTEND, program.ATTEND_WITHIN):
         return step_at(op.step).cohort_count * op.kv_heads
     return rows
 
@@ -79,6 +79,12 @@ def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
         dense.gather(op, first, last)
     elif op.code == program.EMBED:
         dense.embed(op, first, last, scratch)
+    elif op.code == program.LAYER_NORM:
+        encoding.layer_norm(op, first, last)
+    elif op.code == program.GELU:
+        encoding.gelu(op, first, last)
+    elif op.code == program.ATTEND_WITHIN:
+        encoding.attend_within(op, first, last, scratch)
     elif op.code == program.SAMPLE:
         sampling.sample(op, first, last, scratch)
     else:

@@ -5,19 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from bentobelt.kernels.interface import Products
 from bentobelt.models.standins import activations, experts
-from bentobelt.models.standins.linear import PackedLinear
+from bentobelt.models.standins.linear import PackedLinear, is_altered, is_conv1d, is_linear, is_sensitive
 from bentobelt.models.standins.source import Source
 from bentobelt.models.standins.weight import PackedMatrix, PackedWeight
 from bentobelt.models.stored import MakeMatrix, StoredMatrix
-
-# Routers, whose rounding would choose other experts, and what sets the step of a recurrence. All of them are small.
-SENSITIVE_NAMES = frozenset({"gate", "router", "shared_expert_gate", "dt_proj", "x_proj"})
-MIN_WIDTH = 16  # a narrower matrix would be mostly padding
-SAME_AS_LINEAR = ("FalconLinear",)  # any other subclass may compute something else
 
 
 class Packing:
@@ -35,7 +29,7 @@ class Packing:
         stand_ins: dict[nn.Module, nn.Module] = {}
         for name, module in list(model.named_modules(remove_duplicate=False)):
             if module not in stand_ins:
-                is_free = module not in kept and not _is_altered(module)
+                is_free = module not in kept and not is_altered(module)
                 stand_ins[module] = self._stand_in(name, module, module in tables) if is_free else module
             if stand_ins[module] is not module:
                 model.set_submodule(name, stand_ins[module])
@@ -49,12 +43,12 @@ class Packing:
             packed = self._matrix(name, module, is_table)
             del module.weight
             module.weight = PackedWeight.of(packed)
-        elif _is_linear(module) and not _is_sensitive(name, module):
-            return PackedLinear(self._matrix(name, module, is_table), module.bias, isinstance(module, Conv1D))
+        elif is_linear(module) and not is_sensitive(name, module):
+            return PackedLinear(self._matrix(name, module, is_table), module.bias, is_conv1d(module))
         return activations.faster(module) or module
 
     def _matrix(self, name: str, module: Any, is_table: bool) -> PackedMatrix:
-        transposed = isinstance(module, Conv1D)
+        transposed = is_conv1d(module)
         like = module.weight.T if transposed else module.weight
         outputs, inputs = like.shape
         # With the shape in its name, a matrix from the cache has that shape, whatever was done to the config.
@@ -64,16 +58,3 @@ class Packing:
             matrix = self._make(StoredMatrix(label, lambda: [read()], is_table=is_table))
             self._packed[label] = PackedMatrix(matrix, self._products, like, self._device)
         return self._packed[label]
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ in SAME_AS_LINEAR
-
-
-def _is_sensitive(name: str, module: Any) -> bool:
-    return min(module.weight.shape) < MIN_WIDTH or not SENSITIVE_NAMES.isdisjoint(name.split(".")[-2:])
-
-
-def _is_altered(module: nn.Module) -> bool:
-    """Whether it does more than its class says."""
-    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)

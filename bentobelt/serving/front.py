@@ -1,0 +1,117 @@
+"""The service of Runnables and pipelines. Its class is a front: the models are in the replicas behind it."""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from starlette.applications import Starlette
+
+from bentobelt.address import DEFAULT_HOST
+from bentobelt.errors import StartupError
+from bentobelt.runtime.declaration import hook_names
+from bentobelt.runtime.dependencies import dependency_names
+from bentobelt.runtime.group import RunnerGroup
+from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.runnable import GUARD
+from bentobelt.runtime.spec import Balance
+from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
+from bentobelt.serving.lifecycle import Lifecycle
+from bentobelt.serving.routes import native_endpoints
+from bentobelt.serving.yielding import give_way
+from bentobelt.settings import Settings
+
+MODEL_TYPES = ("BentoModel", "HuggingFaceModel", "Model")
+APP_LISTS = ("__bentoml_mounted_apps__", "__bentoml_gradio_apps__")  # that BentoML's class decorators leave
+UNANSWERED = ("__is_ready__", "__is_alive__", "__metrics__", "__command__")
+
+
+def front_service(
+    pools: Sequence[ReplicaPool],
+    pipelines: Sequence[Callable[..., Any]],
+    name: str | None,
+    replicas: int | None,
+    balance: Balance | None,
+    app: Starlette | None,
+    settings: Settings,
+    config: Mapping[str, Any],
+) -> Assembled:
+    settings = allowing_for_tasks(settings, [method for pool in pools for method in pool.spec.methods.values()])
+    group = RunnerGroup(pools, settings, replicas, balance)
+    group.check_names()
+    lifecycle = Lifecycle(group, settings, is_only_worker=config.get("workers", 1) == 1)
+    starting = threading.Lock()
+
+    def start_unserved() -> None:
+        with starting:
+            if lifecycle.is_idle and not any(pool.replicas for pool in pools):
+                group.start()
+
+    endpoints = native_endpoints(pools, pipelines, start_unserved)
+    members: dict[str, Any] = {}
+    for index, pool in enumerate(pools):
+        _declare(members, pool.spec.runnable, suffix=f"_{index}")
+    if len(pools) == 1:
+        members = _for_views(pools[0]) | members
+    members |= endpoints | own_members(lifecycle)
+    front = type(name or pools[0].spec.runnable.__name__, (), members)
+    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle)
+    if app:
+        give_way([app], {endpoint.api.route for endpoint in endpoints.values()})
+        service.mount_asgi_app(app)
+        service.opens_spec = True
+    return service
+
+
+def _declare(members: dict[str, Any], runnable: type, suffix: str) -> None:
+    """Put on the front what BentoML looks for on a service's class: models, dependencies, apps, deployment hooks."""
+    for name in UNANSWERED:
+        if hasattr(runnable, name):
+            raise StartupError(f"{runnable.__name__}.{name}: a Runnable cannot have it, but a plain class can")
+    models = [name for name in dir(runnable) if _is_model(inspect.getattr_static(runnable, name, None))]
+    for name in {*models, *dependency_names(runnable), *hook_names(runnable, "deployment")} - {GUARD}:
+        member = inspect.getattr_static(runnable, name)
+        if members.setdefault(name, member) is not member:
+            members[name + suffix] = member
+    for name in APP_LISTS:
+        if apps := getattr(runnable, name, None):
+            known = members.setdefault(name, [])
+            known += [each for each in apps if each not in known]
+
+
+def _is_model(member: object) -> bool:
+    kind = type(member)
+    return kind.__name__ in MODEL_TYPES and "bentoml" in kind.__module__
+
+
+def _for_views(pool: ReplicaPool) -> dict[str, Any]:
+    """A FastAPI view gets the front as its `self`, which then shows the attributes of the first replica."""
+    runnable = pool.spec.runnable
+    hooks = {*hook_names(runnable, "startup"), *hook_names(runnable, "shutdown")}
+
+    def look_up(_: object, name: str) -> Any:
+        if name.startswith("__") or not pool.replicas:
+            raise AttributeError(name)
+        return getattr(pool.replicas[0].instance, name)
+
+    members: dict[str, Any] = {"__getattr__": look_up}
+    for name, member in vars(runnable).items():
+        if inspect.isfunction(member) and not name.startswith("_") and name not in (*hooks, *pool.spec.methods):
+            members[name] = member  # `bentoml.asgi_app` looks for views among these
+    return members
+
+
+def _defaults(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    is_in_image = os.environ.get("BENTOML_CONTAINERIZED") == "true"
+    defaults: dict[str, Any] = {
+        "workers": 1,  # connections stick to workers, and each would load every replica
+        "traffic": {"timeout": settings.timeout_s + 5},  # ours comes first
+        # In a Bento's image, loopback would be out of everyone's reach.
+        "http": {"host": "0.0.0.0" if is_in_image else DEFAULT_HOST},
+        "metrics": {"enabled": False},  # BentoML would make a label of every path that anyone asks for
+        "logging": {"access": {"enabled": False}},
+    }
+    if "tracing" not in config:  # with no exporter too, BentoML would make a span for every request
+        defaults["tracing"] = {"excluded_urls": ".*"}
+    return defaults
