@@ -7,7 +7,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import load_network, load_part, require
+from runners.pretrained import load_network, load_part, pipeline, require
 
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
 MAX_PIXELS = 50_000_000
@@ -54,11 +54,9 @@ def read_image(file: Path) -> Any:
 class Vision(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
         require("PIL", "images", model)
-        import transformers
-
         processor = load_part(self, model, "AutoImageProcessor")
         network = load_network(self, model, kind)
-        self.pipeline = transformers.pipeline(model.task, network, image_processor=processor, device=self.device)
+        self.pipeline = pipeline(self, model.task, network, image_processor=processor)
 
 
 class ImageClassification(Vision):

@@ -1,12 +1,12 @@
 """Labels for the words of a text, and labels that the caller names, through transformers' pipelines."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import FEW, Encoder, Text, by_length
+from runners.pretrained import FEW, Encoder, Text, by_length, pipeline
 
 PIPELINE_BATCH = 16
 Document = Annotated[str, Field(max_length=2**15)]  # all of it is read
@@ -27,13 +27,17 @@ class Chosen(TypedDict):
     scores: dict[str, float]
 
 
+def entity_of(found: dict[str, Any], text: str) -> Entity:
+    start = int(found["start"])
+    end = int(found["end"])
+    return Entity(label=found["entity_group"], score=float(found["score"]), text=text[start:end], start=start, end=end)
+
+
 class Labelling(Encoder):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
-        import transformers
-
         super().__init__(model, kind)
         self.tokenizer.model_max_length = self.longest
-        self.pipeline = transformers.pipeline(model.task, self.network, tokenizer=self.tokenizer, device=self.device)
+        self.pipeline = pipeline(self, model.task, self.network, tokenizer=self.tokenizer)
         self.batch_size = 1 if self.tokenizer.pad_token is None else PIPELINE_BATCH
 
 
@@ -45,19 +49,9 @@ class TokenClassification(Labelling):
     def tag(self, texts: Annotated[list[Document], FEW]) -> list[list[Entity]]:
         """The entities of each text. A long one is read in overlapping parts."""
         options = {"aggregation_strategy": "simple", "stride": self.longest // 4, "batch_size": self.batch_size}
-        return [
-            [
-                Entity(
-                    label=each["entity_group"],
-                    score=float(each["score"]),
-                    text=text[each["start"] : each["end"]],
-                    start=int(each["start"]),
-                    end=int(each["end"]),
-                )
-                for each in found
-            ]
-            for text, found in zip(texts, self.pipeline(texts, **options), strict=True)
-        ]
+        written = [text for text in texts if text]  # the pipeline fails on one with no tokens
+        found = dict(zip(written, self.pipeline(written, **options), strict=True)) if written else {}
+        return [[entity_of(each, text) for each in found.get(text, ())] for text in texts]
 
 
 class ZeroShotClassification(Labelling):

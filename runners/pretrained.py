@@ -82,6 +82,13 @@ def load(
     return tokenizer, network, min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", 512))
 
 
+def pipeline(runnable: bentobelt.Runnable, task: Any, network: Any, **parts: Any) -> Any:
+    """transformers' own steps before and after the network."""
+    import transformers
+
+    return transformers.pipeline(task, network, device=runnable.device, **parts)
+
+
 class Encoder(bentobelt.Runnable):
     """A text model that follows the setting `dtype`. Where its layers cannot skip padding, a CPU reads texts alone."""
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import load_network, load_part, require
+from runners.pretrained import load_network, load_part, pipeline, require
 from runners.sound import read_sound
 
 WINDOW_SECONDS = 30
@@ -38,19 +38,13 @@ class Transcript(TypedDict):
 class Transcription(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model) -> None:
         require("av", "audio", model)
-        import transformers
-
         self.is_whisper = load_part(self, model, "AutoConfig").model_type == "whisper"
         tokenizer = load_part(self, model, "AutoTokenizer")
         extractor = load_part(self, model, "AutoFeatureExtractor")
         network = load_network(self, model, "AutoModelForSpeechSeq2Seq" if self.is_whisper else "AutoModelForCTC")
         self.rate = extractor.sampling_rate
-        self.pipeline = transformers.pipeline(
-            "automatic-speech-recognition",
-            network,
-            tokenizer=tokenizer,
-            feature_extractor=extractor,
-            device=self.device,
+        self.pipeline = pipeline(
+            self, "automatic-speech-recognition", network, tokenizer=tokenizer, feature_extractor=extractor
         )
         encoder = network.get_encoder() if self.is_whisper else network
         encoder.register_forward_pre_hook(lambda *_: take_turns.get()(None))

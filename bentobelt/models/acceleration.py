@@ -101,7 +101,8 @@ class _Replacer:
             return module
         is_on_cpu = all(parameter.is_cpu for parameter in module.parameters())
         if is_on_cpu and (anatomy := anatomy_of(module)):
-            return packed_class(type(module))(module, anatomy, self._joined, self._encoder)
+            original: type = type(module)
+            return packed_class(original)(module, anatomy, self._joined, self._encoder)
         if is_on_cpu and is_linear(module) and not is_altered(module):
             weight = _weight(module)
             matrix = self._matrix([module], may_round=not is_sensitive(name, module))

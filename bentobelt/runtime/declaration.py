@@ -12,6 +12,7 @@ from adaptive_batching import Batching
 from adaptive_batching.rows import annotations
 
 MARK = "__bentobelt_method__"
+APP_LISTS = ("__bentoml_mounted_apps__", "__bentoml_gradio_apps__")  # that BentoML's class decorators leave
 SCALARS = ("str", "bytes", "int", "float", "bool")
 LEGACY_MAX_BATCH_SIZE = 100  # BentoML's default
 CONTEXT_NAMES = ("ctx", "context")  # BentoML fills no parameter of another name

@@ -39,7 +39,7 @@ class Relayed:
 
         return self._relayed(await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), self._loop)))
 
-    async def _items(self, items: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    async def _items(self, items: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, None]:
         """If it is dropped before its end, the loop that has begun it closes it."""
         end = object()
         while (item := await self._result(anext(items, end))) is not end:

@@ -6,10 +6,10 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from bentobelt import machine
 from bentobelt.errors import StartupError, brief
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import torch
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 STOP_SECONDS = 5
 
 
@@ -78,7 +77,7 @@ class DeviceThread(WorkLoop):
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def build(self, function: Callable[[], T | Coroutine[Any, Any, T]]) -> T:
+    def build(self, function: Callable[[], Any]) -> Any:
         """Run something on this thread that may take any time, and wait for it."""
         result = self.submit(function)
         self._building = True
@@ -91,13 +90,13 @@ class DeviceThread(WorkLoop):
             self._building = False
             self._pinged_at = None
 
-    def submit(self, function: Callable[[], T | Coroutine[Any, Any, T]]) -> Future[T]:
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
         """From any thread. A coroutine that it returns is awaited."""
-        result: Future[T] = Future()
+        result: Future[Any] = Future()
 
         async def run() -> None:
             try:
-                value: Any = function()
+                value = function()
                 result.set_result(await value if inspect.iscoroutine(value) else value)
             except BaseException as error:
                 result.set_exception(error)

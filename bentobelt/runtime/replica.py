@@ -149,10 +149,11 @@ class Replica:
 
 async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings) -> Runnable:
     """In two halves, so that the Runnable's `__init__` finds these attributes set."""
-    instance: Runnable = spec.runnable.__new__(spec.runnable)
+    runnable: type[Runnable] = spec.runnable
+    instance = runnable.__new__(runnable)
     vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name)
     if thread.server:
-        for name in dependency_names(spec.runnable):
+        for name in dependency_names(runnable):
             vars(instance)[name] = Relayed(getattr(instance, name), thread.server.loop)
     type(instance).__init__(instance, **spec.init)
     await run_hooks(instance, "startup")

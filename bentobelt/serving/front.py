@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 
 from bentobelt.address import DEFAULT_HOST
 from bentobelt.errors import StartupError
-from bentobelt.runtime.declaration import hook_names
+from bentobelt.runtime.declaration import APP_LISTS, hook_names
 from bentobelt.runtime.dependencies import dependency_names
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.pool import ReplicaPool
@@ -23,7 +23,6 @@ from bentobelt.serving.yielding import give_way
 from bentobelt.settings import Settings
 
 MODEL_TYPES = ("BentoModel", "HuggingFaceModel", "Model")
-APP_LISTS = ("__bentoml_mounted_apps__", "__bentoml_gradio_apps__")  # that BentoML's class decorators leave
 UNANSWERED = ("__is_ready__", "__is_alive__", "__metrics__", "__command__")
 
 

@@ -15,7 +15,7 @@ import bentoml
 
 from bentobelt import machine
 from bentobelt.errors import StartupError
-from bentobelt.runtime.declaration import MARK, Method, is_api, methods, run_hooks
+from bentobelt.runtime.declaration import APP_LISTS, MARK, Method, is_api, methods, run_hooks
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.runner import RunnerMethod
@@ -55,12 +55,7 @@ def stock_service(
     group.check_names()
     lifecycle = Lifecycle(group, settings, is_only_worker=True)
 
-    # `bentoml.asgi_app` looks for views among a class's own members, and BentoML deletes its list of apps from there.
-    members = {key: member for key, member in vars(users_class).items() if inspect.isfunction(member)}
-    members = {key: member for key, member in members.items() if not key.startswith("__")}
-    members["__bentoml_mounted_apps__"] = getattr(users_class, "__bentoml_mounted_apps__", [])
-    members["__bentoml_gradio_apps__"] = getattr(users_class, "__bentoml_gradio_apps__", [])
-    members |= {key: getattr(users_class, key) for key in ("__module__", "__qualname__", "__doc__")}
+    members = _restated(users_class)
     for key, method in declared.items():
         if method.route:
             api = describe(method, method.function, [key])
@@ -75,6 +70,17 @@ def stock_service(
     service = assemble(inner, arguments, lifecycle, functools.partial(_replicated, instances, count))
     service.batchable_routes = frozenset(each.api.name for each in declared.values() if each.api and each.api.batchable)
     return service
+
+
+def _restated(users_class: type) -> dict[str, Any]:
+    """What a subclass must have as its own: BentoML looks for views there, and deletes its lists of apps from there."""
+    members: dict[str, Any] = {key: getattr(users_class, key) for key in ("__module__", "__qualname__", "__doc__")}
+    for key in APP_LISTS:
+        members[key] = getattr(users_class, key, [])
+    for key, member in vars(users_class).items():
+        if inspect.isfunction(member) and not key.startswith("__"):
+            members[key] = member
+    return members
 
 
 def _declared(users_class: type) -> dict[str, Method]:

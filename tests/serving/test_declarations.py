@@ -25,7 +25,7 @@ def serving(service, provider=None):
     app = service.to_asgi()
     for middleware in app.user_middleware if provider else ():
         if "tracer_provider" in middleware.kwargs:
-            middleware.kwargs["tracer_provider"] = provider
+            middleware.kwargs.update(tracer_provider=provider, excluded_urls=None)
         if "tracer" in middleware.kwargs:
             middleware.kwargs["tracer"] = provider.get_tracer("test")
     return TestClient(app)
@@ -188,7 +188,7 @@ def test_a_traced_request_has_spans_for_its_wait_and_its_run_and_none_for_its_it
     exporter = InMemorySpanExporter()
     provider = TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    with serving(bentobelt.service(Traced, tracing={"excluded_urls": None}), provider) as http:
+    with serving(bentobelt.service(Traced), provider) as http:
         assert http.post("/count", json={}).text == "abcdef"
         wait, run, request = exporter.get_finished_spans()
         assert (wait.name, run.name) == ("Traced.count wait", "Traced.count run")

@@ -59,7 +59,8 @@ def ours(both):
 
 
 def through_the_client(server):
-    image = PIL.Image.linear_gradient("L")
+    image = server.log_file.with_name("gradient.png")
+    PIL.Image.linear_gradient("L").save(image)
     with bentoml.SyncHTTPClient(server.url, token="secret") as client:
         with ThreadPoolExecutor(6) as pool:
             shouted = list(pool.map(lambda count: client.shout(["a" * count, "b"]), range(6)))
