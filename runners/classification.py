@@ -23,15 +23,16 @@ class Classifier(Encoder):
     def __init__(self, model: bentobelt.Model) -> None:
         super().__init__(model, "AutoModelForSequenceClassification")
 
-    def logits(self, rows: list[Any]) -> tuple[Any, list[int]]:
-        """The logits, and each row's count of tokens. A row is cut to the model's longest input."""
-        import torch
+    def logits(self, rows: list[Any]) -> tuple[list[Any], list[int]]:
+        """Each row's logits, apart so that nothing made of them depends on the batch, and its count of tokens.
 
+        A row is cut to the model's longest input.
+        """
         # A decoder finds a row's end by this token.
         pad_token = getattr(self.network.config.get_text_config(), "pad_token_id", None)
         encoded = self.tokenizer(rows, truncation=True, max_length=self.longest, return_attention_mask=True)
-        logits = torch.cat([self.network(**inputs).logits for inputs in self.batches(encoded, pad_token)])
-        return logits.float(), [len(tokens) for tokens in encoded["input_ids"]]
+        logits = [row for inputs in self.batches(encoded, pad_token) for row in self.network(**inputs).logits.cpu()]
+        return logits, [len(tokens) for tokens in encoded["input_ids"]]
 
 
 class Classification(Classifier):
@@ -41,8 +42,8 @@ class Classification(Classifier):
         config = self.network.config
         logits, _ = self.logits(texts)
         labels_are_independent = config.problem_type == "multi_label_classification"
-        rows = (logits.sigmoid() if labels_are_independent else logits.softmax(1)).tolist()
-        scores = [{config.id2label[index]: score for index, score in enumerate(row)} for row in rows]
+        rows = [row.float().sigmoid() if labels_are_independent else row.float().softmax(0) for row in logits]
+        scores = [{config.id2label[index]: score for index, score in enumerate(row.tolist())} for row in rows]
         return [Classified(label=max(each, key=each.__getitem__), scores=each) for each in scores]
 
 
@@ -57,6 +58,6 @@ class Reranking(Classifier):
     def score(self, pairs: Annotated[list[tuple[Text, Text]], FEW]) -> list[Scored]:
         """How well each document answers its query, from 0 to 1."""
         logits, counts = self.logits([tuple(pair) for pair in pairs])
-        logits = logits.double()  # so that a score near 1 still tells its logit
-        scores = logits[:, 0].sigmoid() if logits.shape[1] == 1 else logits.softmax(1)[:, -1]
-        return [Scored(score=score, tokens=count) for score, count in zip(scores.tolist(), counts, strict=True)]
+        rows = [row.double() for row in logits]  # so that a score near 1 still tells its logit
+        scores = [float(row.sigmoid() if len(row) == 1 else row.softmax(0)[-1]) for row in rows]
+        return [Scored(score=score, tokens=count) for score, count in zip(scores, counts, strict=True)]

@@ -20,6 +20,7 @@ from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+ROUNDING = 1e-3  # of 16 bits
 TEXTS = [" ".join(random.Random(count).choices(WORDS, k=count)) for count in (1, 2, 5, 9, 30, 31, 90, 400)] + [
     "Ünï 🦊",
     " ",
@@ -36,13 +37,10 @@ def test_embeddings_match_whatever_they_were_batched_with(client):
 
     with ThreadPoolExecutor(len(TEXTS)) as pool:
         concurrent = np.concatenate(list(pool.map(embed, TEXTS)))
-    for found in (
-        concurrent,
-        embed(TEXTS),
-        embed(TEXTS, encoding_format="float"),
-        np.concatenate(list(map(embed, TEXTS))),
-    ):
-        assert np.abs(found - expected).max() < 1e-5
+    assert np.abs(concurrent - expected).max() < ROUNDING
+    assert np.array_equal(embed(TEXTS), concurrent)
+    assert np.array_equal(np.concatenate(list(map(embed, TEXTS))), concurrent)
+    np.testing.assert_allclose(embed(TEXTS, encoding_format="float"), concurrent, atol=1e-7)
     assert client.embeddings.create(model=names.EMBEDDER, input=["river", "river stone"]).usage.total_tokens == 7
     for options in ({"texts": [[1, 2]]}, {"texts": ""}, {"texts": "a", "dimensions": 385}):
         with pytest.raises(openai.BadRequestError):
@@ -61,10 +59,8 @@ def test_a_models_own_pooling_is_used_or_the_model_is_refused(tmp_path, mode):
         return
     with runner:
         found = [each["embedding"] for each in runner.embed.run(TEXTS)]
-    assert (
-        np.abs(found - sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)).max()
-        < 1e-5
-    )
+    expected = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    assert np.abs(found - expected).max() < ROUNDING
 
 
 def test_reranking_orders_documents_by_the_cross_encoders_scores(server):
@@ -77,7 +73,7 @@ def test_reranking_orders_documents_by_the_cross_encoders_scores(server):
         (1, documents[1]),
         (2, documents[2]),
     ]
-    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(scores[1:].tolist(), abs=1e-5)
+    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(scores[1:].tolist(), abs=ROUNDING)
 
 
 def test_classification_matches_transformers(server):
@@ -88,8 +84,19 @@ def test_classification_matches_transformers(server):
     ):
         assert (ours["label"], ours["scores"][ours["label"]]) == (
             theirs["label"],
-            pytest.approx(theirs["score"], abs=1e-5),
+            pytest.approx(theirs["score"], abs=ROUNDING),
         )
+
+
+def test_scores_are_bit_equal_in_any_batch(server):
+    texts = [f"{text} {word}" for text in TEXTS[:5] for word in WORDS[:8]]
+    with httpx.Client(base_url=server.url, timeout=60) as session:
+        for route, name, rows in (
+            ("/classify", "texts", texts),
+            ("/score", "pairs", [["bees", text] for text in texts]),
+        ):
+            alone = [session.post(route, json={name: [row]}).json()[0] for row in rows]
+            assert session.post(route, json={name: rows}).json() == alone
 
 
 def test_generate_streams_take_turns_and_say_what_they_would_alone(server):
@@ -127,7 +134,7 @@ def test_dimensions_shortens_an_embedding_and_keeps_its_length(client):
     reference = sentence_transformers.SentenceTransformer(names.EMBEDDER, device="cpu")
     (found,) = client.embeddings.create(model=names.EMBEDDER, input="river", dimensions=64).data
     assert found.embedding == pytest.approx(
-        reference.encode("river", truncate_dim=64, normalize_embeddings=True).tolist(), abs=1e-5
+        reference.encode("river", truncate_dim=64, normalize_embeddings=True).tolist(), abs=ROUNDING
     )
 
 
@@ -136,5 +143,5 @@ def test_an_empty_document_is_ranked_with_the_rest(server):
     results = httpx.post(f"{server.url}/v1/rerank", json={"query": query, "documents": documents}).json()["results"]
     reference = sentence_transformers.CrossEncoder(names.RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
     assert [each["relevance_score"] for each in results] == pytest.approx(
-        reference.predict([(query, each) for each in documents])[::-1].tolist(), abs=1e-5
+        reference.predict([(query, each) for each in documents])[::-1].tolist(), abs=ROUNDING
     )

@@ -15,6 +15,7 @@ from runners.embedding import Embedding
 from tests import tiny
 
 TEXTS = ["the name", "of the user is", "and the assistant says: " * 20]
+EXACT = bentobelt.Settings(dtype="float32")
 PROMPTS = {"prompts": {"query": "the tool: ", "passage": "then: "}}
 
 
@@ -37,7 +38,8 @@ def save(tmp_path, *later, template=None, pooling=None, **options):
 
 
 def embed(folder, **options):
-    with bentobelt.Runner(Embedding, init={"model": bentobelt.Model("m", str(folder), "embedding")}) as runner:
+    model = bentobelt.Model("m", str(folder), "embedding")
+    with bentobelt.Runner(Embedding, init={"model": model}, settings=EXACT) as runner:
         return np.array([row["embedding"] for row in runner.embed.run(TEXTS, **options)])
 
 
@@ -93,7 +95,7 @@ def test_a_decoder_classifies_each_text_as_it_would_alone(tmp_path, pad_token):
     config = transformers.LlamaConfig(initializer_range=0.2, **tiny.SHAPE | {"pad_token_id": pad_token})
     network = transformers.LlamaForSequenceClassification(config).eval()
     model = bentobelt.Model("m", str(tiny.save(network, tmp_path)), "classification")
-    with bentobelt.Runner(Classification, init={"model": model}) as runner:
+    with bentobelt.Runner(Classification, init={"model": model}, settings=EXACT) as runner:
         found = [list(row["scores"].values()) for row in runner.classify.run(TEXTS)]
     alone = [network(torch.tensor([tiny.backend().encode(text).ids])).logits.softmax(1)[0].tolist() for text in TEXTS]
     np.testing.assert_allclose(found, alone, atol=1e-4)

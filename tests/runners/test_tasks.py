@@ -164,12 +164,12 @@ def test_sound_is_read_from_the_files_that_people_have(tmp_path, ending, codec, 
 
 
 def test_speech_is_transcribed_as_by_transformers(transcriptions):
-    file = Path(__file__).with_name("spoken.ogg")  # by espeak-ng
+    file = Path(__file__).with_name("spoken.ogg")  # by Piper's voice ljspeech, which is in the public domain
     reference = transformers.pipeline("automatic-speech-recognition", names.WHISPER, device="cpu")
     expected = reference(sound.read_sound(file, 16000), generate_kwargs={"language": "en", "task": "transcribe"})
     found = at_once(lambda _: transcriptions.create(model=names.WHISPER, file=file, language="en"), range(2))
     assert [each.text for each in found] == [expected["text"].strip()] * 2
-    assert "today" in found[0].text
+    assert found[0].text == "The weather is nice today."
     subtitles = transcriptions.create(model=names.WHISPER, file=file, language="en", response_format="srt")
     assert subtitles.startswith("1\n00:00:00,000 --> 00:00:0")
 
