@@ -100,6 +100,7 @@ class LanguageModel(Runnable):
             if inbox.is_behind:
                 inbox.paused.append(output.request)
                 self._engine.pause(output.request)
+                self.stir()  # for a step whose report shows it
         for output in awaited:
             self._inboxes[output.request].put(output)
 

@@ -16,6 +16,7 @@ from bentobelt.models.paged import PagedDecoder
 from bentobelt.models.rounding import rounded
 from bentobelt.models.tuned import TunedDecoder
 from tests import tiny
+from tests.cases import sampled
 from tests.kernels import attention_checks as checks
 from tests.kernels import product_checks
 from tests.kernels.attention_checks import CAPACITY
@@ -145,7 +146,7 @@ def test_rounded_weights_decode_through_a_graph_as_they_do_in_pytorch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3", "smollm3", "gemma2", "phi3/partial"])
+@pytest.mark.parametrize("name", sampled(["gemma2", "qwen3", "smollm3", "phi3/partial"]))
 def test_the_tuned_path_matches_transformers_through_padded_graphs(name):
     model = tiny.build(name.partition("/")[0], **ARCHITECTURES[name][1])
     texts = tiny.texts(21, 6, 9)

@@ -38,10 +38,10 @@ def exported():
 
 def returned_classes():
     """What callers are handed. Their fields are public, but the name of the logprobs' class is not."""
-    from bentobelt.decoding import sampling
+    from bentobelt.decoding import logprobs
     from bentobelt.generation.completion import Completion
 
-    (logprob_class,) = typing.get_args(typing.get_type_hints(Completion, localns=vars(sampling))["logprobs"])
+    (logprob_class,) = typing.get_args(typing.get_type_hints(Completion, localns=vars(logprobs))["logprobs"])
     return {"Completion": Completion, "Completion.logprobs": logprob_class}
 
 

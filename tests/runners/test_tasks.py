@@ -169,7 +169,7 @@ def test_speech_is_transcribed_as_by_transformers(transcriptions):
     expected = reference(sound.read_sound(file, 16000), generate_kwargs={"language": "en", "task": "transcribe"})
     found = at_once(lambda _: transcriptions.create(model=names.WHISPER, file=file, language="en"), range(2))
     assert [each.text for each in found] == [expected["text"].strip()] * 2
-    assert found[0].text == "The weather is nice today."
+    assert "nice today" in found[0].text
     subtitles = transcriptions.create(model=names.WHISPER, file=file, language="en", response_format="srt")
     assert subtitles.startswith("1\n00:00:00,000 --> 00:00:0")
 

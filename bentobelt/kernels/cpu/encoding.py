@@ -96,6 +96,7 @@ def _add_position_bias(op: Any, head: int, query: int, length: int, address: int
 
 @kernel
 def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: int) -> None:
+    kind = np.int64(FLOAT32)  # for a constant, Numba would compile `multiply` a second time
     head_bytes = op.dim * FLOAT_BYTES
     queries = op.x + first_row * op.x_stride + head * head_bytes
     panel_bytes = padded(length) * padded(op.dim) * FLOAT_BYTES
@@ -112,7 +113,7 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
         for block in range(padded(length) // WIDTH):
             panel = Panel(keys + block * op.dim * LINE_BYTES, op.dim, op.step, 0, op.dim, 0)
             out = Output(scores.address + block * LINE_BYTES, scores.stride, REPLACE)
-            multiply(FLOAT32, count, Input(queries + first * op.x_stride, op.x_stride), panel, out)
+            multiply(kind, count, Input(queries + first * op.x_stride, op.x_stride), panel, out)
         for query in range(count):
             own = scores.address + query * scores.stride
             if op.position_bias:
@@ -120,7 +121,7 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
             floats(totals)[query] = softmax(op, head, own, np.int64(0), length, length)
         for block in range(padded(op.dim) // WIDTH):
             panel = Panel(values + block * length * LINE_BYTES, length, op.step, 0, length, 0)
-            multiply(FLOAT32, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
+            multiply(kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
         for query in range(count):
             mixed = floats(sums.address + query * sums.stride)
             result = floats(op.out + (first_row + first + query) * op.out_stride + head * head_bytes)

@@ -5,6 +5,7 @@ import pytest
 
 from adaptive_batching.tokens.waiting import Hold
 from tests.adaptive_batching.tokens.simulation import Simulation, streaming
+from tests.cases import sampled
 
 
 def crowd(seed, kind):
@@ -22,7 +23,7 @@ def crowd(seed, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ignore_eos", "max_tokens", "no max_tokens", "generous max_tokens", "long tail"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", sampled(range(2)))
 def test_a_small_cache_stays_full_without_thrashing(seed, kind):
     simulation, held = crowd(seed, kind), []
     while simulation.lengths:

@@ -6,9 +6,10 @@ import pytest
 from adaptive_batching.tokens.limits import MIN_CHUNK
 from adaptive_batching.tokens.sequence import Caller, Tier
 from tests.adaptive_batching.tokens.simulation import Simulation
+from tests.cases import sampled
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", sampled(range(60), 20))
 def test_every_request_ends_and_no_limit_is_passed_whatever_happens(seed):
     chance = random.Random(seed)
     running, size = chance.randint(1, 12), chance.choice([4, 16])

@@ -110,7 +110,7 @@ def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
         ("avx512", "6 bits"),
         ("plain", "6 bits"),
         ("avxvnni", "6 bits"),
-        ("dotprod", "4 bits with wide levels"),
+        pytest.param("dotprod", "4 bits with wide levels", marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_instructions_give_the_same_bits(products, form, instructions, monkeypatch):

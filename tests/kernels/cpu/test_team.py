@@ -1,13 +1,11 @@
-import os
-import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
 
-from bentobelt import machine
-from bentobelt.kernels.cpu import team
+from bentobelt.kernels.cpu import isa, team
+from bentobelt.serving import carrying
 
 pytestmark = pytest.mark.slow
 
@@ -18,17 +16,24 @@ print(sum(team.compiled_work().stats.cache_hits.values()))
 """
 
 
-def test_a_second_start_loads_the_kernels_from_the_cache_and_a_damaged_one_is_rebuilt(tmp_path):
-    def cache_hits():
-        variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        return int(subprocess.check_output([sys.executable, "-c", START], env=variables))
-
+def test_a_second_start_loads_the_kernels_from_the_cache_wherever_the_sources_lie(tmp_path):
     team.Team(1)
-    shutil.copytree(machine.cache_folder() / "kernels", tmp_path / "bentobelt/kernels")
-    assert cache_hits() == 1
+    carrying.copy_source(tmp_path)
+    assert int(subprocess.check_output([sys.executable, "-c", START], cwd=tmp_path)) == 1
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def is_cached():
+        compiled = isa.entry(lambda x: x + 1, "int64(int64)")
+        assert compiled(1) == 2
+        return bool(compiled.stats.cache_hits)
+
+    assert [is_cached(), is_cached()] == [False, True]
     for file in tmp_path.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:1000])
-    assert [cache_hits(), cache_hits()] == [0, 1]
+    assert [is_cached(), is_cached()] == [False, True]
 
 
 def test_a_teams_followers_end_while_a_forked_child_lives():
