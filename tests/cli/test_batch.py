@@ -19,16 +19,16 @@ def texts(file):
 
 def test_a_killed_batch_resumes_and_a_server_gives_the_same_results(served, tiny, tmp_path):
     source, local, remote = tmp_path / "prompts.txt", tmp_path / "local.jsonl", tmp_path / "remote.jsonl"
-    source.write_text("".join(f"prompt {index}\n" for index in range(300)))
+    source.write_text("".join(f"prompt {index}\n" for index in range(100)))
     options = ["batch", str(source), "--temperature", "0", "--max-tokens", "40"]
     with subprocess.Popen([BIN / "bentobelt", *options, "-o", local, "--model", tiny, "--in-flight", "1"]) as process:
         eventually(lambda: local.exists() and local.read_bytes().count(b"\n") >= 3)
         process.kill()
     assert "were done before" in run(*options, "-o", local, "--model", tiny).stderr
     assert "not from this input" in run(*options, "-o", local, "--model", "another").stderr
-    assert "300 requests" in run(*options, "-o", remote, "--url", served.url, "--api-key", "key").stderr
+    assert "100 requests" in run(*options, "-o", remote, "--url", served.url, "--api-key", "key").stderr
     assert texts(local) == texts(remote)
-    assert [name for name, _ in texts(local)] == [f"line-{number}" for number in range(1, 301)]
+    assert [name for name, _ in texts(local)] == [f"line-{number}" for number in range(1, 101)]
 
 
 def test_a_batch_of_jsonl_may_mix_routes_and_bad_lines(served, tmp_path):

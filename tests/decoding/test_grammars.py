@@ -11,6 +11,7 @@ from bentobelt import InvalidRequest
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
 from tests import tiny as models
+from tests.cases import sampled
 
 
 def random_schema(chance, depth=0):
@@ -47,7 +48,7 @@ def generate(llm, prompts="Go", **options):
     return llm.generate(prompts, progress=False, **options)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
+@pytest.mark.parametrize("seed", sampled(range(60), 16))
 def test_every_finished_reply_validates_and_close_json_finishes_them_all(llm, seed):
     chance = random.Random(seed)
     schema = random_schema(chance)

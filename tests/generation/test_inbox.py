@@ -21,7 +21,7 @@ def test_a_stream_that_nobody_reads_gives_up_its_slots_and_later_goes_on_unchang
             [each for index, output in outputs if index == choice for each in output.logprobs] for choice in range(4)
         ]
 
-    with bentobelt.LLM(tiny, max_running=2) as llm:
+    with bentobelt.LLM(tiny, max_running=2, speculation="off") as llm:  # drafts would finish it in a few outputs
         expected = logprobs(llm._runner.outputs.stream(llm._prompter.text_requests("a", options)))
         unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
         first = next(unread)
@@ -37,7 +37,7 @@ def test_a_stream_that_nobody_reads_gives_up_its_slots_and_later_goes_on_unchang
 
 def test_a_full_queue_turns_away_a_stream_that_nobody_reads_before_anyone_else(tiny):
     options = parse(TextOptions, {"n": 2, "max_tokens": 400, "ignore_eos": True})
-    with bentobelt.LLM(tiny, max_running=1, max_waiting=1) as llm:
+    with bentobelt.LLM(tiny, max_running=1, max_waiting=1, speculation="off") as llm:
         unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
         next(unread)
         eventually(lambda: llm._runner._replicas[0].lanes["outputs"].status()["waiting"]["slow_reader"] == 2)
