@@ -23,7 +23,7 @@ from runners.embedding import Embedding
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = 512
 ROUNDS = 3
-ONNX_BATCH = 8  # the fastest of 4 to 64
+ONNX_BATCH = 2  # the fastest of 1 to 64
 
 
 def mixed_texts() -> list[str]:

@@ -31,8 +31,18 @@ class Segment(TypedDict):
 class Transcript(TypedDict):
     text: str
     seconds: float
-    language: str | None
+    language: str | None  # with timestamps, from a model of several
     segments: list[Segment]
+
+
+def transcript_of(found: dict[str, Any], seconds: float, timestamps: bool) -> Transcript:
+    chunks = found.get("chunks", []) if timestamps else []
+    segments = []
+    for chunk in chunks:
+        start, end = chunk["timestamp"]
+        segments.append(Segment(start=start or 0, end=min(end or seconds, seconds), text=chunk["text"].strip()))
+    language = chunks[0].get("language") if chunks else None
+    return Transcript(text=found["text"].strip(), seconds=seconds, language=language, segments=segments)
 
 
 class Transcription(bentobelt.Runnable):
@@ -103,22 +113,17 @@ class Transcription(bentobelt.Runnable):
 
     def recognize(self, clips: list[Any], timestamps: bool, options: dict[str, Any]) -> list[Transcript]:
         is_long = len(clips[0]) > WINDOW_SECONDS * self.rate
+        arguments: dict[str, Any]
         if self.is_whisper:
             arguments = {"return_timestamps": timestamps or is_long, "generate_kwargs": dict(options)}
+            if timestamps and getattr(self.pipeline.model.generation_config, "is_multilingual", False):
+                arguments["return_language"] = True
         else:
             arguments = {
                 "chunk_length_s": WINDOW_SECONDS * is_long,
                 "return_timestamps": "word" if timestamps else None,
             }
-        transcripts = []
-        for clip, found in zip(clips, self.pipeline(clips, batch_size=len(clips), **arguments), strict=True):
-            seconds = len(clip) / self.rate
-            segments = []
-            for chunk in found.get("chunks", ()) if timestamps else ():
-                start, end = chunk["timestamp"]
-                segments.append(Segment(start=start or 0, end=min(end or seconds, seconds), text=chunk["text"].strip()))
-            language = options.get("language")
-            transcripts.append(
-                Transcript(text=found["text"].strip(), seconds=seconds, language=language, segments=segments)
-            )
-        return transcripts
+        results = self.pipeline(clips, batch_size=len(clips), **arguments)
+        return [
+            transcript_of(found, len(clip) / self.rate, timestamps) for clip, found in zip(clips, results, strict=True)
+        ]

@@ -19,7 +19,7 @@ from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
 from bentobelt.serving.observation import observation_app
 from bentobelt.serving.paths import settle_paths
-from bentobelt.serving.supervisor import supervise
+from bentobelt.serving.supervisor import give_up, supervise
 from bentobelt.settings import Settings
 
 Around = Callable[[Any], AbstractAsyncContextManager[None]]  # given the service's instance, spans its lifecycle
@@ -41,7 +41,11 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
 
     def to_asgi(self, is_main: bool = True) -> Any:
         paths = settle_paths(self, self.observation, self.opens_spec)
-        app = super().to_asgi(is_main)
+        try:
+            app = super().to_asgi(is_main)
+        except Exception:
+            give_up()
+            raise
         middlewares = {getattr(each.cls, "__name__", ""): each.kwargs for each in app.user_middleware}
         telemetry = middlewares["OpenTelemetryMiddleware"]
         telemetry["exclude_spans"] = ["send", "receive"]  # or every token would have a span

@@ -167,11 +167,14 @@ def test_speech_is_transcribed_as_by_transformers(transcriptions):
     file = Path(__file__).with_name("spoken.ogg")  # by Piper's voice ljspeech, which is in the public domain
     reference = transformers.pipeline("automatic-speech-recognition", names.WHISPER, device="cpu")
     expected = reference(sound.read_sound(file, 16000), generate_kwargs={"language": "en", "task": "transcribe"})
-    found = at_once(lambda _: transcriptions.create(model=names.WHISPER, file=file, language="en"), range(2))
-    assert [each.text for each in found] == [expected["text"].strip()] * 2
-    assert "nice today" in found[0].text
-    subtitles = transcriptions.create(model=names.WHISPER, file=file, language="en", response_format="srt")
+    requests = [{"language": "en"}, {"response_format": "srt"}, {"response_format": "verbose_json"}]
+    plain, subtitles, verbose = at_once(
+        lambda each: transcriptions.create(model=names.WHISPER, file=file, **each), requests
+    )
+    assert plain.text == expected["text"].strip()
+    assert "nice today" in plain.text
     assert subtitles.startswith("1\n00:00:00,000 --> 00:00:0")
+    assert (verbose.language, verbose.segments[0].text) == ("english", verbose.text)
 
 
 def test_a_bad_request_to_transcribe_names_its_cause(transcriptions, tmp_path):
