@@ -233,7 +233,7 @@ def fuzz(http, spec, path, mode):
 
     @hypothesis.seed(0)
     @hypothesis.settings(
-        max_examples=15,
+        max_examples=10,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],

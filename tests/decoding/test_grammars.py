@@ -7,6 +7,7 @@ import jsonschema
 import pydantic
 import pytest
 
+import bentobelt
 from bentobelt import InvalidRequest
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
@@ -145,14 +146,16 @@ def test_whitespace_cannot_run_away(llm):
     assert re.fullmatch(r"\[\w+, \w+\]", generate(llm, structured_outputs={"json": schema}, logit_bias=blanks)[0].text)
 
 
-def test_forced_tokens_take_one_step_and_change_nothing(llm):
+def test_forced_tokens_take_one_step_and_change_nothing(tiny):
     options = {"structured_outputs": {"regex": "[ab]: the assistant says no more than this [cd]"}, "seed": 3}
 
     def steps(**more):
         requests = llm._prompter.text_requests("Go", parse(TextOptions, options | more))
         return [output.tokens for taken in llm._runner.outputs.stream(requests) for _, output in taken]
 
-    quick, with_logprobs = steps(), steps(logprobs=0)
+    with bentobelt.LLM(tiny, speculation="off") as llm:
+        quick = steps()
+        with_logprobs = steps(logprobs=0)
     assert len(quick) <= 3 < len(with_logprobs)
     assert sum(quick, []) == sum(with_logprobs, [])  # noqa: RUF017
 

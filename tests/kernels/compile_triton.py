@@ -1,5 +1,7 @@
 """Compiles every Triton kernel for real GPUs. It is a script, since a process that interprets them cannot."""
 
+import sys
+
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -56,7 +58,5 @@ def check(kernel, architecture, dtype):
 
 
 if __name__ == "__main__":
-    for architecture in (80, 90):
-        for dtype in CASES:
-            for kernel in KERNELS:
-                check(kernel, architecture, dtype)
+    for kernel in KERNELS:
+        check(kernel, int(sys.argv[1]), sys.argv[2])

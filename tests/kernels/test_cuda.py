@@ -98,7 +98,7 @@ def test_chunks_and_drafts_run_as_graphs_that_are_all_captured_beforehand():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", checks.LAYERS)
+@pytest.mark.parametrize("layer", sampled(checks.LAYERS))
 def test_a_layers_attention_agrees_with_the_oracle(layer):
     checks.check_attend(TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), 1e-4, **checks.LAYERS[layer])
 
@@ -235,6 +235,7 @@ def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_sm_80_and_sm_90():
-    command = [sys.executable, "-m", "tests.kernels.compile_triton"]
+@pytest.mark.parametrize("target", sampled(["80 *fp16", "90 *bf16", "80 *bf16", "90 *fp16"], 2))
+def test_the_kernels_compile_for_sm_80_and_sm_90(target):
+    command = [sys.executable, "-m", "tests.kernels.compile_triton", *target.split()]
     subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)

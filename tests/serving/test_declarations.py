@@ -123,7 +123,7 @@ def test_our_decorator_sets_a_concurrency_and_the_queue_is_bounded():
         @bentobelt.method(concurrency=2)
         @bentoml.api
         async def hold(self) -> AsyncIterator[str]:
-            await anyio.to_thread.run_sync(release.wait)
+            await anyio.to_thread.run_sync(release.wait, 90)
             yield "done"
 
     def lane():
@@ -131,6 +131,7 @@ def test_our_decorator_sets_a_concurrency_and_the_queue_is_bounded():
         return row["running"], row["waiting"]["slots"]
 
     with serving(Plain) as http, ThreadPoolExecutor(3) as pool:
+        eventually(lambda: http.get("/readyz").is_success)
         held = [pool.submit(http.post, "/hold", json={}) for _ in range(3)]
         eventually(lambda: lane() == (2, 1))
         refused = http.post("/hold", json={})

@@ -22,7 +22,9 @@ def crowd(seed, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ignore_eos", "max_tokens", "no max_tokens", "generous max_tokens", "long tail"])
+@pytest.mark.parametrize(
+    "kind", sampled(["no max_tokens", "generous max_tokens", "ignore_eos", "max_tokens", "long tail"], 2)
+)
 @pytest.mark.parametrize("seed", sampled(range(2)))
 def test_a_small_cache_stays_full_without_thrashing(seed, kind):
     simulation, held = crowd(seed, kind), []

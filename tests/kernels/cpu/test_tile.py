@@ -6,13 +6,11 @@ import pytest
 from llvmlite import binding, ir
 
 from bentobelt.kernels.cpu import isa, tile
-from tests.cases import sampled
-
-OTHERS = [name for name in ("avx2", "avx512", "avx512-bf16", "sse") if name != isa.ISA.name]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(OTHERS))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in isa.VARIANTS if name not in (isa.ISA.name, "neon")])
 def test_the_other_tile_shapes_pass_too(name):
     """LLVM splits vectors that are too wide for this CPU, and pairs are emulated. Neon has the shape of AVX2."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k", "test_variant"]
