@@ -1,20 +1,14 @@
 """The shape of the register tile for this CPU, and how kernels are compiled for it."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import binding
 
 from bentobelt.errors import StartupError
-from bentobelt.kernels.cpu.cache import checked_folder
-from bentobelt.machine import cache_folder, sources_digest
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,53 +76,9 @@ def round_up(count: int, multiple: int) -> int:
 
 
 # No flag that assumes finite numbers: a NaN has to reach the logits to be noticed.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that only other kernels call."""
-    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
-
-
-class CacheLocator:
-    """Tells Numba where its cache is. Its own locators go by a file's path and time, which each new Bento changes."""
-
-    def __init__(self, file: str) -> None:
-        self._py_file = file
-
-    @classmethod
-    def from_function(cls, _: object, file: str) -> "CacheLocator":
-        return cls(file)
-
-    def get_cache_path(self) -> str:
-        return str(_kernels_folder())
-
-    def ensure_cache_path(self) -> None:
-        """`checked_folder` has made it."""
-
-    def get_source_stamp(self) -> str:
-        return _kernels_folder().name
-
-    def get_disambiguator(self) -> str:
-        return "entry"
-
-
-def _kernels_folder() -> Path:
-    return cache_folder() / "kernels" / f"{ISA.name}-{sources_digest('kernels/cpu/*.py')[:16]}"
-
-
-def entry(function: Callable[..., Any], signature: Any) -> Any:
-    """Compile a function that Python calls, and cache it with everything that it calls."""
-    folder = _kernels_folder()
-    config: Any = numba.config
-    previous_locators = config.CACHE_LOCATOR_CLASSES
-    try:
-        with checked_folder(folder):
-            if not any(folder.iterdir()):
-                logger.info("Compiling the kernels for this CPU, which is done once")
-            config.CACHE_LOCATOR_CLASSES = f"{__name__}.{CacheLocator.__name__}"
-            return numba.njit(signature, cache=True, **_OPTIONS)(function)
-    except OSError:  # the folder cannot be written to, or the disk is full
-        return numba.njit(signature, **_OPTIONS)(function)
-    finally:
-        config.CACHE_LOCATOR_CLASSES = previous_locators
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, **OPTIONS)(function)

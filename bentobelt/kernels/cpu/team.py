@@ -18,7 +18,8 @@ from numba import types
 from numpy.typing import NDArray
 
 from bentobelt.kernels.cpu import attention, dense, encoding, linear, program, rounding, sampling, storing
-from bentobelt.kernels.cpu.isa import entry, kernel
+from bentobelt.kernels.cpu.compiling import entry
+from bentobelt.kernels.cpu.isa import kernel
 from bentobelt.kernels.cpu.program import OP_BYTES, op_at, step_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, longs, pause
 
@@ -139,7 +140,7 @@ def _work(board: int, thread: int, ops: int) -> None:
 
 @functools.cache
 def compiled_work() -> Any:
-    return entry(_work, types.void(types.int64, types.int64, types.int64))
+    return entry(_work, "void(int64, int64, int64)")
 
 
 def _follow(board: NDArray[np.int64], thread: int) -> None:

@@ -1,10 +1,11 @@
+import logging
 import subprocess
 import sys
 import threading
 
 import pytest
 
-from bentobelt.kernels.cpu import isa, team
+from bentobelt.kernels.cpu import compiling, team
 from bentobelt.serving import carrying
 
 pytestmark = pytest.mark.slow
@@ -22,18 +23,24 @@ def test_a_second_start_loads_the_kernels_from_the_cache_wherever_the_sources_li
     assert int(subprocess.check_output([sys.executable, "-c", START], cwd=tmp_path)) == 1
 
 
-def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+def successor(x):
+    return x + 1
+
+
+def test_a_first_start_runs_the_cached_code_too_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO, "bentobelt")
 
-    def is_cached():
-        compiled = isa.entry(lambda x: x + 1, "int64(int64)")
+    def compilations():
+        compiled = compiling.entry(successor, "int64(int64)")
         assert compiled(1) == 2
-        return bool(compiled.stats.cache_hits)
+        assert not compiled.stats.cache_misses
+        return caplog.text.count("Compiling the kernels")
 
-    assert [is_cached(), is_cached()] == [False, True]
+    assert [compilations(), compilations()] == [1, 1]
     for file in tmp_path.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:1000])
-    assert [is_cached(), is_cached()] == [False, True]
+    assert [compilations(), compilations()] == [2, 2]
 
 
 def test_a_teams_followers_end_while_a_forked_child_lives():
