@@ -47,6 +47,7 @@ def test_it_answers_pauses_and_cancels_as_in_this_process_and_its_death_is_notic
     with runner_of(bentobelt.LanguageModel, tiny, chat_template=str(template)) as here:
         expected = answers(here, crowd(here.prompter.run(), seed=1))
     caplog.set_level(logging.INFO, "bentobelt")
+    caplog.clear()
     with runner_of(Apart, tiny, chat_template=str(template), speculation="off") as apart:
         (replica,) = apart._replicas
         process = replica.instance._engine.process
