@@ -5,6 +5,7 @@ import functools
 import gc
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -56,6 +57,11 @@ def seldom_collecting() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python process that is to import what this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def cache_folder() -> Path:

@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 import multiprocessing
-import os
 import subprocess
 import sys
 import time
@@ -22,6 +21,7 @@ from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import Unavailable
 from bentobelt.generation.blueprint import BuiltEngine
 from bentobelt.generation.process.wire import Add, Start, Steer, Stepped
+from bentobelt.machine import child_environment
 from bentobelt.models.loading import ModelFacts
 
 # Not by `multiprocessing`, which would run the caller's own script again.
@@ -145,7 +145,7 @@ def _spawn(connection: Connection) -> subprocess.Popen[bytes]:
         [sys.executable, "-P", "-c", PROGRAM, str(connection.fileno())],
         stdin=subprocess.DEVNULL,
         pass_fds=[connection.fileno()],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_environment(),
         start_new_session=True,
     )
 

@@ -6,7 +6,6 @@ kernel as it was optimized alone, whose last bits differ. It would also keep the
 
 import hashlib
 import logging
-import os
 import pickle
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from llvmlite import binding
 
 from bentobelt.kernels.cpu.cache import checked_folder
 from bentobelt.kernels.cpu.isa import FEATURES, ISA, OPTIONS
-from bentobelt.machine import cache_folder, sources_digest
+from bentobelt.machine import cache_folder, child_environment, sources_digest
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +77,7 @@ def _compile_apart(function: Callable[..., Any], signature: str) -> None:
         [sys.executable, "-P", "-c", PROGRAM],
         input=pickle.dumps((function, signature)),
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_environment(),
     )
 
 
