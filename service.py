@@ -9,7 +9,7 @@ from runners.seq2seq import Seq2Seq
 from runners.speech import Transcription
 from runners.text_generation import TextGeneration
 
-RUNNABLES = {
+RUNNABLES: dict[str, type[bentobelt.Runnable]] = {
     "generation": TextGeneration,
     "embedding": Embedding,
     "reranking": Reranking,
@@ -27,4 +27,4 @@ runners = [
     for model in bentobelt.configured_models()
 ]
 
-Service = bentobelt.service(*runners, name="bentobelt", app=bentobelt.openai_app(runners))
+Service = bentobelt.service(*runners, name="bentobelt", app=bentobelt.openai_app(runners, RUNNABLES))

@@ -40,6 +40,13 @@ class Unauthorized(BentobeltError):
     code = "invalid_api_key"
 
 
+class Forbidden(BentobeltError):
+    """The key may not do this."""
+
+    status = 403
+    code = "forbidden"
+
+
 class UnknownModel(InvalidRequest):
     """The request names a model that is not served here."""
 
@@ -59,6 +66,16 @@ class Overloaded(BentobeltError):
 
     status = 429
     code = "queue_full"
+
+
+class RateLimited(Overloaded):
+    """The key has used its tokens for now."""
+
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
 
 
 class Unavailable(BentobeltError):

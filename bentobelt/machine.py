@@ -42,6 +42,33 @@ def free_memory(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
     return free
 
 
+def free_on(device: str) -> int:
+    """As `free_memory`, for "cpu" or a GPU."""
+    if device == "cpu":
+        return free_memory()
+    import torch
+
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
+
+
+def used_on(device: str) -> int:
+    """The bytes that this process holds there."""
+    if device == "cpu":
+        import psutil
+
+        return_freed_memory()
+        return psutil.Process().memory_info().rss
+    import torch
+
+    return torch.cuda.memory_allocated(device)
+
+
+def in_words(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 999.5e6 else f"{size / 1e6:.3g} MB"
+
+
 def return_freed_memory() -> None:
     """glibc keeps what was freed among blocks that are still in use, unless it is asked."""
     with suppress(AttributeError):  # another C library

@@ -4,6 +4,7 @@ import difflib
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from dotenv.parser import Binding, parse_stream
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PositiveFloat,
@@ -30,6 +32,8 @@ PREFIX = "BENTOBELT_"
 DEFAULT_FILE = "bentobelt.yaml"
 BLANKS = ("", "null", "~")  # in YAML that is read as text
 NOT_SETTINGS = ("config", "cpu_variant")  # variables that are read elsewhere
+SECRETS = ("api_keys", "named_keys", "admin_key")
+RESERVED_KEY_NAMES = r"key\d+|admin|service"
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32", "int16", "int8", "int4"]
 CacheDtype = Literal["auto", "int8"]
@@ -53,15 +57,46 @@ def _as_mapping(value: Any) -> Any:
         return value
     if value.lstrip().startswith("{"):
         return json.loads(value)
-    counts = {}
+    mapping = {}
     for item in _as_list(value):
-        name, _, count = item.partition("=")
-        counts[name.strip()] = count
-    return counts
+        name, _, given = item.partition("=")
+        mapping[name.strip()] = given
+    return mapping
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _as_names(value: Any) -> Any:
+    mapping = _as_mapping(value)
+    is_plain = isinstance(value, str) and not value.lstrip().startswith("{")
+    if is_plain and (len(mapping) < len(_as_list(value)) or not all(mapping.values())):
+        raise ValueError("give each as NAME=VALUE, and no name twice")
+    return mapping
+
+
+Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Adapters = Annotated[dict[ModelName, Location], BeforeValidator(_as_names)]
+KeyName = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
+
+
+class NamedKey(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    key: Key = Field(repr=False)
+    tokens_per_minute: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_key_alone(cls, entry: Any) -> Any:
+        return _without_blanks(entry) if isinstance(entry, dict) else {"key": entry}
 
 
 class ExtraModel(BaseModel):
-    """What it leaves out is as for the first model, but for its task, name, revision, template and draft model."""
+    """What it leaves out is as for the first model, but for its task, name, revision, template, drafts and adapters."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
 
@@ -77,6 +112,9 @@ class ExtraModel(BaseModel):
     max_context: Context | None = None
     chat_template: str | None = None
     draft_model: str | None = None
+    adapters: Adapters | None = None
+    on_demand: bool | None = None
+    unload_after_s: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +153,12 @@ class Settings(BaseSettings):
     special_tokens_in_messages: bool = Field(
         False, description="Read a control token that a message spells as that token, and not as text"
     )
+    adapters: Adapters = Field({}, description="LoRA adapters of the model, each as NAME=FOLDER or NAME=HUB_ID")
+    on_demand: bool = Field(False, description="Load a model at its first request, and unload it for others")
+    unload_after_s: PositiveFloat = Field(300, description="A model that is on demand is unloaded when this long idle")
+    max_memory: Annotated[ByteSize, Field(ge=10**6)] | None = Field(
+        None, description="For all the models on one device, such as 6GB; by default what is free at the start"
+    )
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
     replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")
@@ -144,9 +188,13 @@ class Settings(BaseSettings):
     fill: int = Field(0, ge=0, description="Hold generation requests until this many wait")
     flush_after_s: PositiveFloat = Field(1, description="Or until none has arrived for this long")
 
-    api_keys: Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(_as_list)] = Field(
+    api_keys: Annotated[list[Key], BeforeValidator(_as_list)] = Field(
         [], repr=False, description="If any are set, requests must bear one"
     )
+    named_keys: Annotated[dict[KeyName, NamedKey], BeforeValidator(_as_names)] = Field(
+        {}, repr=False, description="More keys, each as NAME=KEY, which are counted by name and can have a limit"
+    )
+    admin_key: Key | None = Field(None, repr=False, description="Lets models be added, replaced and removed")
     cors_origins: Annotated[list[str], BeforeValidator(_as_list)] = Field(
         [], description="Origins whose pages may call the service"
     )
@@ -165,6 +213,7 @@ class Settings(BaseSettings):
             raise StartupError(
                 "setting fill: it is more than max_running and max_waiting together, so can never be met"
             )
+        _check_keys(self)
 
     @classmethod
     def settings_customise_sources(
@@ -186,9 +235,25 @@ def _first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     name = ".".join(str(part) for part in problem["loc"])
     message = f"setting {name}: {problem['msg']}"
-    if problem["loc"][0] == "api_keys":  # which are secret
-        return message
+    if problem["loc"][0] in SECRETS:  # a key may stand where its name should
+        return f"setting {problem['loc'][0]}: {problem['msg']}" + _field_of(problem["loc"])
     return f"{message} (it is {problem['input']!r})"
+
+
+def _field_of(location: tuple[int | str, ...]) -> str:
+    return f" (in its {location[-1]})" if location[-1] in NamedKey.model_fields else ""
+
+
+def _check_keys(settings: Settings) -> None:
+    """A key has one name, and a name one key, or callers would share a limit and a prefix cache."""
+    for name in settings.named_keys:
+        if re.fullmatch(RESERVED_KEY_NAMES, name):
+            raise StartupError(f"setting named_keys: the name {name!r} is kept for bentobelt's own use")
+    keys = [*set(settings.api_keys), *(each.key for each in settings.named_keys.values())]
+    if len(set(keys)) < len(keys):
+        raise StartupError("setting named_keys: a key stands under two names, or in api_keys too")
+    if settings.admin_key in keys:
+        raise StartupError("setting admin_key: it must differ from every other key")
 
 
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
@@ -270,9 +335,21 @@ def _yaml(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} must hold lines of the form 'name: value'")
     if tree is None or not values:
         return {}
-    names = [name.value for name, _ in tree.value]
-    for name in names:
-        if names.count(name) > 1:
-            raise StartupError(f"{path} sets {name} twice")
+    _refuse_repeats(tree, path)
     _refuse_unknown(values, where=f" in {path}")
     return _without_blanks(values)
+
+
+def _refuse_repeats(node: yaml.Node, path: Path, depth: int = 4) -> None:
+    """To a depth, since an alias can make a node its own child."""
+    if not depth or isinstance(node, yaml.ScalarNode):
+        return
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        names = [name.value for name, _ in node.value]
+        children = [value for _, value in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise StartupError(f"{path} sets {name} twice")
+    for child in children:
+        _refuse_repeats(child, path, depth - 1)

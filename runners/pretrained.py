@@ -68,6 +68,7 @@ def load_network(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str
     # Only training uses wav2vec2's mask.
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name and "masked_spec" not in name):
         raise bentobelt.StartupError(f"{model.name!r} is not a model for {model.task}: it has no {missing[0]}")
+    runnable.precision = dtype
     return network.to(runnable.device).eval()
 
 
@@ -99,7 +100,9 @@ class Encoder(bentobelt.Runnable):
         self.tokenizer, self.network, self.longest = load(self, model, kind, stored)
         self.takes_batches = True
         if is_on_cpu:
-            acceleration = bentobelt.accelerate(self.network, "int8" if dtype == "int4" else dtype, self.read_sample)
+            dtype = "int8" if dtype == "int4" else dtype
+            acceleration = bentobelt.accelerate(self.network, dtype, self.read_sample)
+            self.precision = "16 bits" if dtype == "auto" else dtype
             self.takes_batches = acceleration.packs_batches
 
     def read_sample(self) -> None:

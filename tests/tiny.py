@@ -94,7 +94,7 @@ def tuned(model, kernels, context):
     return TunedDecoder(families.describe(model.config), model.state_dict(), kernels, context)
 
 
-def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
+def chunked_logits(decoder, texts, chunk, prompt_lengths=None, adapters=None):
     """Each text's logits, from steps that they all share: prompts in chunks, and the rest a token at a time."""
     prompt_lengths = prompt_lengths or [len(text) for text in texts]
     pieces = [[] for _ in texts]
@@ -107,7 +107,8 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None):
             if tokens:
                 block_count = math.ceil(len(text) / decoder.block_size)
                 interleaved_blocks = range(index, len(texts) * block_count, len(texts))
-                spans.append(Span(index, tokens, start, interleaved_blocks, logit_count=len(tokens)))
+                adapter = adapters[index] if adapters else None
+                spans.append(Span(index, tokens, start, interleaved_blocks, len(tokens), adapter))
         if not spans:
             return [torch.cat(own) for own in pieces]
         logits = decoder.forward(spans).split([span.logit_count for span in spans])

@@ -1,6 +1,6 @@
 """Which route goes to which runner, and the OpenAPI spec of them all."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -11,75 +11,88 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from bentobelt.api import audio, chat, completions, embeddings, rerank, tokens
-from bentobelt.api.endpoint import Endpoint, FormEndpoint, Handler
-from bentobelt.api.language import LanguageRoutes, Lookup, NewWriter
+from bentobelt.api import audio, chat, completions, embeddings, language, rerank, tokens
+from bentobelt.api.body import Body
+from bentobelt.api.changes import ModelChanges
+from bentobelt.api.directory import Directory, Served
 from bentobelt.api.messages.body import CountBody, MessagesBody
 from bentobelt.api.messages.reply import MessageWriter, count_tokens
 from bentobelt.api.responses.body import ResponsesBody
 from bentobelt.api.responses.reply import ResponseWriter
+from bentobelt.api.route import FormRoute, PostRoute
 from bentobelt.errors import UnknownModel
 from bentobelt.generation.runnable import LanguageModel
-from bentobelt.runtime.declaration import methods
-from bentobelt.runtime.runner import Runner
+from bentobelt.runtime.runnable import Runnable
+from bentobelt.runtime.runner import Runner, entry_of
 from bentobelt.serving.replies import error_response, json_response
 from bentobelt.serving.yielding import YieldingRoute
 
+Call = Callable[[Runner, Any], Awaitable[Response]]
 
-def endpoints(runners: Sequence[Runner]) -> list[Endpoint]:
-    languages = {
-        runner.name: LanguageRoutes(runner) for runner in runners if issubclass(runner.runnable, LanguageModel)
-    }
 
-    def generating(new_writer: NewWriter) -> dict[str, Handler]:
-        return {name: partial(routes.generate, new_writer) for name, routes in languages.items()}
+def post_routes(directory: Directory) -> list[PostRoute]:
+    def is_language_model(runner: Runner) -> bool:
+        return issubclass(runner.runnable, LanguageModel)
 
-    def looking_up(lookup: Lookup) -> dict[str, Handler]:
-        return {name: partial(routes.look_up, lookup) for name, routes in languages.items()}
+    def generating(path: str, body: type[Body], new_writer: language.NewWriter) -> PostRoute:
+        return PostRoute(path, body, partial(language.generate, new_writer), is_language_model, directory)
 
-    def calling(method: str, handler: Callable[[Runner, Any], Awaitable[Response]]) -> dict[str, Handler]:
-        return {runner.name: partial(handler, runner) for runner in runners if method in methods(runner.runnable)}
+    def looking_up(path: str, body: type[Body], lookup: language.Lookup) -> PostRoute:
+        return PostRoute(path, body, partial(language.look_up, lookup), is_language_model, directory)
+
+    def calling(path: str, body: type[Body], method: str, call: Call, kind: type[PostRoute] = PostRoute) -> PostRoute:
+        def has_method(runner: Runner) -> bool:
+            return method in entry_of(runner).spec.methods
+
+        return kind(path, body, lambda served, parsed: call(served.runner, parsed), has_method, directory)
 
     return [
-        Endpoint("/v1/completions", completions.CompletionBody, generating(completions.TextChoices)),
-        Endpoint("/v1/chat/completions", chat.ChatBody, generating(chat.ChatChoices)),
-        Endpoint("/v1/responses", ResponsesBody, generating(ResponseWriter)),
-        Endpoint("/v1/messages", MessagesBody, generating(MessageWriter)),
-        Endpoint("/v1/messages/count_tokens", CountBody, looking_up(count_tokens)),
-        Endpoint("/tokenize", tokens.TokenizeBody, looking_up(tokens.tokenize)),
-        Endpoint("/detokenize", tokens.DetokenizeBody, looking_up(tokens.detokenize)),
-        Endpoint("/v1/embeddings", embeddings.EmbeddingBody, calling("embed", embeddings.embed)),
-        Endpoint("/v1/rerank", rerank.RerankBody, calling("score", rerank.rerank)),
-        Endpoint("/v2/rerank", rerank.SecondRerankBody, calling("score", rerank.rerank)),
-        Endpoint("/rerank", rerank.TeiRerankBody, calling("score", rerank.rerank_as_tei)),
-        FormEndpoint("/v1/audio/transcriptions", audio.TranscriptionBody, calling("transcribe", audio.transcribe)),
+        generating("/v1/completions", completions.CompletionBody, completions.TextChoices),
+        generating("/v1/chat/completions", chat.ChatBody, chat.ChatChoices),
+        generating("/v1/responses", ResponsesBody, ResponseWriter),
+        generating("/v1/messages", MessagesBody, MessageWriter),
+        looking_up("/v1/messages/count_tokens", CountBody, count_tokens),
+        looking_up("/tokenize", tokens.TokenizeBody, tokens.tokenize),
+        looking_up("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+        calling("/v1/embeddings", embeddings.EmbeddingBody, "embed", embeddings.embed),
+        calling("/v1/rerank", rerank.RerankBody, "score", rerank.rerank),
+        calling("/v2/rerank", rerank.SecondRerankBody, "score", rerank.rerank),
+        calling("/rerank", rerank.TeiRerankBody, "score", rerank.rerank_as_tei),
+        calling("/v1/audio/transcriptions", audio.TranscriptionBody, "transcribe", audio.transcribe, FormRoute),
     ]
 
 
-def openai_app(runners: Sequence[Runner]) -> Starlette:
+def openai_app(runners: Sequence[Runner], runnables: Mapping[str, type[Runnable]] | None = None) -> Starlette:
     """The routes of OpenAI and others, for `service(..., app=...)`. A runner's name is its model's name.
 
     A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, one
     with `score(pairs)` gets those for reranking, and one with `transcribe(files, language, prompt, temperature,
     timestamps)` gets /v1/audio/transcriptions.
+
+    `runnables` are by task, for the models that are added while it serves. By default they are those of `runners`.
     """
-    posts = endpoints(runners)
-    cards = {runner.name: _model_card(runner.name, posts) for runner in runners}
+    directory = Directory(runners)
+    posts = post_routes(directory)
+    created = datetime.now(UTC).replace(microsecond=0)
+
+    def has_route(runner: Runner) -> bool:
+        return any(each.serves(runner) for each in posts)
 
     async def list_models(_: Request) -> Response:
-        return json_response({"object": "list", "data": list(cards.values()), "has_more": False})
+        cards = [_model_card(served, posts, created) for served in directory.served()]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     async def show_model(request: Request) -> Response:
         name = request.path_params["name"]
-        if name not in cards:
-            return error_response(UnknownModel(f"the model {name!r} is not served here"))
-        return json_response(cards[name])
+        if served := directory.find(name):
+            return json_response(_model_card(served, posts, created))
+        return error_response(UnknownModel(f"the model {name!r} is not served here"))
 
     async def show_spec(_: Request) -> Response:
-        return json_response(_spec([each for each in posts if each.handlers]))
+        return json_response(_spec([each for each in posts if any(directory.served(each.serves))]))
 
     routes = [YieldingRoute(each.path, each.serve, methods=["POST"]) for each in posts]
-    return Starlette(
+    app = Starlette(
         routes=[
             *routes,
             Route("/v1/models", list_models),
@@ -87,25 +100,27 @@ def openai_app(runners: Sequence[Runner]) -> Starlette:
             Route("/openapi.json", show_spec),
         ]
     )
+    app.state.bentobelt_changes = partial(ModelChanges, directory, runnables or {}, has_route)
+    return app
 
 
-def _model_card(name: str, posts: list[Endpoint]) -> dict[str, Any]:
-    """With OpenAI's fields and Anthropic's."""
-    now = datetime.now(UTC).replace(microsecond=0)
+def _model_card(served: Served, posts: list[PostRoute], created: datetime) -> dict[str, Any]:
+    """With OpenAI's fields and Anthropic's, and vLLM's `parent` of an adapter."""
     return {
-        "id": name,
+        "id": served.name,
         "object": "model",
         "type": "model",
-        "display_name": name,
+        "display_name": served.name,
         "lifecycle": "active",
-        "created": int(now.timestamp()),
-        "created_at": now.isoformat(),
+        "created": int(created.timestamp()),
+        "created_at": created.isoformat(),
         "owned_by": "bentobelt",
-        "routes": [each.path for each in posts if name in each.handlers],
+        "parent": served.runner.name if served.adapter else None,
+        "routes": [each.path for each in posts if each.serves(served.runner)],
     }
 
 
-def _spec(posts: list[Endpoint]) -> dict[str, Any]:
+def _spec(posts: list[PostRoute]) -> dict[str, Any]:
     schemas, shared = models_json_schema(
         [(each.body, "validation") for each in posts], ref_template="#/components/schemas/{model}"
     )

@@ -18,7 +18,6 @@ from bentobelt.generation.options import Name
 from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving.replies import listing
-from bentobelt.serving.values import sendable
 
 MAX_VECTORS_ON_THE_LOOP = 8  # a reply with more is written on a worker thread
 Texts = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
@@ -52,7 +51,7 @@ async def embed(runner: Runner, body: EmbeddingBody) -> Response:
             raise InvalidRequest("prompt_name: this model's runner has no prompts", "prompt_name")
         options["prompt_name"] = body.prompt_name
     texts = [body.input] if isinstance(body.input, str) else body.input
-    results = sendable(await runner.embed.async_run(texts, **options))
+    results = await rows.call(runner, "embed", texts, **options)
     usage = rows.usage(results)
     vectors = rows.values(results, "embedding")
     if body.dimensions and body.dimensions > len(vectors[0]):

@@ -47,7 +47,7 @@ class TeiRerankBody(Body):
 
 async def rerank(runner: Runner, body: RerankBody) -> Response:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    scored = await runner.score.async_run([(body.query, text) for text in texts])
+    scored = await rows.call(runner, "score", [(body.query, text) for text in texts])
     longest = max(rows.token_counts(scored), default=0)
     if body.max_tokens_per_doc and longest > body.max_tokens_per_doc:
         raise InvalidRequest(
@@ -65,7 +65,7 @@ async def rerank(runner: Runner, body: RerankBody) -> Response:
 
 
 async def rerank_as_tei(runner: Runner, body: TeiRerankBody) -> Response:
-    scored = await runner.score.async_run([(body.query, text) for text in body.texts])
+    scored = await rows.call(runner, "score", [(body.query, text) for text in body.texts])
     results = []
     for index, score in _best_first(scored):
         result: dict[str, Any] = {"index": index, "score": _logit(score) if body.raw_scores else score}

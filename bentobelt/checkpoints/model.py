@@ -3,9 +3,9 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.gguf import names
@@ -15,6 +15,7 @@ from bentobelt.errors import StartupError
 from bentobelt.task import Task
 
 CARRIED = "models"  # a project's own copies, each named as on the hub
+HALF_DTYPES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ class Model:
         """Fetch its tokenizer's files, and its weights if asked. Returns the arguments for `from_pretrained`."""
         return checkpoint_of(self).pretrained(weights)
 
+    def _afresh(self) -> Self:
+        return replace(self)
+
+    def _expected_bytes(self, device_type: str) -> int:
+        """Once it is loaded, which on a CPU is in float32. 0 if that cannot be told."""
+        checkpoint = checkpoint_of(self)
+        config = checkpoint.read_json("config.json") or {}
+        is_widened = device_type == "cpu" and (config.get("dtype") or config.get("torch_dtype")) in HALF_DTYPES
+        return (checkpoint.stored_bytes() or 0) * (2 if is_widened else 1)
+
+    def _fetch_weights(self) -> None:
+        checkpoint_of(self).fingerprint()
+
 
 def checkpoint_of(model: Model) -> Checkpoint:
     return model._checkpoint
@@ -50,7 +64,7 @@ def checkpoint_of(model: Model) -> Checkpoint:
 def find(
     model: str, task: Task | None = None, name: str | None = None, revision: str | None = None, **own_settings: Any
 ) -> Model:
-    local = _on_disk(model)
+    local = on_disk(model)
     if local and revision:
         raise StartupError(f"setting revision: it is for a model on the hub, but {model!r} is {local}")
     checkpoint = Checkpoint(local or model, revision)
@@ -65,7 +79,7 @@ def find(
     )
 
 
-def _on_disk(model: str) -> str | None:
+def on_disk(model: str) -> str | None:
     """Its location, which is then good from any directory."""
     for path in (Path(model).expanduser(), Path(CARRIED, model)):
         if path.is_dir():

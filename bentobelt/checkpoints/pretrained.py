@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 
-from bentobelt.checkpoints.repository import Folder, Repository, Snapshot, fingerprint, hub_refusal, read_json
+from bentobelt.checkpoints.repository import Repository, Snapshot, fingerprint, locate, read_json
 from bentobelt.checkpoints.safetensors.schemes import Scheme, read_scheme
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
@@ -54,18 +52,11 @@ class PretrainedFiles:
 
     @functools.cached_property
     def repository(self) -> Repository:
-        if Path(self.location).is_dir():
-            return Folder(Path(self.location))
-        try:
-            config = huggingface_hub.try_to_load_from_cache(self.location, "config.json", revision=self.revision)
-            if not isinstance(config, str):
-                config = huggingface_hub.hf_hub_download(self.location, "config.json", revision=self.revision)
-        except errors.RemoteEntryNotFoundError:
+        repository = locate(self.location, self.revision, "config.json", WEIGHT_FILES)
+        if repository is None:
             wanted = self.location + (f" at {self.revision}" if self.revision else "")
-            raise StartupError(f"{wanted!r} has no config.json, so it is not a transformers model") from None
-        except Exception as error:
-            raise hub_refusal(self.location, self.revision, error) from None
-        return Snapshot(self.location, Path(config).parent, fetched_last=WEIGHT_FILES)
+            raise StartupError(f"{wanted!r} has no config.json, so it is not a transformers model")
+        return repository
 
     @property
     def path(self) -> Path:

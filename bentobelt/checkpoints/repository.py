@@ -127,6 +127,21 @@ class Snapshot:
 Repository: TypeAlias = Folder | Snapshot
 
 
+def locate(location: str, revision: str | None, config: str, weight_files: tuple[str, ...]) -> Repository | None:
+    """A folder, or else the commit on the hub that has the file `config`. None if the hub says that it has none."""
+    if Path(location).is_dir():
+        return Folder(Path(location))
+    try:
+        file = huggingface_hub.try_to_load_from_cache(location, config, revision=revision)
+        if not isinstance(file, str):
+            file = huggingface_hub.hf_hub_download(location, config, revision=revision)
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise hub_refusal(location, revision, error) from None
+    return Snapshot(location, Path(file).parent, fetched_last=weight_files)
+
+
 class Listing(NamedTuple):
     commit: str
     names: list[str]

@@ -31,14 +31,19 @@ class Client:
         self._session = session
         self._url = url
 
-    async def models(self) -> list[str]:
-        async with self._session.get(f"{self._url}/v1/models") as reply:
+    async def get(self, route: str) -> Json:
+        async with self._session.get(self._url + route) as reply:
             await _check(reply)
-            listing = await reply.json(content_type=None)
-            return [str(model["id"]) for model in listing["data"]]
+            return dict(await reply.json(content_type=None))
+
+    async def models(self) -> list[str]:
+        listing = await self.get("/v1/models")
+        return [str(model["id"]) for model in listing["data"]]
 
     async def first_model(self) -> str:
         models = await self.models()
+        if not models:
+            raise BentobeltError("the server has no models")
         return models[0]
 
     async def post(self, route: str, body: Json) -> Reply:

@@ -14,7 +14,7 @@ import yaml
 
 from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
-from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find
+from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find, on_disk
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.generation.template_files import anchored
@@ -40,6 +40,8 @@ def export(flags: dict[str, Any]) -> Settings:
             entry["chat_template"] = anchored(entry["chat_template"])
         if entry.get("draft_model"):
             entry["draft_model"] = find(entry["draft_model"], "generation").location
+        if entry.get("adapters"):
+            entry["adapters"] = {name: on_disk(location) or location for name, location in entry["adapters"].items()}
     values["extra_models"] = extra
     values["config"] = os.devnull  # all that a file said is among the values
     for name, value in values.items():

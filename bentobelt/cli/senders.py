@@ -58,21 +58,25 @@ def _backoff_seconds(failures: int) -> float:
 
 @asynccontextmanager
 async def local(flags: dict[str, Any]) -> AsyncIterator[bulk.Send]:
-    """The server's own endpoints, with no HTTP before them. A job on a server imports none of this."""
-    from bentobelt.api.app import endpoints
+    """The server's own routes, with no HTTP before them. A job on a server imports none of this."""
+    from bentobelt.api.app import post_routes
+    from bentobelt.api.directory import Directory
     from bentobelt.cli import project
     from bentobelt.generation.llm import OFFLINE
+    from bentobelt.runtime import caller
     from bentobelt.runtime.group import RunnerGroup
-    from bentobelt.runtime.runner import pool_of
+    from bentobelt.runtime.runner import entry_of
+    from bentobelt.runtime.usage import Usage
 
     settings = project.export(flags | {"target_gap_ms": flags["target_gap_ms"] or OFFLINE["target_gap_ms"]})
     runners = project.template_runners()
-    group = RunnerGroup([pool_of(runner) for runner in runners], settings)
-    routes = {endpoint.path: endpoint for endpoint in endpoints(runners)}
+    group = RunnerGroup([entry_of(runner) for runner in runners], settings)
+    routes = {route.path: route for route in post_routes(Directory(runners))}
 
     async def send(route: str, body: Json) -> Reply:
         if flags["model"]:  # which may be a path, and not what the model is called
             body = body | {"model": settings.name}
+        caller.usage.set(Usage())  # by which a request's calls stay with one version of its model
         encoded = json.dumps(body).encode()
         response = await routes[route].answer(encoded)
         while response.status_code == 429:

@@ -75,7 +75,7 @@ class Executor:
         self._clock = clock
 
     @torch.inference_mode()
-    def forward(self, plan: Plan, before: Execution | None) -> ForwardPass:
+    def forward(self, plan: Plan, before: Execution | None, states: Mapping[int, RequestState]) -> ForwardPass:
         """A token that is pending goes from the step `before` into this one, without leaving the device."""
         spans = []
         rows = {}
@@ -84,7 +84,8 @@ class Executor:
             tokens = chunk.tokens + chunk.drafts
             if before and tokens[-1] == PENDING:
                 tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
-            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.blocks, chunk.logit_count))
+            adapter = states[chunk.sequence_id].adapter.on_device
+            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.blocks, chunk.logit_count, adapter))
             rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
             row += chunk.logit_count
         if before and before.tokens is not None and self._model.feed:

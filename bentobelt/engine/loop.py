@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tokenizers import Tokenizer
@@ -18,9 +18,11 @@ from adaptive_batching.tokens.standing import Totals
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.executor import Execution, Executor, StepResult
 from bentobelt.engine.messages import Output, Report, Request
-from bentobelt.engine.request_state import RequestState
+from bentobelt.engine.request_state import BASE, LoadedAdapter, RequestState
 from bentobelt.engine.speculation.speculator import Speculator
-from bentobelt.errors import Overloaded, brief
+from bentobelt.errors import Overloaded, StartupError, UnknownModel, brief
+from bentobelt.lowrank import AdapterWeights
+from bentobelt.models.interface import Unsupported
 from bentobelt.models.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ class Engine:
         self._clock = clock
         self._state_of_sequence: dict[int, RequestState] = {}
         self._state_of_request: dict[Request, RequestState] = {}
+        self._adapters: dict[str, LoadedAdapter] = {}  # by name
         self._report = Report()  # of the next step
         self._flight: _Flight | None = None
         self._last_step_ended = clock()
@@ -80,7 +83,7 @@ class Engine:
     def add(self, request: Request) -> None:
         """Its outputs, a refusal included, come from `step`."""
         try:
-            state = RequestState(request, self._tokenizer, self._clock())
+            state = RequestState(request, self._tokenizer, self._clock(), self._adapter_of(request))
         except Exception as error:
             self._report.outputs.append(Output(request, error=error))
             return
@@ -112,6 +115,20 @@ class Engine:
         if state := self._state_of_request.get(request):
             self.scheduler.resume(state.sequence)
 
+    def set_adapter(self, name: str, weights: AdapterWeights | None) -> int:
+        """For the requests that are added from now on. None removes it. Returns the bytes that all adapters take.
+
+        Raises StartupError, and changes nothing, if it does not fit the model.
+        """
+        if weights is None:
+            self._adapters.pop(name, None)
+        else:
+            try:
+                self._adapters[name] = LoadedAdapter(self._model.decoder.adapter(weights.updates), weights.digest)
+            except (Unsupported, OSError, torch.OutOfMemoryError) as error:
+                raise StartupError(f"cannot serve the adapter {name!r}: {brief(error)}") from None
+        return sum(each.on_device.nbytes for each in self._adapters.values() if each.on_device is not None)
+
     def seconds_until_work(self) -> float:
         """Unless a request is added first."""
         if self._report.outputs or self._flight:
@@ -128,6 +145,13 @@ class Engine:
                 self._run_alone(length, max_tokens=2)
         self.scheduler.totals = Totals()
 
+    def _adapter_of(self, request: Request) -> LoadedAdapter:
+        if request.adapter is None:
+            return BASE
+        if request.adapter not in self._adapters:
+            raise UnknownModel(f"the adapter {request.adapter!r} is not served here", "model")
+        return self._adapters[request.adapter]
+
     def _run_alone(self, prompt_length: int, max_tokens: int) -> None:
         salt = bytes([0, prompt_length])  # keeps it from the prefix cache of every other request
         prompt = [0] * max(1, min(prompt_length, self._model.capacity.context - max_tokens))
@@ -143,7 +167,9 @@ class Engine:
         try:
             if self._speculator and not before:
                 plan = self._speculator.add_drafts(plan, self.scheduler, self._state_of_sequence)
-            forward = self._executor.forward(plan, before.execution if before else None)
+            if self._adapters:
+                plan = self._by_adapter(plan)
+            forward = self._executor.forward(plan, before.execution if before else None, self._state_of_sequence)
         except Exception as error:
             self._recover(self._after_landing(plan), error)
             return
@@ -161,6 +187,12 @@ class Engine:
             self.scheduler.run_ahead(plan)
         else:
             self._land()
+
+    def _by_adapter(self, plan: Plan) -> Plan:
+        """Rows that lie together share the reading of their adapter. Chunks that share blocks keep their order."""
+        states = self._state_of_sequence
+        chunks = sorted(plan.chunks, key=lambda chunk: states[chunk.sequence_id].adapter.digest)
+        return replace(plan, chunks=tuple(chunks))
 
     def _after_landing(self, plan: Plan) -> Plan:
         if self._flight is None:

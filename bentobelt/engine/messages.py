@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from adaptive_batching.tokens.standing import Standing
@@ -45,6 +45,11 @@ class Request:
     caller: tuple[str, str] = ("", "")  # the name of an API key, and a user within it
     bulk: bool = False
     salt: bytes = b""
+    adapter: str | None = None  # its name
+
+
+def with_adapter(requests: list[Request], adapter: str | None) -> list[Request]:
+    return [replace(request, adapter=adapter) for request in requests] if adapter else requests
 
 
 @dataclass(slots=True)

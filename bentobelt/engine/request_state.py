@@ -12,7 +12,7 @@ from bentobelt.decoding.sampling import SamplingState
 from bentobelt.engine.messages import Output, Request
 from bentobelt.engine.reply import Reply
 from bentobelt.errors import BentobeltError
-from bentobelt.kernels.interface import NO_TOKEN
+from bentobelt.kernels.interface import NO_TOKEN, Adapter
 
 MARKER_GRACE = 16  # tokens of reasoning over the budget
 
@@ -22,11 +22,20 @@ class Sample(NamedTuple):
     logprob: Logprob | None
 
 
+class LoadedAdapter(NamedTuple):
+    on_device: Adapter | None
+    digest: bytes
+
+
+BASE = LoadedAdapter(on_device=None, digest=b"")
+
+
 class RequestState:
     """It turns sampled tokens into output. It only reads its sequence: the scheduler's `commit` writes that."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, now: float) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, now: float, adapter: LoadedAdapter = BASE) -> None:
         self.request = request
+        self.adapter = adapter  # which it keeps to its end, even if its name is given to another
         self.arrived = now
         self.queue_seconds = 0.0
         self.last_token_time: float | None = None
@@ -37,7 +46,7 @@ class RequestState:
         self.sampling.banned = self._banned_after(0)
         # A grammar may force the output's first tokens, or all of them.
         forced = [] if request.wants_prompt_logprobs else self._advance([])
-        self.sequence = _sequence_for(request, forced)
+        self.sequence = _sequence_for(request, forced, adapter)
 
     @property
     def is_finished(self) -> bool:
@@ -159,7 +168,7 @@ class RequestState:
         self._output.finish = "stop" if stopped or self._reply.stop else "length"
 
 
-def _sequence_for(request: Request, forced: list[int]) -> Sequence:
+def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter) -> Sequence:
     can_end_early = request.end_tokens or request.stop or request.guide
     key, user = request.caller
     return Sequence(
@@ -170,6 +179,6 @@ def _sequence_for(request: Request, forced: list[int]) -> Sequence:
         open_ended=request.open_ended,
         caller=Caller(key, user),
         tier=Tier.BULK if request.bulk else Tier.LIVE,
-        salt=request.salt,
+        salt=request.salt + adapter.digest,
         wants_prompt_logits=request.wants_prompt_logprobs,
     )

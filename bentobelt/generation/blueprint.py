@@ -1,7 +1,8 @@
 """From a checkpoint and the settings to a warm engine, and the prompter that makes its requests."""
 
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,14 +10,20 @@ from adaptive_batching.tokens.limits import Limits
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.engine.loop import Engine
 from bentobelt.generation.defaults import read_defaults
-from bentobelt.generation.drafting import MAIN_SHARE, Drafting
+from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_checkpoint
 from bentobelt.generation.prompter import Prompter
 from bentobelt.generation.template_files import check_renders, read_templates
+from bentobelt.models import sizing
 from bentobelt.models.loading import Loader, LoadOptions, ModelFacts
 from bentobelt.models.tokenizer import PreparedTokenizer, load_tokenizer
+from bentobelt.runtime.ledger import Need
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+ENOUGH_TOKENS = 4096  # of KV cache, for which other models are unloaded
+GUESSED_CACHE_SHARE = 0.25  # of the weights' size, in place of those, where a token's size is not yet known
+ANY_SIZE = 2**60
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,24 @@ class Blueprint:
     limits: Limits
     device: torch.device
     threads: int
+    adapter_bytes: int = 0
+    grant: int | None = None  # the bytes that it may take in all
+
+    def need(self) -> Need:
+        options = self._load_options()
+        footprint = Loader(self.checkpoint, options).footprint
+        beside = self._bytes_beside_weights(options)
+        least = _with_room_for_a_step(footprint.weight_bytes) + beside
+        narrower = {dtype: _with_room_for_a_step(size) + beside for dtype, size in footprint.narrower.items()}
+        if footprint.token_bytes is None:
+            return Need(least, int(least * (1 + GUESSED_CACHE_SHARE)), ANY_SIZE, narrower)
+        token_bytes = math.ceil(footprint.token_bytes / options.memory_share)
+        if options.cache_tokens:
+            whole = least + options.cache_tokens * token_bytes
+            # A CPU's cache takes memory only as it is used, so only a stated limit refuses one.
+            return Need(whole, whole, whole) if self.settings.max_memory else Need(least, whole, whole, narrower)
+        enough = least + min(footprint.context, ENOUGH_TOKENS) * token_bytes
+        return Need(least, enough, least + sizing.useful_tokens(options, footprint.context) * token_bytes, narrower)
 
     def build(self) -> BuiltEngine:
         """On the thread that will run the engine."""
@@ -45,7 +70,7 @@ class Blueprint:
         defaults = read_defaults(self.checkpoint)
         tokenizer = self._with_template(loader.tokenizer)
         drafting = Drafting(self.settings, options, tokenizer)
-        loaded = loader.load()
+        loaded = loader.load(self._cache_bytes(loader.footprint.weight_bytes, options))
         prompter = Prompter(tokenizer, defaults, loaded.facts, self._shields)
         if prompter.chat:
             logger.info("%s writes %s", self.name, prompter.chat.template.describe())
@@ -53,7 +78,8 @@ class Blueprint:
         if loader.progress.has_spoken:
             loader.progress.begin("Warming up")
         engine.warm_up()
-        return BuiltEngine(engine, prompter, loaded.facts)
+        facts = replace(loaded.facts, held_bytes=loaded.held_bytes + drafting.held_bytes)
+        return BuiltEngine(engine, prompter, facts)
 
     def prompter(self, facts: ModelFacts) -> Prompter:
         """Like the one that `build` has made elsewhere."""
@@ -63,6 +89,15 @@ class Blueprint:
     @property
     def _shields(self) -> bool:
         return not self.settings.special_tokens_in_messages
+
+    def _bytes_beside_weights(self, options: LoadOptions) -> int:
+        draft = draft_checkpoint(self.settings)
+        return self.adapter_bytes + (Loader(draft, options).footprint.weight_bytes if draft else 0)
+
+    def _cache_bytes(self, weight_bytes: int, options: LoadOptions) -> int | None:
+        if self.grant is None:
+            return None
+        return int(options.memory_share * (self.grant - weight_bytes - self._bytes_beside_weights(options)))
 
     def _with_template(self, tokenizer: PreparedTokenizer) -> PreparedTokenizer:
         if not self.settings.chat_template:
@@ -85,3 +120,7 @@ class Blueprint:
             sequences=self.limits.max_running,
             memory_share=MAIN_SHARE if settings.draft_model else 1,
         )
+
+
+def _with_room_for_a_step(weight_bytes: int) -> int:
+    return int(weight_bytes * (1 + sizing.MIN_SPARE_SHARE))

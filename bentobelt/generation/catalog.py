@@ -1,8 +1,10 @@
 """The models that the settings name."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from bentobelt.checkpoints.model import Model, find
+from bentobelt.checkpoints.adapters import AdapterFiles
+from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.settings import ExtraModel, Settings
 
@@ -13,6 +15,7 @@ LANGUAGE_SETTINGS = (
     "max_context",
     "chat_template",
     "draft_model",
+    "adapters",
 )
 
 
@@ -26,20 +29,40 @@ def configured_models(settings: Settings | None = None) -> list[Model]:
 
 def find_models(settings: Settings) -> list[Model]:
     first = ExtraModel(model=settings.model, task=settings.task, name=settings.name, revision=settings.revision)
-    return [_find(first), *(_on_its_own(_find(entry)) for entry in settings.extra_models)]
+    models = [find_entry(first), *(on_its_own(find_entry(entry)) for entry in settings.extra_models)]
+    if settings.adapters and models[0].task != "generation":
+        raise StartupError(f"setting adapters: they are for language models, not for {models[0].task}")
+    names = [model.name for model in models]
+    for model in models:
+        for files in adapters_of(model, model.own_settings.get("adapters", settings.adapters)):
+            if files.name in names:
+                raise StartupError(f"setting adapters: the name {files.name!r} is used twice")
+            names.append(files.name)
+    return models
 
 
-def _on_its_own(model: Model) -> Model:
-    """The first model's template and draft model would be wrong for any other."""
-    return replace(model, own_settings={"chat_template": None, "draft_model": None, **model.own_settings})
+def adapters_of(model: Model, locations: Mapping[str, str]) -> list[AdapterFiles]:
+    """Raises StartupError for all that can be refused without their weights."""
+    adapters = [AdapterFiles.find(name, location) for name, location in locations.items()]
+    for files in adapters:
+        checkpoint = checkpoint_of(model)
+        saved_as = (checkpoint.read_json("config.json") or {}).get("_name_or_path") or ""
+        files.check_base(model.name, checkpoint.location, str(saved_as))
+    return adapters
 
 
-def _find(entry: ExtraModel) -> Model:
+def on_its_own(model: Model) -> Model:
+    """The first model's template, draft model and adapters would be wrong for any other."""
+    not_inherited: dict[str, object] = {"chat_template": None, "draft_model": None, "adapters": {}}
+    return replace(model, own_settings={**not_inherited, **model.own_settings})
+
+
+def find_entry(entry: ExtraModel) -> Model:
     model = find(**entry.model_dump(exclude_none=True))
     if model.task == "generation":
         return model
     for name, value in model.own_settings.items():
-        holds_anyway = value == "auto"
+        holds_anyway = value in ("auto", {})
         if name in LANGUAGE_SETTINGS and not holds_anyway:
             raise StartupError(
                 f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import replace
 
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.engine.speculation.draft_model import DraftModel
 from bentobelt.engine.speculation.speculator import Speculator
@@ -24,8 +25,9 @@ class Drafting:
         self._is_on = settings.speculation == "auto"
         self._options = options
         self._checkpoint = None
-        if self._is_on and settings.draft_model:
-            self._checkpoint = checkpoint_of(find(settings.draft_model, "generation"))
+        self.held_bytes = 0  # by the draft model, once it is loaded
+        if checkpoint := draft_checkpoint(settings):
+            self._checkpoint = checkpoint
             _check_tokenizers(Loader(self._checkpoint, options).tokenizer, tokenizer)
 
     def speculator(self, main: LoadedModel) -> Speculator | None:
@@ -40,9 +42,16 @@ class Drafting:
         small = Loader(self._checkpoint, options).load()
         if not small.decoder.shares_blocks:
             raise StartupError("setting draft_model: it takes the plain path, which cannot take a token back")
+        self.held_bytes = small.held_bytes
         draft_model = DraftModel(small, main, time.monotonic)
         draft_model.warm_up()
         return Speculator(draft_model)
+
+
+def draft_checkpoint(settings: Settings) -> Checkpoint | None:
+    if settings.speculation == "auto" and settings.draft_model:
+        return checkpoint_of(find(settings.draft_model, "generation"))
+    return None
 
 
 def _check_tokenizers(small: PreparedTokenizer, main: PreparedTokenizer) -> None:

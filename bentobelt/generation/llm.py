@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ValidationError
 from tqdm.auto import tqdm
 
-from bentobelt.engine.messages import Request
+from bentobelt.engine.messages import Request, with_adapter
 from bentobelt.errors import InvalidRequest, brief
 from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.completion import Collector, Completion
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
 
 Conversation = Sequence[Mapping[str, Any]]
-OFFLINE = {"target_gap_ms": 1e9, "replicas": 1}  # nobody reads along, so steps are as large as is efficient
+# Nobody reads along, so steps are as large as is efficient.
+OFFLINE = {"target_gap_ms": 1e9, "replicas": 1, "on_demand": False}
 
 
 class LLM:
@@ -39,7 +40,12 @@ class LLM:
         self._prompter: Prompter = self._runner.prompter.run()
 
     def generate(
-        self, prompts: str | Iterable[str | Sequence[int]], *, progress: bool = True, **options: Any
+        self,
+        prompts: str | Iterable[str | Sequence[int]],
+        *,
+        progress: bool = True,
+        adapter: str | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """Continue each prompt, a text or token ids. Results are in order, `n` in a row for each prompt.
 
@@ -49,14 +55,19 @@ class LLM:
         parsed = parse(TextOptions, options)
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         requests = _prepare_all(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
-        results = self._run(requests, response_class, progress)
+        results = self._run(self._adapted(requests, adapter), response_class, progress)
         if parsed.echo:
             for index, result in enumerate(results):
                 result.text = self._prompter.prompt_text(listed[index // parsed.n]) + result.text
         return results
 
     def chat(
-        self, conversations: Conversation | Iterable[Conversation], *, progress: bool = True, **options: Any
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        *,
+        progress: bool = True,
+        adapter: str | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """Answer one list of messages, or each of several. Options are those of /v1/chat/completions."""
         response_class = _take_class(options)
@@ -69,7 +80,7 @@ class LLM:
             parsed = parse(ChatOptions, {"messages": messages, **options})
             return self._prompter.chat_requests(parsed.conversation(), parsed, top_logprobs=parsed.alternatives)
 
-        return self._run(_prepare_all(listed, prepare), response_class, progress)
+        return self._run(self._adapted(_prepare_all(listed, prepare), adapter), response_class, progress)
 
     def close(self) -> None:
         self._resources.close()
@@ -79,6 +90,11 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _adapted(self, requests: list[Request], adapter: str | None) -> list[Request]:
+        if adapter is not None and adapter not in self._settings.adapters:
+            raise InvalidRequest(f"adapter: {adapter!r} is not in the setting adapters", "adapter")
+        return with_adapter(requests, adapter)
 
     def _run(self, requests: list[Request], response_class: type[BaseModel] | None, progress: bool) -> list[Completion]:
         collectors = [Collector(request) for request in requests]

@@ -3,26 +3,36 @@
 import logging
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
+from bentobelt.checkpoints.adapters import AdapterFiles
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
-from bentobelt.engine.messages import Output, Report, Request
+from bentobelt.engine.messages import Output, Report, Request, with_adapter
 from bentobelt.errors import InvalidRequest
+from bentobelt.generation.accounting import Account
+from bentobelt.generation.catalog import adapters_of
 from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.inbox import Inbox
 from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
-from bentobelt.runtime import tracing
+from bentobelt.lowrank import AdapterWeights
+from bentobelt.runtime import caller, tracing
 from bentobelt.runtime.caller import key_name
+from bentobelt.runtime.ledger import Need
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
+from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
+    import torch
+
     from bentobelt.engine.loop import Engine
+    from bentobelt.generation.blueprint import Blueprint
     from bentobelt.generation.prompter import Prompter
 
 logger = logging.getLogger(__name__)
@@ -34,20 +44,30 @@ class LanguageModel(Runnable):
     A subclass adds self-scheduled methods that call `stream_text`.
     """
 
+    _takes_adapters = True
+
     def __init__(self, model: Model | str | None = None) -> None:
-        settings = self.settings
-        if not isinstance(model, Model):
-            name = model or settings.model
-            model = find(name, "generation", revision=settings.revision if name == settings.model else None)
-        self._limits = _limits(settings, self.device.type)
-        self._start(model)
+        model = model_for(model, self.settings)
+        adapters = adapters_of(model, self.settings.adapters)
+        blueprint = _blueprint(self.name, model, self.settings, self.device, self.threads, adapters)
+        self._limits = blueprint.limits
+        self._start(replace(blueprint, grant=self._grant))
+        self._adapter_bytes = 0
+        try:
+            for files in adapters:
+                self._set_adapter(files.name, files.read())
+        except BaseException:
+            self._release()
+            raise
         self._inboxes: dict[Request, Inbox] = {}
         self._monitor = Monitor(self.name)
 
-    async def stream_text(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[str, None]:
+    async def stream_text(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, adapter: str | None = None, **options: Any
+    ) -> AsyncGenerator[str, None]:
         """Continue a text, or answer a list of messages. The options are those of the OpenAI routes.
 
-        Reasoning is left out.
+        Reasoning is left out. `adapter` is the name of one of the model's adapters.
         """
         if unusable := options.keys() & {"n", "logprobs", "echo", "tools"}:
             raise InvalidRequest(f"stream_text gives one plain text, so it does not take {min(unusable)}")
@@ -58,7 +78,7 @@ class LanguageModel(Runnable):
             chat = parse(ChatOptions, {"messages": prompt, **options})
             return self._prompter.chat_requests(chat.conversation(), chat, key_name.get())
 
-        requests = await anyio.to_thread.run_sync(prepare)
+        requests = with_adapter(await anyio.to_thread.run_sync(prepare), adapter)
         async with aclosing(self.outputs(requests)) as outputs:
             async for news in outputs:
                 if text := "".join(output.checked().text for _, output in news):
@@ -70,21 +90,22 @@ class LanguageModel(Runnable):
             self._monitor.record(report)
         return self._engine.seconds_until_work()
 
-    def _start(self, model: Model) -> None:
-        # Here, since `bentoml serve` imports this module too, and needs no torch.
-        from bentobelt.generation.blueprint import Blueprint
+    def _start(self, blueprint: "Blueprint") -> None:
         from bentobelt.generation.process.remote import RemoteEngine
 
-        blueprint = Blueprint(self.name, checkpoint_of(model), self.settings, self._limits, self.device, self.threads)
         self._engine: Engine | RemoteEngine
         if self._needs_own_process():
             self._engine = RemoteEngine(blueprint.build, self.device, self.threads, self.settings.stuck_s)
             self._engine.on_news(lambda: self.stir())
-            self._prompter = blueprint.prompter(self._engine.facts)
+            facts = self._engine.facts
+            self._prompter = blueprint.prompter(facts)
         else:
             built = blueprint.build()
+            facts = built.facts
             self._engine = built.engine
             self._prompter = built.prompter
+        self._model_bytes = facts.held_bytes
+        self.precision = facts.precision
 
     def _needs_own_process(self) -> bool:
         """The engines of several GPUs would wait for one interpreter's lock."""
@@ -108,6 +129,26 @@ class LanguageModel(Runnable):
         return self._monitor.status
 
     @classmethod
+    def _need(cls, spec: RunnerSpec, settings: Settings, device: "torch.device", threads: int) -> Need | None:
+        if not names_its_model(spec):
+            return None
+        model = model_for(spec.init.get("model"), settings)
+        return _blueprint(spec.name, model, settings, device, threads, adapters_of(model, settings.adapters)).need()
+
+    def _held_bytes(self) -> int:
+        return self._model_bytes + self._adapter_bytes
+
+    def _set_adapter(self, name: str, weights: AdapterWeights | None) -> None:
+        self._adapter_bytes = self._engine.set_adapter(name, weights)
+        self.stir()
+
+    def _release(self) -> None:
+        from bentobelt.generation.process.remote import RemoteEngine
+
+        if isinstance(self._engine, RemoteEngine):
+            self._engine.close()
+
+    @classmethod
     def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:
         """Each sized its cache from the memory that it found free, but a request must fit whichever it is sent to."""
         prompters = [each._prompter for each in instances]
@@ -127,6 +168,8 @@ class LanguageModel(Runnable):
         """The next outputs, each with its request's index. While they are not read, their requests are paused."""
         if len(requests) > self._limits.max_sequences:
             raise InvalidRequest(f"{len(requests)} sequences are more than max_running and max_waiting together allow")
+        usage = caller.usage.get()
+        account = Account(usage, self.name, requests) if usage else None
         inbox = Inbox(requests)
         try:
             for request in requests:
@@ -135,6 +178,8 @@ class LanguageModel(Runnable):
             self.stir()
             while inbox.unfinished:
                 news = await inbox.take()
+                if account:
+                    account.count(news)
                 if trace := tracing.current.get():
                     _, first = news[0]
                     trace.begin(first.queue_seconds)
@@ -146,6 +191,29 @@ class LanguageModel(Runnable):
             for request in requests:
                 self._inboxes.pop(request, None)
                 self._engine.cancel(request)
+
+
+def names_its_model(spec: RunnerSpec) -> bool:
+    """Whether the argument `model`, or else the setting, says which it loads. A subclass may choose its own."""
+    return isinstance(spec.init.get("model"), Model) or spec.runnable.__init__ is LanguageModel.__init__
+
+
+def model_for(model: Model | str | None, settings: Settings) -> Model:
+    if isinstance(model, Model):
+        return model
+    name = model or settings.model
+    return find(name, "generation", revision=settings.revision if name == settings.model else None)
+
+
+def _blueprint(
+    name: str, model: Model, settings: Settings, device: "torch.device", threads: int, adapters: list[AdapterFiles]
+) -> "Blueprint":
+    from bentobelt.generation.blueprint import Blueprint  # here, since `bentoml serve` needs no torch
+
+    adapter_bytes = sum(files.stored_bytes() for files in adapters)
+    return Blueprint(
+        name, checkpoint_of(model), settings, _limits(settings, device.type), device, threads, adapter_bytes
+    )
 
 
 def _limits(settings: Settings, device_type: str) -> Limits:

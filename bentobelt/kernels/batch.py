@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ class Span(NamedTuple):
     start: int
     blocks: Sequence[int]
     logit_count: int  # logits are computed for this many of the span's last tokens
+    adapter: Any = None  # from the decoder's `adapter`
 
 
 def fed_token(row: int) -> int:

@@ -1,6 +1,6 @@
 """What a model may ask of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from bentobelt.kernels.batch import Span
+from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
 # Handles that only the kernels which made them can read.
@@ -55,6 +56,13 @@ class Attention:
     softcap: float = 0.0  # unless 0, scores become softcap * tanh(score / softcap)
 
 
+class Adapter(Protocol):
+    """A LoRA adapter on a device, for a span to name. Its memory is free once nothing refers to it."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
 class Packer(Protocol):
     def matrix(self, *parts: Weight, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Keep `parts`, each [outputs, inputs] and each in its own format, as one matrix.
@@ -84,6 +92,9 @@ class Kernels(Packer, Protocol):
     def attention_state(self, attention: Attention) -> AttentionState:
         """Keep one layer's attention, with a new KV cache for it."""
 
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
+        """After `compile`. The columns of a matrix with a gate are those of its first part, and then its second's."""
+
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         """The table's rows for the step's tokens, times `scale`."""
 
@@ -91,7 +102,7 @@ class Kernels(Packer, Protocol):
         """RMS norm."""
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """x @ matrix.T, with the matrix's bias and gate.
+        """x @ matrix.T, with each row's adapter, and the matrix's bias and gate.
 
         With `add_to`, the result is their sum. It is made in place, so `add_to` must not be used again.
         """
@@ -106,7 +117,7 @@ class Kernels(Packer, Protocol):
         """Norm and rotate, store every row's key and value, and only then attend. So spans may share new blocks."""
 
     def logit_rows(self, x: Rows) -> Rows:
-        """Only the rows that need logits."""
+        """Only the rows that need logits. Every later product must be on these."""
 
     def compile(self, forward: Callable[[], Rows]) -> Forward:
         """A function from spans to float32 logits [logit rows, vocabulary], which are valid until its next call."""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.weights import Weights
@@ -84,7 +86,7 @@ class Job:
 
 def build_tuned(job: Job, description: Description) -> Built:
     options = job.options
-    token_bytes = _token_bytes(job, description)
+    token_bytes = tuned_token_bytes(description, job.precision.dtype, options)
     capacity = job.capacity(token_bytes, job.spare_bytes)
     kernels = devices.tuned_kernels(description, job.precision.dtype, capacity, options.device, options.threads)
     with _tuned_weights(job) as weights:
@@ -99,11 +101,10 @@ def build_tuned(job: Job, description: Description) -> Built:
     return Built(decoder, capacity, token_bytes, kernels)
 
 
-def _token_bytes(job: Job, description: Description) -> int:
+def tuned_token_bytes(description: Description, dtype: torch.dtype, options: LoadOptions) -> int:
     sizes = description.sizes
-    dtype = job.precision.dtype
-    is_int8 = job.options.cache_dtype == "int8"
-    if job.options.device.type == "cpu":
+    is_int8 = options.cache_dtype == "int8"
+    if options.device.type == "cpu":
         from bentobelt.kernels.cpu import kv
 
         return sizes.layers * kv.token_bytes(sizes.kv_heads, sizes.head_dim, sizes.head_dim, dtype, is_int8)

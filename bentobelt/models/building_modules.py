@@ -1,6 +1,6 @@
 """Building a decoder of transformers' modules, for the paged and plain paths."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Products
+from bentobelt.kernels.interface import Adapter, Products
+from bentobelt.lowrank import Update
 from bentobelt.models import assembly, calibration, devices, pretrained, probe, sizing
 from bentobelt.models.building import ONE_TOKEN, Built, Job
 from bentobelt.models.interface import Decoder
@@ -58,6 +59,9 @@ class _SparingTorchThreads:
 
     def forget(self, sequence: int) -> None:
         self._decoder.forget(sequence)
+
+    def adapter(self, updates: Mapping[str, Update]) -> Adapter:
+        return self._decoder.adapter(updates)
 
 
 def _needs_products(job: Job) -> bool:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +15,7 @@ from bentobelt.errors import StartupError, brief
 from bentobelt.kernels.interface import Capacity, Sampler
 from bentobelt.kernels.pytorch.backend import TorchKernels
 from bentobelt.models import devices, precision, sizing, trial
-from bentobelt.models.building import ONE_TOKEN, Built, Job, build_tuned
+from bentobelt.models.building import ONE_TOKEN, Built, Job, build_tuned, tuned_token_bytes
 from bentobelt.models.interface import Decoder, Unsupported
 from bentobelt.models.options import CPU
 from bentobelt.models.options import LoadOptions as LoadOptions
@@ -33,6 +33,8 @@ class ModelFacts:
     context: int
     vocabulary: int
     end_tokens: list[int]
+    held_bytes: int = 0  # by its weights and its KV cache
+    precision: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,12 @@ class LoadedModel:
     path: str
     device: torch.device = CPU
     feed: Callable[[torch.Tensor], None] | None = None  # `TorchKernels.feed`, if its steps can overlap
+    held_bytes: int = 0
+    precision: str = ""
 
     @property
     def facts(self) -> ModelFacts:
-        return ModelFacts(self.capacity.context, self.vocabulary, self.end_tokens)
+        return ModelFacts(self.capacity.context, self.vocabulary, self.end_tokens, self.held_bytes, self.precision)
 
 
 def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
@@ -58,7 +62,7 @@ def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
 
 
 class Loader:
-    """Making one raises StartupError for all that can be refused without fetching the weights."""
+    """Making one raises StartupError for all that can be refused without fetching the weights, but for their size."""
 
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self.progress = Progress()
@@ -69,15 +73,23 @@ class Loader:
             self._survey = survey(checkpoint, options, self.progress)
             self._precision = precision.choose(self._survey, checkpoint.quantization(), options)
             self._weight_bytes = self._expected_weight_bytes()
-            sizing.check_fit(self._weight_bytes, str(self._precision), self._narrower_sizes(), options.device)
+
+    @property
+    def footprint(self) -> sizing.Footprint:
+        description = self._survey.description
+        token_bytes = tuned_token_bytes(description, self._precision.dtype, self._options) if description else None
+        context = min(self._survey.context, self._options.context or self._survey.context)
+        return sizing.Footprint(self._weight_bytes, token_bytes, context, self._narrower_sizes())
 
     @functools.cached_property
     def tokenizer(self) -> PreparedTokenizer:
         return load_tokenizer(self._checkpoint, self._options.trust_remote_code)
 
-    def load(self) -> LoadedModel:
-        options = self._options
+    def load(self, cache_bytes: int | None = None) -> LoadedModel:
+        """`cache_bytes` is the most that a KV cache may take, unless its size is given."""
+        options = self._options = replace(self._options, cache_bytes=cache_bytes)
         with self._refusing():
+            sizing.check_fit(self.footprint, str(self._precision), options.device)
             built = self._build()
             on_gpu = built.kernels if isinstance(built.kernels, TorchKernels) else None
             if on_gpu:
@@ -110,6 +122,8 @@ class Loader:
             path=self._survey.verdict.path,
             device=options.device,
             feed=devices.checked_feed(on_gpu) if on_gpu else None,
+            held_bytes=self._weight_bytes + capacity.cache_tokens * built.token_bytes,
+            precision=str(self._precision),
         )
 
     def _build(self) -> Built:

@@ -32,7 +32,7 @@ class TextWeights:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         names = weights.keys()
-        self._stored_names = {_text_name(name): name for name in names}
+        self._stored_names = {text_name(name): name for name in names}
 
     def keys(self) -> Collection[str]:
         return self._stored_names.keys()
@@ -43,7 +43,7 @@ class TextWeights:
         return self._weights.get(self._stored_names[name])
 
 
-def _text_name(name: str) -> str:
+def text_name(name: str) -> str:
     for prefix, replacement in PREFIXES.items():
         if name.startswith(prefix):
             return replacement + name.removeprefix(prefix)

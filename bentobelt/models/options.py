@@ -19,3 +19,4 @@ class LoadOptions:
     sequences: int = 64
     cache_dtype: str = "auto"  # or "int8"
     memory_share: float = 1.0  # of what it would take for its KV cache on a GPU, if another model is to follow
+    cache_bytes: int | None = None  # the most that its KV cache may take, unless `cache_tokens` is given

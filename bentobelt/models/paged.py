@@ -1,6 +1,6 @@
 """The paged path: transformers' modules on packed tokens, with our attention and our cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,19 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from bentobelt.kernels.adapters import Stretches
 from bentobelt.kernels.batch import Span
+from bentobelt.kernels.interface import Adapter
 from bentobelt.kernels.pytorch.backend import AttentionOptions
+from bentobelt.lowrank import Update
+from bentobelt.models.hooks import Hooks
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.paged_kernels import PagedCache, PagedKernels
 
 NAME = "bentobelt"
 
-_running: ContextVar["PagedDecoder"] = ContextVar("paged_decoder")  # not every model passes its kwargs down
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionOptions], torch.Tensor]
+_attend: ContextVar[Attend] = ContextVar("attend")  # not every model passes its kwargs down
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,16 @@ def _attention(
         softcap=given.get("softcap") or 0,
         sinks=given.get("s_aux"),
     )
-    out = _running.get().attend(_by_row(query), _by_row(key), _by_row(value), options)
+    out = _attend.get()(_by_row(query), _by_row(key), _by_row(value), options)
     return out[None], None
 
 
 def _by_row(heads: torch.Tensor) -> torch.Tensor:
     return heads[0].transpose(0, 1)
+
+
+def _attend_to_nothing(queries: torch.Tensor, _: torch.Tensor, values: torch.Tensor, __: Any) -> torch.Tensor:
+    return queries.new_zeros(*queries.shape[:2], values.shape[2])
 
 
 AttentionInterface.register(NAME, _attention)
@@ -69,6 +78,7 @@ class PagedDecoder:
         self._kernels = kernels
         self._caches: list[PagedCache] = []  # one for each call of attention in a pass, in order
         self._calls = 0
+        self._hooks = Hooks(model)
 
     @property
     def token_bytes(self) -> int:
@@ -78,18 +88,15 @@ class PagedDecoder:
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         self._kernels.begin(spans)
+        self._hooks.begin(Stretches.find(spans))
         self._calls = 0
         indices = self._kernels.indices
-        running = _running.set(self)
-        try:
-            output = self._model(
-                input_ids=indices.tokens[None],
-                position_ids=indices.positions[None],
-                use_cache=False,
-                logits_to_keep=indices.logit_rows,
-            )
-        finally:
-            _running.reset(running)
+        output = self._run(
+            self._attend,
+            input_ids=indices.tokens[None],
+            position_ids=indices.positions[None],
+            logits_to_keep=indices.logit_rows,
+        )
         logits: torch.Tensor = output.logits[0]
         if len(logits) != len(indices.logit_rows):  # the model ignored `logits_to_keep`
             logits = logits[indices.logit_rows]
@@ -98,7 +105,17 @@ class PagedDecoder:
     def forget(self, sequence: int) -> None:
         """All state is in the blocks."""
 
-    def attend(
+    def adapter(self, updates: Mapping[str, Update]) -> Adapter:
+        return self._hooks.adapter(updates, run_alone=lambda tokens: self._run(_attend_to_nothing, input_ids=tokens))
+
+    def _run(self, attend: Attend, **inputs: torch.Tensor) -> Any:
+        before = _attend.set(attend)
+        try:
+            return self._model(**inputs, use_cache=False)
+        finally:
+            _attend.reset(before)
+
+    def _attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
         if self._calls == len(self._caches):

@@ -1,13 +1,17 @@
 """The plain path: transformers' modules and their own cache, one sequence after another."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from bentobelt.kernels.adapters import ANY_ROWS, Stretch, Stretches
 from bentobelt.kernels.batch import Span
+from bentobelt.kernels.interface import Adapter
+from bentobelt.lowrank import Update
+from bentobelt.models.hooks import Hooks
 
 # How a model's cache may be continued, best first: by any number of tokens, by one at a time, or not at all.
 FEEDS = ("chunks", "tokens", "recompute")
@@ -35,16 +39,22 @@ class PlainDecoder:
         # A recurrent model's mask covers only its new tokens, so it is given none.
         self._recurrent = not hasattr(model.config.get_text_config(), "num_attention_heads")
         self._states: dict[int, _State] = {}
+        self._hooks = Hooks(model)
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         rows = []
         for span in spans:
+            whole = [] if span.adapter is None else [Stretch(0, ANY_ROWS, span.adapter)]
+            self._hooks.begin(Stretches(whole, whole))
             rows += self._advance(span)
         return torch.cat(rows).float() if rows else torch.empty(0, 0)
 
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)
+
+    def adapter(self, updates: Mapping[str, Update]) -> Adapter:
+        return self._hooks.adapter(updates, run_alone=lambda tokens: self._model(input_ids=tokens))
 
     def _advance(self, span: Span) -> list[torch.Tensor]:
         """The logits of the span's logit rows, in pieces."""

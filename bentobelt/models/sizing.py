@@ -1,12 +1,13 @@
 """Whether a model fits, how long its context is, and how much of the free memory goes to its KV cache."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from bentobelt import machine
 from bentobelt.kernels.interface import Capacity
+from bentobelt.machine import in_words
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.options import LoadOptions
 
@@ -33,16 +34,22 @@ class WeightCounts:
         return int(self.layers * BITS_WITH_SCALES[bits] + self.tables * BITS_WITH_SCALES[8]) // 8
 
 
+class Footprint(NamedTuple):
+    """What a model will take, as far as can be told before it is loaded."""
+
+    weight_bytes: int
+    token_bytes: int | None  # in the KV cache
+    context: int
+    narrower: dict[str, int]  # `weight_bytes` under other values of the setting `dtype`, the most exact first
+
+
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return machine.free_memory()
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    return free
+    return machine.free_on(str(device))
 
 
-def check_fit(weight_bytes: int, precision: str, alternatives: dict[str, int], device: torch.device) -> None:
-    """`alternatives` are the weights' sizes under other values of the setting `dtype`, the most exact first."""
+def check_fit(footprint: Footprint, precision: str, device: torch.device) -> None:
+    """In what is free now, which other programs may have taken since the ledger counted it."""
+    weight_bytes = footprint.weight_bytes
     free = free_bytes(device)
 
     def fits(size: int) -> bool:
@@ -54,14 +61,10 @@ def check_fit(weight_bytes: int, precision: str, alternatives: dict[str, int], d
         f"its weights take {in_words(weight_bytes)} in {precision}, "
         f"which leaves no room for a KV cache in the {in_words(free)} free on {device}"
     )
-    for dtype, size in alternatives.items():
+    for dtype, size in footprint.narrower.items():
         if fits(size):
             raise Unsupported(f"{problem}: with --dtype {dtype} they would take {in_words(size)}")
     raise Unsupported(f"{problem}: take a smaller model, or a smaller GGUF file of it")
-
-
-def in_words(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 def capacity(
@@ -78,14 +81,21 @@ def capacity(
     return Capacity(tokens, min(context, tokens), options.step_tokens, options.sequences, int8_cache)
 
 
+def useful_tokens(options: LoadOptions, context: int) -> int:
+    """No KV cache is made larger."""
+    if options.device.type == "cuda":
+        return 2 * options.sequences * context
+    return max(context, CPU_TOKENS_PER_SEQUENCE * options.sequences)
+
+
 def _affordable_tokens(options: LoadOptions, context: int, token_bytes: int, spare_bytes: int, is_tried: bool) -> int:
     if options.device.type == "cuda":
         room = (TRIED_GPU_SHARE if is_tried else GPU_SHARE) * options.memory_share * spare_bytes
-        useful_tokens = 2 * options.sequences * context
     else:
         room = CPU_SHARE * spare_bytes
-        useful_tokens = max(context, CPU_TOKENS_PER_SEQUENCE * options.sequences)
-    return int(min(useful_tokens, room // token_bytes))
+    if options.cache_bytes is not None:
+        room = min(room, options.cache_bytes)
+    return int(min(useful_tokens(options, context), room // token_bytes))
 
 
 def context(config: Any) -> int:

@@ -1,17 +1,19 @@
 """The tuned path: the forward pass of Llama and its kin, written once against the kernel interface."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.interface import Activation, Attention, AttentionState, Kernels, Matrix, Rows, Vector
+from bentobelt.kernels.interface import Activation, Adapter, Attention, AttentionState, Kernels, Matrix, Rows, Vector
+from bentobelt.lowrank import Update
 from bentobelt.models.description import Description, Rotary
-from bentobelt.models.interface import Unsupported
-from bentobelt.models.multimodal import TextWeights
+from bentobelt.models.interface import Unsupported, check_update
+from bentobelt.models.multimodal import TextWeights, text_name
 from bentobelt.models.stored import MakeMatrix, StoredMatrix
 from bentobelt.quantized import Quantized, Weight
 
@@ -38,6 +40,14 @@ class Layer:
     mlp_output: Output
 
 
+class Part(NamedTuple):
+    """Where one of the checkpoint's linear layers has gone."""
+
+    matrix: Matrix
+    column: int
+    shape: tuple[int, ...]
+
+
 class TunedDecoder:
     shares_blocks = True
 
@@ -54,6 +64,8 @@ class TunedDecoder:
         self._norm_weight = loader.norm_weight("model.norm", scale=description.logit_scale)
         self._embedding = loader.matrix(EMBEDDING)
         self._head = loader.matrix(HEAD) if loader.has_own_head() else self._embedding
+        self._parts = loader.parts
+        self._parts[HEAD] = self._parts.pop(EMBEDDING)._replace(matrix=self._head)
         self._run = kernels.compile(self._logits)
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
@@ -61,6 +73,17 @@ class TunedDecoder:
 
     def forget(self, sequence: int) -> None:
         """All state is in the blocks."""
+
+    def adapter(self, updates: Mapping[str, Update]) -> Adapter:
+        by_matrix: dict[Matrix, list[Update]] = {}
+        for module, update in updates.items():
+            part = self._parts.get(text_name(module))
+            check_update(module, update, part.shape if part else None)
+            assert part is not None
+            by_matrix.setdefault(part.matrix, []).append(update._replace(column=part.column))
+        for own in by_matrix.values():
+            own.sort(key=lambda update: update.column)
+        return self._kernels.adapter(by_matrix)
 
     def _logits(self) -> Rows:
         kernels = self._kernels
@@ -135,6 +158,7 @@ class _Loader:
     def __init__(
         self, description: Description, weights: Weights, kernels: Kernels, context: int, make: MakeMatrix
     ) -> None:
+        self.parts: dict[str, Part] = {}  # by module
         self._description = description
         self._weights = weights
         self._kernels = kernels
@@ -188,7 +212,12 @@ class _Loader:
         if any(f"{module}.bias" in self._names for module in modules):
             bias = torch.cat([self._vector(f"{module}.bias", self._shapes[module][:1]) for module in modules])
         name = modules[0]
-        return self._make(StoredMatrix(name, read, bias, gate, is_table=name in (EMBEDDING, HEAD)))
+        matrix = self._make(StoredMatrix(name, read, bias, gate, is_table=name in (EMBEDDING, HEAD)))
+        column = 0
+        for module in modules:
+            self.parts[module] = Part(matrix, column, self._shapes[module])
+            column += self._shapes[module][0]
+        return matrix
 
     def has_own_head(self) -> bool:
         """A stored head that differs from the embedding is used even if the model is said to tie them."""

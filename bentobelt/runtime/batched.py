@@ -32,6 +32,7 @@ class Slot:
     thread: WorkLoop
     arrived: asyncio.Event = field(default_factory=asyncio.Event)  # set by each new call
     running: int = 0  # calls with a row in its batch
+    task: asyncio.Task[None] = field(init=False)
 
 
 class BatchedLane:
@@ -54,7 +55,7 @@ class BatchedLane:
         self._last_batch_size = 0
         self._slots = [Slot(thread) for thread in slots]
         for slot in self._slots:
-            slot.thread.post(slot.thread.spawn, self._run(slot))
+            slot.thread.post(self._start, slot)
 
     def submit(self, call: Call) -> None:
         try:
@@ -83,6 +84,17 @@ class BatchedLane:
             "waiting": {"batch": self._queue.waiting},
             "batch_size": self._last_batch_size if running else 0,
         }
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.thread.post(self._stop, slot)
+
+    def _start(self, slot: Slot) -> None:
+        slot.task = slot.thread.spawn(self._run(slot))
+
+    def _stop(self, slot: Slot) -> None:
+        slot.task.cancel()
+        slot.thread.pacing.rest(slot)
 
     def _deliver(self, future: Future[Any], call: Call) -> None:
         """A future would swallow what its callback raises, and leave the caller waiting."""

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import math
 import sys
 import threading
 from collections.abc import Callable
@@ -14,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 from bentobelt import machine
 from bentobelt.errors import StartupError, brief
 from bentobelt.runtime.loops import ServerLoop, WorkLoop
+from bentobelt.runtime.pacing import Pacing
+from bentobelt.runtime.turns import Turns, TurnTaking
 
 if TYPE_CHECKING:
     import torch
 
 logger = logging.getLogger(__name__)
 STOP_SECONDS = 5
+SETTLING_TURNS = 4  # of the loop, in which a cancelled task ends and is forgotten
 
 
 def claim_device(device: "torch.device", threads: int) -> None:
@@ -47,10 +49,11 @@ class DeviceThread(WorkLoop):
         self,
         device: "torch.device | None",
         threads: int,
-        target_gap: float = math.inf,
+        pacing: Pacing | None = None,
         server: ServerLoop | None = None,
     ) -> None:
-        super().__init__(asyncio.new_event_loop(), target_gap)
+        self._selector = TurnTaking()
+        super().__init__(asyncio.SelectorEventLoop(self._selector), pacing)
         self.device = device
         self.threads = threads  # that torch may use from this one
         self.server = server
@@ -77,6 +80,19 @@ class DeviceThread(WorkLoop):
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def take_turns(self, turns: Turns) -> None:
+        self._selector.turns = turns
+
+    def settle(self, seconds: float) -> None:
+        """Wait for what has been posted or cancelled so far."""
+
+        async def pass_turns() -> None:
+            for _ in range(SETTLING_TURNS):
+                await asyncio.sleep(0)
+
+        if self.alive and not self.is_current:
+            wait([self.submit(pass_turns)], seconds)
+
     def build(self, function: Callable[[], Any]) -> Any:
         """Run something on this thread that may take any time, and wait for it."""
         result = self.submit(function)
@@ -87,6 +103,7 @@ class DeviceThread(WorkLoop):
                     raise StartupError(f"the thread of {self.name} has died")
             return result.result()
         finally:
+            del result  # whose exception's traceback holds this frame
             self._building = False
             self._pinged_at = None
 

@@ -28,6 +28,9 @@ class Lane(Protocol):
 
     def status(self) -> dict[str, Any]: ...
 
+    def close(self) -> None:
+        """From any thread. Its thread may go on, with the lanes of other models."""
+
 
 async def _perform(instance: Any, call: Call, thread: WorkLoop, put: Put) -> None:
     """Run a call to its end, or until it is cancelled. Plain code stops between items; async code at any await."""
@@ -116,6 +119,9 @@ class LimitedLane:
     def status(self) -> dict[str, Any]:
         return {"running": self._slot_count - len(self._free_slots), "waiting": {"slots": len(self._waiting)}}
 
+    def close(self) -> None:
+        """It has tasks only while it has calls."""
+
     def _withdraw(self, call: Call) -> None:
         with self._lock:
             self._waiting.pop(call, None)
@@ -170,7 +176,8 @@ class SteppedLane:
         self._thread = thread
         self._on_failure = on_failure
         self._stirred = asyncio.Event()
-        thread.post(lambda: thread.spawn(self._run()))
+        self._task: asyncio.Task[None]
+        thread.post(self._start)
 
     def submit(self, call: Call) -> None:
         self._thread.post(lambda: self._thread.spawn(self._serve(call), call.context))
@@ -178,9 +185,15 @@ class SteppedLane:
     def status(self) -> dict[str, Any]:
         return {"running": 0, "waiting": {}, **self._instance.status()}
 
+    def close(self) -> None:
+        self._thread.post(lambda: self._task.cancel())
+
     def stir(self) -> None:
         """From the replica's thread."""
         self._stirred.set()
+
+    def _start(self) -> None:
+        self._task = self._thread.spawn(self._run())
 
     async def _serve(self, call: Call) -> None:
         def put(item: Any) -> None:

@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 class WorkLoop:
     """Its work is tasks, which take turns."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, target_gap: float = math.inf) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, pacing: Pacing | None = None) -> None:
         self.loop = loop
-        self.pacing = Pacing(target_gap)
+        self.pacing = pacing or Pacing(math.inf)
         self._tasks: set[asyncio.Task[None]] = set()
         self._deferred: list[Waiter] = []
 
@@ -30,11 +30,12 @@ class WorkLoop:
         with suppress(RuntimeError):  # the loop has closed, and the replica's callers are told so
             self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
 
-    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> asyncio.Task[None]:
         """From its own thread."""
         task = self.loop.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
     def wake_soon(self, waiter: Waiter | None) -> None:
         """Wake it with the others that this turn has for their event loop."""

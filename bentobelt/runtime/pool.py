@@ -1,45 +1,38 @@
-"""The replicas of one runner, and the choice of one for each call."""
+"""The replicas of one version of a model, and the choice of one for each call."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable
 
 from bentobelt.errors import Unavailable
-from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.replica import Replica
-from bentobelt.runtime.spec import Balance, RunnerSpec
-from bentobelt.settings import Settings
+from bentobelt.runtime.spec import Balance
 
 
 class ReplicaPool:
-    """It has replicas only between `start` and `close`."""
-
-    def __init__(self, spec: RunnerSpec) -> None:
-        self.spec = spec
+    def __init__(self, name: str, balance: Balance | None) -> None:
+        self.name = name
         self.replicas: list[Replica] = []
-        self._balance: Balance | None = None
+        self.own_threads: list[DeviceThread] = []  # which end with it
+        self.leases: Counter[Hashable] = Counter()  # by request. Its entry writes to this
+        self.loaded_at = 0.0
+        self.load_seconds = 0.0
+        self._balance = balance
         self._turns = itertools.count()
 
-    def start(
-        self,
-        threads: Iterable[DeviceThread],
-        methods: Mapping[str, Method],
-        settings: Settings,
-        balance: Balance | None,
-    ) -> None:
-        """Build a replica on each thread. If one fails, those before it are left for `close`."""
-        self._balance = balance
-        self.replicas = []
-        for index, thread in enumerate(threads):
-            self.replicas.append(Replica(self.spec, index, methods, thread, settings))
-        if not self.spec.adopted:
-            self.spec.runnable._reconcile_replicas([replica.instance for replica in self.replicas])
+    def wait_until_quiet(self, seconds: float) -> None:
+        """For work whose caller has left."""
+        for replica in self.replicas:
+            replica.wait_until_quiet(seconds)
 
     def close(self) -> None:
         closing = self.replicas
         self.replicas = []
         for replica in closing:
             replica.close()
+        while self.own_threads:
+            self.own_threads.pop().stop()
 
     def pick(self) -> Replica:
         """From any thread. Replicas with equal loads take turns."""
@@ -47,7 +40,7 @@ class ReplicaPool:
         healthy = [replica for replica in replicas if not replica.trouble]
         if not healthy:
             trouble = replicas[0].trouble if replicas else "it is not running"
-            raise Unavailable(f"{self.spec.name} is unavailable: {trouble}")
+            raise Unavailable(f"{self.name} is unavailable: {trouble}")
         if len(healthy) == 1:
             return healthy[0]
         turn = next(self._turns) % len(healthy)

@@ -1,10 +1,12 @@
 """One instance of a Runnable, with its lanes, its threads and its health."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bentobelt.errors import Unavailable
+from bentobelt.runtime import caller
 from bentobelt.runtime.batched import BatchedLane
 from bentobelt.runtime.call import Call
 from bentobelt.runtime.declaration import Method, hook_names, run_hooks
@@ -19,14 +21,27 @@ from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+SETTLING_SECONDS = 1
+
 
 class Replica:
     """`trouble` says why it takes no calls, and is None while it does."""
 
     def __init__(
-        self, spec: RunnerSpec, index: int, methods: Mapping[str, Method], thread: DeviceThread, settings: Settings
+        self,
+        spec: RunnerSpec,
+        index: int,
+        methods: Mapping[str, Method],
+        thread: DeviceThread,
+        settings: Settings,
+        grant: int | None,
     ) -> None:
-        instance = spec.adopted[index] if spec.adopted else thread.build(lambda: _construct(spec, thread, settings))
+        """`grant` is the bytes that it may take."""
+        if spec.adopted:
+            instance = spec.adopted[index]
+        else:
+            instance = thread.build(lambda: _construct(spec, thread, settings, grant))
+        self.device = str(thread.device) if thread.device else None
         self.instance: Any = instance  # None once it is closed
         self.trouble: str | None = None
         self.lanes: dict[str, Lane] = {}
@@ -57,6 +72,16 @@ class Replica:
     def forget(self, call: Call) -> None:
         self._calls.discard(call)
 
+    def run(self, function: Callable[[Any], None]) -> None:
+        """Call it with the instance, on its thread, and wait."""
+        if self.trouble:
+            raise Unavailable(f"a replica of {self._name} is unavailable: {self.trouble}")
+        self._thread.build(lambda: function(self.instance))
+
+    def wait_until_quiet(self, seconds: float) -> None:
+        for thread in (self._thread, *self._own_threads):
+            thread.settle(seconds)
+
     def would_wait_for_itself(self, method_name: str) -> bool:
         """Whether the calling thread is one that a call of this method could need."""
         return any(isinstance(slot, DeviceThread) and slot.is_current for slot in set(self._slots[method_name]))
@@ -80,10 +105,17 @@ class Replica:
             self.trouble = None
 
     def close(self) -> None:
+        was_well = not self.trouble
         self._broken = True
         self.trouble = "it was closed"  # first, so that giving up logs no error
         self._give_up(self.trouble)
         self._run_shutdown_hooks()
+        for lane in self.lanes.values():
+            lane.close()
+        if self.instance is not None and not self._spec.adopted:
+            self._thread.post(self.instance._release)
+        if was_well:
+            self._thread.settle(SETTLING_SECONDS)
         for thread in self._own_threads:
             thread.stop()
         # A stream that its caller never closed still refers to this replica, and must not keep the model.
@@ -147,14 +179,17 @@ class Replica:
             call.cancel(Unavailable(f"a replica of {self._name} is unavailable: {trouble}"))
 
 
-async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings) -> Runnable:
+async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings, grant: int | None) -> Runnable:
     """In two halves, so that the Runnable's `__init__` finds these attributes set."""
     runnable: type[Runnable] = spec.runnable
     instance = runnable.__new__(runnable)
-    vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name)
+    vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name, _grant=grant)
+    built = threading.Event()
+    caller.built.set(built)
     if thread.server:
         for name in dependency_names(runnable):
             vars(instance)[name] = Relayed(getattr(instance, name), thread.server.loop)
     type(instance).__init__(instance, **spec.init)
     await run_hooks(instance, "startup")
+    built.set()
     return instance

@@ -12,6 +12,8 @@ import bentoml.legacy
 
 from adaptive_batching import Batching
 from bentobelt.runtime.declaration import MARK, Method, is_api, is_legacy
+from bentobelt.runtime.ledger import Need
+from bentobelt.runtime.spec import RunnerSpec
 
 if TYPE_CHECKING:
     import torch
@@ -79,6 +81,9 @@ class Runnable(bentoml.legacy.Runnable):
     threads: int
     settings: "Settings"
     name: str
+    precision: str  # of its weights, for the list of models, if it cares to say
+    _grant: int | None = None  # the bytes that the ledger lets it take
+    _takes_adapters: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         """BentoML's decorator has just filed this class's methods in a parent's table. Give each class its own."""
@@ -99,6 +104,19 @@ class Runnable(bentoml.legacy.Runnable):
     def status(self) -> Mapping[str, Any]:
         """Figures on the self-scheduled calls, as of the last step. Called from any thread."""
         return {}
+
+    @classmethod
+    def _need(cls, spec: RunnerSpec, settings: "Settings", device: "torch.device", threads: int) -> Need | None:
+        """The memory of a replica that is yet to be built. None if it must be measured."""
+        size = sum(files._expected_bytes(device.type) for files in spec.model_files.values())
+        return Need.exactly(size) if size else None
+
+    def _held_bytes(self) -> int | None:
+        """If it knows better than `_need` did."""
+        return None
+
+    def _release(self) -> None:
+        """Let go of what would outlive the instance, since its thread may."""
 
     @classmethod
     def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:

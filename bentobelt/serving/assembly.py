@@ -10,16 +10,21 @@ import bentoml
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from bentobelt.runtime import tracing
 from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.runnable import GUARD
+from bentobelt.serving.admin import Changes, admin_routes
 from bentobelt.serving.gate import Gate
+from bentobelt.serving.keys import own_key
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
 from bentobelt.serving.observation import observation_app
+from bentobelt.serving.pages import LIVE, rehouse_index
 from bentobelt.serving.paths import settle_paths
 from bentobelt.serving.supervisor import give_up, supervise
+from bentobelt.serving.yielding import path_of
 from bentobelt.settings import Settings
 
 Around = Callable[[Any], AbstractAsyncContextManager[None]]  # given the service's instance, spans its lifecycle
@@ -30,6 +35,7 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
 
     observation: Starlette
     opens_spec = False
+    opens_on_live_page = False
     batchable_routes: frozenset[str] = frozenset()
 
     def schema(self) -> dict[str, Any]:
@@ -46,6 +52,8 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         except Exception:
             give_up()
             raise
+        live = next((route for route in self.observation.routes if path_of(route) == LIVE), None)
+        rehouse_index(app, live.endpoint if isinstance(live, Route) and self.opens_on_live_page else None)
         middlewares = {getattr(each.cls, "__name__", ""): each.kwargs for each in app.user_middleware}
         telemetry = middlewares["OpenTelemetryMiddleware"]
         telemetry["exclude_spans"] = ["send", "receive"]  # or every token would have a span
@@ -55,16 +63,19 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         return app
 
 
-def assemble(inner: type, config: Mapping[str, Any], lifecycle: Lifecycle, around: Around = nullcontext) -> Assembled:
+def assemble(
+    inner: type, config: Mapping[str, Any], lifecycle: Lifecycle, changes: Changes, around: Around = nullcontext
+) -> Assembled:
     """`config` is for `bentoml.service`."""
     settings = lifecycle.settings
+    key_for_itself = own_key()
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         """BentoML enters it once the instance has its clients, and leaves it before the shutdown hooks."""
         instance = bentoml.get_current_service()
-        if settings.api_keys:  # for the calls that a service makes to itself
-            instance.to_async.default_headers["X-API-Key"] = settings.api_keys[0]
+        if settings.api_keys or settings.named_keys:
+            instance.to_async.default_headers["X-API-Key"] = key_for_itself
         async with around(instance):
             lifecycle.start()
             try:
@@ -77,6 +88,7 @@ def assemble(inner: type, config: Mapping[str, Any], lifecycle: Lifecycle, aroun
         arguments["service_class"] = type(own_class.__name__, (Assembled, own_class), {})
     service: Assembled = bentoml.service(**{"service_class": Assembled, **arguments})(inner)
     service.observation = observation_app(lifecycle, lifespan)
+    service.observation.routes.extend(admin_routes(lifecycle, changes))
     service.mount_asgi_app(service.observation)
     service.mount_apps.insert(0, service.mount_apps.pop())  # so that the other apps' lifespans lie within its own
     if settings.cors_origins:

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from adaptive_batching.calls import as_failure
 from bentobelt.errors import BentobeltError
+from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.pipelines import Timings, timings
-from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import values
 from bentobelt.serving.exchange import Exchange
@@ -26,12 +26,12 @@ class Endpoint:
     """
 
     def __init__(
-        self, name: str, api: Any, target: Callable[..., Any], pool: ReplicaPool | None, stock: bool = False
+        self, name: str, api: Any, target: Callable[..., Any], entry: Entry | None, stock: bool = False
     ) -> None:
         self.name = name
         self.api = api
         self._target = target
-        self._pool = pool  # a pipeline has none
+        self._entry = entry  # a pipeline has none
         self._stock = stock
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -42,7 +42,7 @@ class Endpoint:
             exchange.awaits_endpoint = False
             return SimpleNamespace(local=self._streamed if self.api.is_stream else self._whole)
         bound = self.api.__get__(instance, owner)
-        replicas = self._pool.replicas if self._pool else []
+        replicas = self._entry.replicas if self._entry else []
         if bound is bound.local or not any(replica.would_wait_for_itself(self.name) for replica in replicas):
             return bound
         direct = bound.local
@@ -80,7 +80,7 @@ class Endpoint:
     def _begin(self) -> Exchange:
         exchange = exchanges.current.get()
         assert exchange is not None
-        if self._pool is None:
+        if self._entry is None:
             exchange.timings = Timings()
             timings.set(exchange.timings)
         return exchange

@@ -13,7 +13,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import Message, Scope, Send
 
 from bentobelt.runtime.pipelines import Timings
+from bentobelt.runtime.usage import Usage
 from bentobelt.serving import replies
+from bentobelt.serving.keys import NO_KEY
 
 FAREWELL_SECONDS = 1  # for telling a client of an error, who may not be reading
 CLIENT_GONE = 499  # nginx's status for it
@@ -26,6 +28,8 @@ class Exchange:
 
     def __init__(self, scope: Scope, send: Send, request_id: str) -> None:
         self.id = request_id
+        self.key = NO_KEY
+        self.usage = Usage()
         self.status = 0  # until the reply has begun
         self.cancel_scope = anyio.CancelScope()
         self.last_sent = time.monotonic()

@@ -12,10 +12,11 @@ from bentobelt.address import DEFAULT_HOST
 from bentobelt.errors import StartupError
 from bentobelt.runtime.declaration import APP_LISTS, hook_names
 from bentobelt.runtime.dependencies import dependency_names
+from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.runnable import GUARD
 from bentobelt.runtime.spec import Balance
+from bentobelt.serving.admin import Changes
 from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.routes import native_endpoints
@@ -27,7 +28,7 @@ UNANSWERED = ("__is_ready__", "__is_alive__", "__metrics__", "__command__")
 
 
 def front_service(
-    pools: Sequence[ReplicaPool],
+    entries: Sequence[Entry],
     pipelines: Sequence[Callable[..., Any]],
     name: str | None,
     replicas: int | None,
@@ -36,26 +37,28 @@ def front_service(
     settings: Settings,
     config: Mapping[str, Any],
 ) -> Assembled:
-    settings = allowing_for_tasks(settings, [method for pool in pools for method in pool.spec.methods.values()])
-    group = RunnerGroup(pools, settings, replicas, balance)
+    settings = allowing_for_tasks(settings, [method for entry in entries for method in entry.spec.methods.values()])
+    group = RunnerGroup(entries, settings, replicas, balance)
     group.check_names()
     lifecycle = Lifecycle(group, settings, is_only_worker=config.get("workers", 1) == 1)
+    new_changes = getattr(getattr(app, "state", None), "bentobelt_changes", Changes)
     starting = threading.Lock()
 
     def start_unserved() -> None:
         with starting:
-            if lifecycle.is_idle and not any(pool.replicas for pool in pools):
+            if lifecycle.is_idle and not group.is_started:
                 group.start()
 
-    endpoints = native_endpoints(pools, pipelines, start_unserved)
+    endpoints = native_endpoints(entries, pipelines, start_unserved)
     members: dict[str, Any] = {}
-    for index, pool in enumerate(pools):
-        _declare(members, pool.spec.runnable, suffix=f"_{index}")
-    if len(pools) == 1:
-        members = _for_views(pools[0]) | members
+    for index, entry in enumerate(entries):
+        _declare(members, entry.spec.runnable, suffix=f"_{index}")
+    if len(entries) == 1:
+        members = _for_views(entries[0]) | members
     members |= endpoints | own_members(lifecycle)
-    front = type(name or pools[0].spec.runnable.__name__, (), members)
-    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle)
+    front = type(name or entries[0].spec.runnable.__name__, (), members)
+    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle, new_changes(group))
+    service.opens_on_live_page = True
     if app:
         give_way([app], {endpoint.api.route for endpoint in endpoints.values()})
         service.mount_asgi_app(app)
@@ -84,19 +87,19 @@ def _is_model(member: object) -> bool:
     return kind.__name__ in MODEL_TYPES and "bentoml" in kind.__module__
 
 
-def _for_views(pool: ReplicaPool) -> dict[str, Any]:
+def _for_views(entry: Entry) -> dict[str, Any]:
     """A FastAPI view gets the front as its `self`, which then shows the attributes of the first replica."""
-    runnable = pool.spec.runnable
+    runnable = entry.spec.runnable
     hooks = {*hook_names(runnable, "startup"), *hook_names(runnable, "shutdown")}
 
     def look_up(_: object, name: str) -> Any:
-        if name.startswith("__") or not pool.replicas:
+        if name.startswith("__") or not entry.replicas:
             raise AttributeError(name)
-        return getattr(pool.replicas[0].instance, name)
+        return getattr(entry.replicas[0].instance, name)
 
     members: dict[str, Any] = {"__getattr__": look_up}
     for name, member in vars(runnable).items():
-        if inspect.isfunction(member) and not name.startswith("_") and name not in (*hooks, *pool.spec.methods):
+        if inspect.isfunction(member) and not name.startswith("_") and name not in (*hooks, *entry.spec.methods):
             members[name] = member  # `bentoml.asgi_app` looks for views among these
     return members
 

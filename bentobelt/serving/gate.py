@@ -1,9 +1,6 @@
 """The middleware in front of every route: keys, limits, deadlines, disconnects, and one log line a request."""
 
 import functools
-import hashlib
-import hmac
-import logging
 import re
 import secrets
 import time
@@ -15,17 +12,16 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bentobelt.errors import BentobeltError, TimedOut, Unauthorized
-from bentobelt.runtime import tracing
-from bentobelt.runtime.caller import key_name
+from bentobelt.errors import BentobeltError, TimedOut
+from bentobelt.runtime import caller, tracing
+from bentobelt.runtime.usage import Usage
 from bentobelt.serving import exchange as exchanges
-from bentobelt.serving import metrics, replies, supervisor
+from bentobelt.serving import metrics, records, replies, supervisor
 from bentobelt.serving.bodies import BodyReader
 from bentobelt.serving.exchange import Exchange
+from bentobelt.serving.keys import Key, Keys
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.paths import Paths
-
-logger = logging.getLogger(__name__)
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # that a caller may choose
 
@@ -38,7 +34,7 @@ class Gate:
         self._tracer = tracer
         self._settings = lifecycle.settings
         self._bodies = BodyReader(self._settings)
-        self._key_digests = [_digest(key) for key in self._settings.api_keys if asks_for_keys]
+        self._keys = Keys(self._settings, asks_for_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -52,7 +48,7 @@ class Gate:
 
     async def _admit_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            key_name.set(self._authorize(Headers(scope=scope)))
+            self._identify(Headers(scope=scope), Usage())
             await self._lifecycle.admit()
         except BentobeltError:
             await send({"type": "websocket.close"})
@@ -61,7 +57,6 @@ class Gate:
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         """However the request ends, its reply is concluded and it is recorded."""
-        started = time.monotonic()
         headers = Headers(scope=scope)
         exchange = Exchange(scope, send, _request_id(headers))
         exchange.awaits_endpoint = scope["method"] == "POST" and _path(scope) in self._paths.methods
@@ -81,12 +76,12 @@ class Gate:
                     tasks.cancel_scope.cancel()
                 await exchange.conclude()
         finally:
-            self._record(scope, exchange, time.monotonic() - started)
+            self._record(scope, exchange)
 
     async def _serve(
         self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: TaskGroup
     ) -> None:
-        key_name.set(self._authorize(headers))
+        exchange.key = self._identify(headers, exchange.usage)
         unread: list[Message] = []
 
         async def replay() -> Message:
@@ -101,19 +96,17 @@ class Gate:
             tasks.start_soon(self._watch, receive, exchange)
             if _path(scope) not in self._paths.polled:
                 await self._lifecycle.admit()
+            if exchange.key.limit and scope["method"] == "POST":
+                exchange.key.limit.admit()
             await self._app(scope, replay, exchange.send)
 
-    def _authorize(self, headers: Headers) -> str:
-        """The name of the key that the request bears."""
-        if not self._key_digests:
-            return ""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            digest = _digest(key.strip())
-            matches = [hmac.compare_digest(digest, each) for each in self._key_digests]
-            if any(matches):
-                return f"key{matches.index(True)}"
-        raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'")
+    def _identify(self, headers: Headers, usage: Usage) -> Key:
+        """And let the methods that the request calls know."""
+        key = self._keys.borne_by(headers)
+        usage.limit = key.limit
+        caller.key_name.set(key.name)
+        caller.usage.set(usage)
+        return key
 
     async def _watch(self, receive: Receive, exchange: Exchange) -> None:
         """Cancel the work when the client leaves, or when nothing has been sent for too long."""
@@ -130,20 +123,11 @@ class Gate:
                         exchange.abort(None)
                     return
 
-    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
+    def _record(self, scope: Scope, exchange: Exchange) -> None:
         path = _path(scope)
         route = path if path in self._paths.labels else "other"
         if path not in self._paths.polled:
-            metrics.REQUESTS.labels(route, exchange.status).inc()
-            logger.info(
-                "Request %s: %s %a %d in %.0f ms%s",
-                exchange.id,
-                scope["method"],
-                path[:200],
-                exchange.status,
-                1000 * seconds,
-                "" if exchange.finished else ", cut short",
-            )
+            records.record(exchange, scope["method"], path, route)
         if exchange.timings:
             for stage, stage_seconds in exchange.timings.seconds.items():
                 metrics.STAGES.labels(route, stage).observe(stage_seconds)
@@ -165,8 +149,3 @@ def _path(scope: Scope) -> str:
 def _request_id(headers: Headers) -> str:
     given = headers.get("x-request-id", "")
     return given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
-
-
-def _digest(key: str) -> bytes:
-    """Of one length for every key, so that the time of a comparison tells nothing."""
-    return hashlib.sha256(key.encode()).digest()

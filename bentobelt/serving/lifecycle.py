@@ -29,6 +29,9 @@ class Lifecycle:
     def __init__(self, group: RunnerGroup, settings: Settings, is_only_worker: bool) -> None:
         self.group = group
         self.settings = settings
+        self.against_changes: str | None = None  # why its models cannot be changed while it serves
+        if not is_only_worker:
+            self.against_changes = "it has several workers, and a change would reach only one"
         self._is_only_worker = is_only_worker
         self._exchanges: set[Exchange] = set()
         self._loaded: asyncio.Event | None = None
@@ -87,7 +90,7 @@ class Lifecycle:
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
-        names = ", ".join(pool.spec.name for pool in self.group.pools)
+        names = ", ".join(entry.name + (" (on demand)" if entry.is_on_demand else "") for entry in self.group.entries)
         try:
             logger.info("Loading: %s", names)
             with machine.seldom_collecting():

@@ -1,35 +1,33 @@
-"""The routes for watching a service: /live, /status, /metrics and /health."""
+"""The routes for watching a service: /live, /status, /status/models, /metrics and /health."""
 
-from importlib.resources import files
+import secrets
 from typing import Any
 
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
+from bentobelt.serving.pages import live_routes
 from bentobelt.serving.replies import json_response
 
-PAGES = ("/live", "/health")  # which hold no state
-POLLED = ("/status", "/metrics")
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
+POLLED = ("/status", "/status/models", "/metrics")  # its other routes for a GET hold no state
 
 
 def observation_app(lifecycle: Lifecycle, lifespan: Lifespan[Starlette]) -> Starlette:
     group = lifecycle.group
-    page = files(__package__).joinpath("live.html").read_text("utf-8")
-
-    async def live(_: Request) -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+    run = secrets.token_hex(8)  # by which a restart shows
 
     async def status(_: Request) -> Response:
         return json_response(group.status())
+
+    async def models(_: Request) -> Response:
+        against = lifecycle.against_changes or (None if lifecycle.settings.admin_key else "admin_key is not set")
+        return json_response({"run": run, "loading": lifecycle.loading, "against_changes": against, **group.listing()})
 
     def exposition(_: Request) -> Response:
         collectors: list[Any] = [prometheus_client.REGISTRY, Gauges(group.status())]
@@ -41,5 +39,5 @@ def observation_app(lifecycle: Lifecycle, lifespan: Lifespan[Starlette]) -> Star
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)
 
-    routes = [Route("/live", live), Route("/status", status), Route("/metrics", exposition), Route("/health", health)]
-    return Starlette(routes=routes, lifespan=lifespan)
+    views = {"/status": status, "/status/models": models, "/metrics": exposition, "/health": health}
+    return Starlette(routes=[*live_routes(), *(Route(path, view) for path, view in views.items())], lifespan=lifespan)

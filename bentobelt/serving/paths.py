@@ -8,11 +8,12 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.routing import Match, Mount
 
-from bentobelt.serving.observation import PAGES, POLLED
+from bentobelt.serving.observation import POLLED
+from bentobelt.serving.pages import LIVE, SWAGGER
 from bentobelt.serving.yielding import path_of
 
 PROBES = ("/livez", "/readyz", "/healthz")
-BENTOML_PAGES = ("", "/", "/docs.json")
+BENTOML_PAGES = ("", "/", "/docs.json", SWAGGER)
 OUR_SPEC = "/openapi.json"
 TASK_STARTS = ("/submit", "/retry")
 
@@ -45,7 +46,8 @@ def settle_paths(service: Any, observation: Starlette, opens_spec: bool) -> Path
     labels = {*methods, *(prefix + path_of(route) for route in observation.routes)}
     labels.update(mount.path + path_of(route) for mount in mounts for route in mount.routes)
 
-    pages = [prefix + path for path in PROBES] + free([*PAGES, *BENTOML_PAGES])
+    live_pages = [path for path in map(path_of, observation.routes) if path.startswith(LIVE)]
+    pages = [prefix + path for path in PROBES] + free([*live_pages, "/health", *BENTOML_PAGES])
     if opens_spec:
         pages.append(prefix + OUR_SPEC)
     patterns = [re.escape(page) for page in pages]

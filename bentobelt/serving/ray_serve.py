@@ -11,6 +11,7 @@ from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.settings import PREFIX, Settings
 
 NUMBERS = {"num_replicas": int, "max_ongoing_requests": int, "num_cpus": float, "num_gpus": float}
+AGAINST_CHANGES = "under Ray Serve a change would reach only one replica, so change the settings and deploy again"
 
 
 def ray_app(arguments: Mapping[str, Any]) -> Any:
@@ -37,7 +38,12 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
             sys.path.insert(0, folder)
         return getattr(importlib.import_module(module), name)
 
-    @serve.ingress(lambda: load().to_asgi())
+    def as_asgi() -> Any:
+        service = load()
+        service.inner._lifecycle.against_changes = AGAINST_CHANGES
+        return service.to_asgi()
+
+    @serve.ingress(as_asgi)
     class Replica:
         async def check_health(self) -> None:
             """Ray sends no traffic until this first returns, and replaces a replica for which it raises."""

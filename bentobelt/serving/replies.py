@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from adaptive_batching.calls import is_out_of_memory
-from bentobelt.errors import BentobeltError
+from bentobelt.errors import BentobeltError, RateLimited
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ HEADERS = {
 ANTHROPIC_ROUTES = "/v1/messages"
 ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -96,7 +97,10 @@ def listing(envelope: dict[str, Any], name: str, items: Iterable[Any]) -> Respon
 
 def error_response(error: BaseException, path: str = "") -> Response:
     problem = describe(error)
-    return json_response(problem.body(path), problem.status)
+    response = json_response(problem.body(path), problem.status)
+    if isinstance(error, RateLimited):
+        response.headers["Retry-After"] = str(error.retry_seconds)
+    return response
 
 
 def event(data: bytes, name: str | None = None) -> bytes:

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, ValidationError
 
 from bentobelt.errors import InvalidRequest, StartupError
 from bentobelt.runtime.declaration import CONTEXT_NAMES, Method
-from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.runner import RunnerMethod
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import values
@@ -27,7 +27,7 @@ UPLOADS_ONLY = {"uploads_only": True}
 
 
 def native_endpoints(
-    pools: Sequence[ReplicaPool], pipelines: Sequence[Callable[..., Any]], start: Callable[[], None]
+    entries: Sequence[Entry], pipelines: Sequence[Callable[..., Any]], start: Callable[[], None]
 ) -> dict[str, Endpoint]:
     """By name. `start` comes before a call on the service as an object, which no server has started.
 
@@ -35,25 +35,25 @@ def native_endpoints(
     """
     name_counts = Counter(RESERVED)
     name_counts.update(pipeline.__name__ for pipeline in pipelines)
-    for pool in pools:
-        if not pool.spec.methods:
+    for entry in entries:
+        if not entry.spec.methods:
             raise StartupError(
-                f"{pool.spec.runnable.__name__} has nothing to serve: mark its methods with @bentobelt.method"
+                f"{entry.spec.runnable.__name__} has nothing to serve: mark its methods with @bentobelt.method"
             )
-        name_counts.update(_routed_methods(pool).keys())
+        name_counts.update(_routed_methods(entry).keys())
 
     named = [(pipeline.__name__, _pipeline_endpoint(pipeline, start)) for pipeline in pipelines]
-    for pool in pools:
-        for name, method in _routed_methods(pool).items():
+    for entry in entries:
+        for name, method in _routed_methods(entry).items():
             path = [name]
             if name_counts[name] > 1:
-                path.insert(0, re.sub(r"\W", "_", pool.spec.name))
-            handle = RunnerMethod(pool, name)
+                path.insert(0, re.sub(r"\W", "_", entry.spec.name))
+            handle = RunnerMethod(entry, name)
             function = _calling(_by_kind(handle, method), method, start)
             api = describe(method, function, path)
-            named.append(("_".join(path), Endpoint(name, api, awaitable(handle, method), pool)))
+            named.append(("_".join(path), Endpoint(name, api, awaitable(handle, method), entry)))
 
-    _refuse_repeats([pool.spec.name for pool in pools])
+    _refuse_repeats([entry.spec.name for entry in entries])
     _refuse_repeats([*RESERVED, *(name for name, _ in named)])
     _refuse_repeats([endpoint.api.route for _, endpoint in named])
     return dict(named)
@@ -78,8 +78,8 @@ def describe(method: Method, function: Callable[..., Any], path: list[str]) -> A
     return api
 
 
-def _routed_methods(pool: ReplicaPool) -> dict[str, Method]:
-    return {name: method for name, method in pool.spec.methods.items() if method.route}
+def _routed_methods(entry: Entry) -> dict[str, Method]:
+    return {name: method for name, method in entry.spec.methods.items() if method.route}
 
 
 def _refuse_repeats(names: list[str]) -> None:
@@ -94,7 +94,7 @@ def _pipeline_endpoint(pipeline: Callable[..., Any], start: Callable[[], None]) 
     api = _new_api(method, name, f"/{name}", add_self=True)
     api.func = _calling(pipeline, method, start)
     api.func.__signature__ = _signature(pipeline, add_self=True)
-    return Endpoint(name, api, pipeline, pool=None)
+    return Endpoint(name, api, pipeline, entry=None)
 
 
 def _by_kind(handle: RunnerMethod, method: Method) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 
 from bentobelt.errors import StartupError
 from bentobelt.runtime.runnable import Runnable
-from bentobelt.runtime.runner import Runner, pool_of
+from bentobelt.runtime.runner import Runner, entry_of
 from bentobelt.runtime.spec import Balance
 from bentobelt.serving.front import front_service
 from bentobelt.serving.stock import stock_service
@@ -46,10 +46,10 @@ def service(
                 built.mount_asgi_app(app)
             return built
         pipelines: list[Any] = [part for part in parts if _is_pipeline(part)]
-        pools = [pool_of(_as_runner(part)) for part in parts if not _is_pipeline(part)]
-        if not pools:
+        entries = [entry_of(_as_runner(part)) for part in parts if not _is_pipeline(part)]
+        if not entries:
             raise TypeError("a service needs at least one Runnable or Runner")
-        return front_service(pools, pipelines, name, replicas, balance, app, settings, config)
+        return front_service(entries, pipelines, name, replicas, balance, app, settings, config)
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
 

@@ -16,10 +16,11 @@ import bentoml
 from bentobelt import machine
 from bentobelt.errors import StartupError
 from bentobelt.runtime.declaration import APP_LISTS, MARK, Method, is_api, methods, run_hooks
+from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.runner import RunnerMethod
 from bentobelt.runtime.spec import Balance, RunnerSpec
+from bentobelt.serving.admin import Changes
 from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
 from bentobelt.serving.carrying import carrying
 from bentobelt.serving.endpoints import Endpoint
@@ -50,16 +51,17 @@ def stock_service(
     instances: list[Any] = []
     laned = {key: _as_laned(method, threads, settings.max_waiting) for key, method in declared.items()}
     spec = RunnerSpec(users_class, name, {}, laned, count, balance, None, thread_safe=threads > 1, adopted=instances)
-    pool = ReplicaPool(spec)
-    group = RunnerGroup([pool], settings)
+    entry = Entry(spec)
+    group = RunnerGroup([entry], settings)
     group.check_names()
     lifecycle = Lifecycle(group, settings, is_only_worker=True)
+    lifecycle.against_changes = "BentoML makes the instance of a plain class, so only a Runnable can be loaded anew"
 
     members = _restated(users_class)
     for key, method in declared.items():
         if method.route:
             api = describe(method, method.function, [key])
-            members[key] = Endpoint(key, api, awaitable(RunnerMethod(pool, key), method), pool, stock=True)
+            members[key] = Endpoint(key, api, awaitable(RunnerMethod(entry, key), method), entry, stock=True)
     inner = type(users_class)(users_class.__name__, (users_class,), members | own_members(lifecycle, users_class))
 
     defaults = {"logging": {"access": {"enabled": False}}}  # the gate logs each request
@@ -67,7 +69,7 @@ def stock_service(
     arguments["traffic"] = {**config.get("traffic", {}), "timeout": settings.timeout_s + 5}  # ours comes first
     if config.get("image", True):
         arguments["image"] = carrying(config.get("image"))
-    service = assemble(inner, arguments, lifecycle, functools.partial(_replicated, instances, count))
+    service = assemble(inner, arguments, lifecycle, Changes(group), functools.partial(_replicated, instances, count))
     service.batchable_routes = frozenset(each.api.name for each in declared.values() if each.api and each.api.batchable)
     return service
 

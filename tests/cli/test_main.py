@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 
 from tests.cli.commands import run
@@ -7,7 +9,8 @@ pytestmark = pytest.mark.slow
 
 def test_the_commands_appear_under_bentoml_belt():
     for listing in (run("--help").stdout, run("belt", "--help", program="bentoml").stdout):
-        assert all(f"  {command} " in listing for command in ("serve", "chat", "batch", "bench", "init"))
+        assert all(f"  {command} " in listing for command in ("serve", "chat", "batch", "bench", "init", "models"))
+    assert run("--version").stdout == f"bentobelt {version('bentobelt')}\n"
     assert "--max-running" in run("belt", "serve", "--help", program="bentoml").stdout
 
 

@@ -2,19 +2,24 @@
 
 import functools
 import logging
+import operator
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
 
 import bentobelt
 from benchmarks import pretend
+from bentobelt.checkpoints.adapters import AdapterFiles
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.messages import Request
 from bentobelt.generation.inbox import MAX_UNREAD
 from bentobelt.generation.process.remote import RemoteEngine
 from bentobelt.generation.process.wire import sendable
+from tests import tiny as models
+from tests.adapting import adapted
 from tests.engine.crowd import TEMPLATE, crowd
 from tests.waiting import eventually
 
@@ -55,6 +60,14 @@ def test_it_answers_pauses_and_cancels_as_in_this_process_and_its_death_is_notic
         assert loaded.process == process.pid
         process.terminate()  # which is meant for the server, and must leave it time to drain
         assert answers(apart, crowd(apart.prompter.run(), seed=1)) == expected
+
+        adapted(models.build("llama"), tmp_path / "adapter")
+        weights = AdapterFiles.find("a", str(tmp_path / "adapter")).read()
+        replica.run(lambda model: model._set_adapter("a", weights))
+        with pytest.raises(bentobelt.StartupError, match="no such linear layer"):
+            replica.run(lambda model: model._set_adapter("a", replace(weights, updates={"x": None})))
+        pair = [Request([5, 6], 9, SamplingParams(temperature=0), adapter=name) for name in ("a", None)]
+        assert operator.ne(*answers(apart, pair))
 
         def long_requests():
             return [Request([5, 6], MAX_UNREAD, SamplingParams(seed=str(seed))) for seed in range(24)]

@@ -6,18 +6,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bentobelt.kernels.batch import RUN_FIELDS
-from bentobelt.kernels.cuda import fused
+from bentobelt.kernels.cuda import fused, lowrank
 from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.narrow import narrow_product
 from bentobelt.kernels.cuda.sampling import cut_offs
 
 KERNELS = (paged_attention, join_splits, cut_offs, narrow_product, fused.rms_norm, fused.gated, fused.rotate_and_store)
+KERNELS += (lowrank.shrink, lowrank.expand)
 TYPES = {  # every other argument points to the model's dtype
-    **dict.fromkeys(("runs", "tables", "positions", "slots"), "*i64"),
-    **dict.fromkeys(("window", "segment", "rows", "outputs", "splits", "vocabulary"), "i32"),
+    **dict.fromkeys(("runs", "tables", "positions", "slots", "stretches"), "*i64"),
+    **dict.fromkeys(("window", "segment", "rows", "outputs", "splits", "vocabulary", "site"), "i32"),
     **dict.fromkeys(("scales", "offsets", "levels", "bias", "key_scales", "value_scales"), "*fp32"),
     **dict.fromkeys(("scale_multipliers", "offset_multipliers"), "*i8"),
-    **dict.fromkeys(("partial_sums", "partial_weights", "weights", "targets", "bounds"), "*fp32"),
+    **dict.fromkeys(("partial_sums", "partial_weights", "weights", "targets", "bounds", "shrunk"), "*fp32"),
     "codes": "*u8",
     **dict.fromkeys(("norm_weight", "rotary", "query_norm_weight", "key_norm_weight"), "*fp32"),
     **dict.fromkeys(("eps", "scale", "softcap", "zero"), "fp32"),
@@ -37,6 +38,7 @@ CONSTANTS = {
     "SCALE_SPAN": 256,
     "TILE_INPUTS": 128,
     "PIECE": 32,
+    "SPLITS": 8,
 }
 FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS", "SPLIT", "COUNTS")
 TILES = ("TILE_QUERIES", "TILE_ROWS", "TILE_OUTPUTS")

@@ -11,6 +11,7 @@ import torch
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.pytorch.backend import AttentionOptions, TorchKernels
 from bentobelt.kernels.pytorch.sampling import TorchSampler
+from bentobelt.lowrank import Update
 from bentobelt.models import devices, families
 from bentobelt.models.paged import PagedDecoder
 from bentobelt.models.rounding import rounded
@@ -239,3 +240,33 @@ def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
 def test_the_kernels_compile_for_sm_80_and_sm_90(target):
     command = [sys.executable, "-m", "tests.kernels.compile_triton", *target.split()]
     subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.parametrize("dtype", sampled(TOLERANCES))
+def test_adapters_share_a_graph_and_give_the_logits_of_merged_weights(dtype, is_broken, monkeypatch, caplog):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 150}
+    model = tiny.build("llama", **shape)
+    kernels = TritonKernels(dtype, replace(CAPACITY, sequences=3, step_tokens=32), DEVICE, recorder())
+    decoder = tiny.tuned(model, kernels, CAPACITY.context)
+    if is_broken:
+        monkeypatch.setattr("bentobelt.kernels.cuda.adapters._launch", lambda *_: None)
+    references = [model]
+    adapters = [None]
+    for rank, names in ((18, ("v_proj", "up_proj", "lm_head")), (3, ("q_proj", "k_proj", "down_proj"))):
+        merged = tiny.build("llama", **shape)
+        updates = {}
+        for name, module in merged.named_modules():
+            if name.endswith(names):
+                a, b = torch.randn(rank, module.in_features) / 5, torch.randn(module.out_features, rank) / 5
+                updates[name] = Update(a.numpy(), b.numpy())
+                module.weight += b @ a
+        references.append(merged)
+        adapters.append(decoder.adapter(updates))
+    texts = tiny.texts(3, 19, 3, vocabulary=150)
+    found = tiny.chunked_logits(decoder, texts, 18, [2, 18, 1], adapters)
+    for reference, text, logits in zip(references, texts, found, strict=True):
+        torch.testing.assert_close(logits, tiny.reference(reference, text), atol=4 * TOLERANCES[dtype], rtol=0)
+    assert ("kernels for adapters" in caplog.text) == is_broken
+    assert any(has_adapters for _, has_adapters in kernels._graphs._graphs) != is_broken

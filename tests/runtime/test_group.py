@@ -5,14 +5,14 @@ import pytest
 
 from bentobelt import Runner, Settings, Unavailable
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.runner import pool_of
+from bentobelt.runtime.runner import entry_of
 from tests.runtime.runnables import Model, Raiser
 from tests.waiting import eventually
 
 
 def test_runnables_on_one_device_share_its_thread():
     runners = [Runner(Model, name=name) for name in "ab"]
-    group = RunnerGroup([pool_of(runner) for runner in runners], Settings())
+    group = RunnerGroup([entry_of(runner) for runner in runners], Settings())
     group.start()
     assert len({runner.note.run(0) for runner in runners}) == 1
     group.close()

@@ -33,6 +33,7 @@ def convert(shards: Sequence[Shard]) -> dict[str, str]:
         "bos_token_id": vocabulary.token("bos"),
         "eos_token_id": vocabulary.token("eos"),
         "pad_token_id": None,
+        "_name_or_path": str(values.get("general.name", "")),
     }
     tokenizer_config = {
         "tokenizer_class": "TokenizersBackend",

@@ -16,8 +16,9 @@ from multiprocessing.connection import Connection
 
 from bentobelt import machine
 from bentobelt.engine.messages import Output, Request
+from bentobelt.errors import StartupError
 from bentobelt.generation.blueprint import BuiltEngine
-from bentobelt.generation.process.wire import Add, Start, Steer, Stepped, row_of, sendable
+from bentobelt.generation.process.wire import AdapterSet, Add, Command, SetAdapter, Start, Stepped, row_of, sendable
 from bentobelt.runtime.device import claim_device
 
 
@@ -37,7 +38,7 @@ class Host:
         self._connection = connection
         self._sending = threading.Lock()
         self._built: Future[BuiltEngine] = Future()
-        self._commands: queue.SimpleQueue[Add | Steer] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._requests: dict[int, Request] = {}
         self._numbers: dict[Request, int] = {}
 
@@ -69,8 +70,8 @@ class Host:
             self.send(sendable(error))
             os._exit(1)
 
-    def _with_guide(self, command: Add | Steer) -> Add | Steer:
-        if isinstance(command, Steer) or command.recipe is None:
+    def _with_guide(self, command: Command) -> Command:
+        if not isinstance(command, Add) or command.recipe is None:
             return command
         guide = self._built.result().prompter.guide(command.recipe)
         return replace(command, request=replace(command.request, guide=guide))
@@ -82,12 +83,17 @@ class Host:
         for _ in range(self._commands.qsize()):
             self._obey(self._commands.get())
 
-    def _obey(self, command: Add | Steer) -> None:
+    def _obey(self, command: Command) -> None:
         engine = self._built.result().engine
         if isinstance(command, Add):
             self._requests[command.number] = command.request
             self._numbers[command.request] = command.number
             engine.add(command.request)
+        elif isinstance(command, SetAdapter):
+            try:
+                self.send(AdapterSet(engine.set_adapter(command.name, command.weights)))
+            except StartupError as refusal:
+                self.send(AdapterSet(refusal))
         elif request := self._requests.get(command.number):
             getattr(engine, command.action)(request)
             if command.action == "cancel":

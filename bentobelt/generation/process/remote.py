@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,8 @@ import torch
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import Unavailable
 from bentobelt.generation.blueprint import BuiltEngine
-from bentobelt.generation.process.wire import Add, Start, Steer, Stepped
+from bentobelt.generation.process.wire import AdapterSet, Add, Command, SetAdapter, Start, Steer, Stepped
+from bentobelt.lowrank import AdapterWeights
 from bentobelt.machine import child_environment
 from bentobelt.models.loading import ModelFacts
 
@@ -53,6 +55,7 @@ class RemoteEngine:
         self._counter = itertools.count()
         self._requests: dict[int, Request] = {}
         self._numbers: dict[Request, int] = {}
+        self._unread: deque[Stepped] = deque()  # that came while an answer was waited for
         self._loop: asyncio.AbstractEventLoop | None = None
         self._connection.send(Start(build, device, threads, logging.getLogger("bentobelt").getEffectiveLevel()))
         facts = None
@@ -67,6 +70,8 @@ class RemoteEngine:
 
     def step(self) -> Report | None:
         """The oldest report that is unread. Raises if the process has failed, ended or got stuck."""
+        if self._unread:
+            return self._report(self._unread.popleft())
         while self._connection.poll():
             if stepped := self._receive():
                 return self._report(stepped)
@@ -76,6 +81,8 @@ class RemoteEngine:
 
     def seconds_until_work(self) -> float:
         """Unless there is news first."""
+        if self._unread:
+            return 0
         return max(0, self._due + self._stuck_seconds - self._clock())
 
     def add(self, request: Request) -> None:
@@ -97,7 +104,20 @@ class RemoteEngine:
         if request in self._numbers:
             self._send(Steer(self._numbers[request], "resume"))
 
-    def _send(self, command: Add | Steer) -> None:
+    def set_adapter(self, name: str, weights: AdapterWeights | None) -> int:
+        self._send(SetAdapter(name, weights))
+        while not isinstance(message := self._receive(), AdapterSet):
+            if message:
+                self._unread.append(message)
+        if isinstance(message.outcome, Exception):
+            raise message.outcome
+        return message.outcome
+
+    def close(self) -> None:
+        """Its memory is free when this returns."""
+        self._ended(Unavailable("it was closed"))
+
+    def _send(self, command: Command) -> None:
         self._due = min(self._due, self._clock())
         with suppress(OSError):  # `step` finds that it has ended
             self._connection.send(command)
@@ -135,6 +155,7 @@ class RemoteEngine:
     def _ended(self, error: Exception) -> Exception:
         if self._loop:
             self._loop.remove_reader(self._connection.fileno())
+            self._loop = None
         self._kill()
         return error
 

@@ -11,8 +11,9 @@ import torch
 
 from bentobelt.decoding.grammar import GuideRecipe
 from bentobelt.engine.messages import Output, Report, Request
-from bentobelt.errors import BentobeltError, brief
+from bentobelt.errors import BentobeltError, StartupError, brief
 from bentobelt.generation.blueprint import BuiltEngine
+from bentobelt.lowrank import AdapterWeights
 
 OutputRow = tuple[Any, ...]  # an Output's fields after `request`, which pickle several times faster than it does
 row_of: Callable[[Output], OutputRow] = operator.attrgetter(*[field.name for field in dataclasses.fields(Output)[1:]])
@@ -39,6 +40,22 @@ class Add:
 class Steer:
     number: int
     action: Literal["cancel", "pause", "resume"]
+
+
+@dataclass(frozen=True)
+class SetAdapter:
+    name: str
+    weights: AdapterWeights | None
+
+
+@dataclass(frozen=True)
+class AdapterSet:
+    """The answer to SetAdapter."""
+
+    outcome: int | StartupError
+
+
+Command = Add | Steer | SetAdapter
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,24 @@
 """The kernel interface on a CPU. `compile` records a forward pass once, as a program that every step replays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bentobelt.kernels.adapters import SiteWeights, pack, stacked
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cpu import buffers, kv, operations, program, sampling
 from bentobelt.kernels.cpu.buffers import Operation, Rows
-from bentobelt.kernels.cpu.isa import WIDTH
+from bentobelt.kernels.cpu.isa import HAS_FLOAT16, WIDTH
 from bentobelt.kernels.cpu.kv import AttentionState
+from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.steps import CurrentStep
 from bentobelt.kernels.cpu.team import Team
-from bentobelt.kernels.cpu.weights import CpuPacker, Matrix
+from bentobelt.kernels.cpu.weights import KINDS, CpuPacker, Matrix
 from bentobelt.kernels.interface import Attention, Capacity, Forward
+from bentobelt.lowrank import Update
 
 
 class CpuKernels(CpuPacker):
@@ -28,6 +32,9 @@ class CpuKernels(CpuPacker):
         self._team = Team(threads)
         self._step = CurrentStep(capacity, threads)
         self._scratch_floats = operations.SCRATCH_FLOATS
+        self._adapter_dtype = torch.float16 if HAS_FLOAT16 and dtype != torch.float32 else torch.float32
+        self._sites: dict[Matrix, operations.Sites] = {}
+        self._site_count = 0
         # A program holds only addresses. These keep alive all that they point to.
         self._operations: list[Operation] = []
         self._buffers: dict[Rows, torch.Tensor] = {}
@@ -42,6 +49,17 @@ class CpuKernels(CpuPacker):
         self._step.kv_heads = attention.kv_heads
         return state
 
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> torch.Tensor:
+        def sites() -> Iterator[SiteWeights]:
+            for matrix, own in updates.items():
+                a, b = stacked(own)
+                for number, section in enumerate(matrix.sections, self._sites[matrix].first):
+                    yield SiteWeights(number, a, b[: section.outputs])
+                    a = a[:0]
+                    b = b[section.outputs :]
+
+        return pack(sites(), self._site_count, WIDTH, self._adapter_dtype, partial(pages, huge=True))
+
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         return self._extend(operations.embed(table, scale))
 
@@ -49,7 +67,10 @@ class CpuKernels(CpuPacker):
         return self._record(program.NORM, x, Rows(x.width, x.count_field), weights=norm_weight, eps=eps)
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        return self._extend(*operations.linear(x, matrix, add_to))
+        if matrix not in self._sites:
+            self._sites[matrix] = operations.Sites(self._site_count, KINDS[self._adapter_dtype])
+            self._site_count += len(matrix.sections)
+        return self._extend(*operations.linear(x, matrix, add_to, self._sites[matrix]))
 
     def add(self, x: Rows, add_to: Rows, scale: float = 1.0) -> Rows:
         return self._extend(operations.add(x, add_to, scale))
@@ -75,6 +96,7 @@ class CpuKernels(CpuPacker):
 
         def run(spans: Sequence[Span]) -> torch.Tensor:
             self._step.begin(spans)
+            self._step.adapt(spans)
             packed = self._step.packed
             if len(packed.tokens) > self._capacity.step_tokens:  # the kernels check no bounds
                 raise ValueError(f"a step is over its capacity: {self._capacity}")

@@ -29,10 +29,11 @@ class Operation:
     fields: Mapping[str, torch.Tensor | float | None]  # the rest of `program.OP`
     in_place: Rows | None = None  # `out` takes over this value's buffer, with what it holds
     column: int = 0  # the first that it writes
+    shrunk: Rows | None = None  # `x` in the ranks of each row's adapter
 
     @property
     def inputs(self) -> list[Rows]:
-        return [rows for rows in (self.x, self.in_place) if rows is not None]
+        return [rows for rows in (self.x, self.in_place, self.shrunk) if rows is not None]
 
 
 def assign(operations: Sequence[Operation], result: Rows, max_rows: int) -> dict[Rows, torch.Tensor]:

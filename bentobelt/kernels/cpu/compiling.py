@@ -22,6 +22,7 @@ from bentobelt.machine import cache_folder, child_environment, sources_digest
 
 logger = logging.getLogger(__name__)
 
+SOURCES = ("kernels/cpu/*.py", "kernels/adapters.py")
 PROGRAM = f"import pickle, sys, {__name__} as compiling; compiling.through_cache(*pickle.load(sys.stdin.buffer))"
 
 
@@ -83,5 +84,5 @@ def _compile_apart(function: Callable[..., Any], signature: str) -> None:
 
 def _folder() -> Path:
     tools = f"{sys.implementation.cache_tag} {numba.__version__}"
-    facts = f"{tools} {binding.get_host_cpu_name()} {sorted(FEATURES)} {sources_digest('kernels/cpu/*.py')}"
+    facts = f"{tools} {binding.get_host_cpu_name()} {sorted(FEATURES)} {sources_digest(*SOURCES)}"
     return cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from bentobelt.kernels.cpu.calls import TileArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
+from bentobelt.kernels.cpu.lowrank import expand
 from bentobelt.kernels.cpu.program import SILU
 from bentobelt.kernels.cpu.scalars import exp, f32, floats
 from bentobelt.kernels.cpu.tile import SCALED, Input, Output, Panel, multiply
@@ -50,6 +51,8 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
             _multiply_narrow(op, count, x, panel, product)
         else:
             _multiply(op, count, x, panel, product)
+        if op.shrunk:
+            expand(op, row, count, index, product)
         if op.bias:
             _add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
         if op.gate:

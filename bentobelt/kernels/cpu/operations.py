@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bentobelt.kernels.adapters import MAX_SITE_RANKS
 from bentobelt.kernels.cpu import program
 from bentobelt.kernels.cpu.buffers import Operation, Rows
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, round_up
@@ -29,7 +30,14 @@ def embed(table: Matrix, scale: float) -> Operation:
     return Operation(program.EMBED, None, Rows(table.inputs, "row_count"), fields)
 
 
-def linear(x: Rows, matrix: Matrix, add_to: Rows | None) -> list[Operation]:
+class Sites(NamedTuple):
+    """Where adapters have their weights for a matrix: at a site for each of its sections, from the `first` on."""
+
+    first: int
+    kind: int  # of `tile`
+
+
+def linear(x: Rows, matrix: Matrix, add_to: Rows | None, sites: Sites | None = None) -> list[Operation]:
     """A product for each section, after its inputs are rounded. The last operation's `out` is the result.
 
     A section writes whole panels, so it may run over into the next one's columns, which are written later.
@@ -39,10 +47,14 @@ def linear(x: Rows, matrix: Matrix, add_to: Rows | None) -> list[Operation]:
     side_by_side = () if matrix.gate else matrix.sections[:-1]
     spare = WIDTH if any(section.outputs % WIDTH for section in side_by_side) else 0
     if add_to and add_to.spare < spare:
-        (*operations, last) = linear(x, matrix, None)
+        (*operations, last) = linear(x, matrix, None, sites)
         return [*operations, last, add(last.out, add_to, scale=1)]
 
     operations = []
+    shrunk = None
+    if sites:
+        shrunk = Rows(MAX_SITE_RANKS, x.count_field)
+        operations.append(Operation(program.SHRINK, x, shrunk, _site_fields(x, sites, 0) | {"width": x.width}))
     rounded: dict[object, Rows] = {}
     out = add_to
     column = 0
@@ -59,8 +71,10 @@ def linear(x: Rows, matrix: Matrix, add_to: Rows | None) -> list[Operation]:
         fields |= {"width": section.outputs, "bias": section.bias, "add": add_to is not None}
         if matrix.gate and index:
             fields["gate"] = program.GATES[matrix.gate]
+        if sites:
+            fields |= _site_fields(x, sites, index)
         result = Rows(matrix.outputs, x.count_field, spare)
-        operations.append(Operation(program.LINEAR, inputs, result, fields, in_place=out, column=column))
+        operations.append(Operation(program.LINEAR, inputs, result, fields, in_place=out, column=column, shrunk=shrunk))
         out = result
         if not matrix.gate:
             column += section.outputs
@@ -80,6 +94,11 @@ def _rounding(x: Rows, section: Section) -> Operation | None:
     if section.kind in PAIRED_KINDS:
         return Operation(program.TO_HALVES, x, Rows(x.width, x.count_field), _input_fields(section))
     return None
+
+
+def _site_fields(x: Rows, sites: Sites, section: int) -> Fields:
+    on_logit_rows = x.count_field == "logit_row_count"
+    return {"site": sites.first + section, "adapter_kind": sites.kind, "on_logit_rows": on_logit_rows}
 
 
 def _weight_fields(section: Section) -> Fields:
@@ -130,6 +149,10 @@ def link(operations: Sequence[Operation], ops: NDArray[np.void], buffers: dict[R
             x = buffers[operation.x]
             op["x"] = x.data_ptr()
             op["x_stride"] = stride(x)
+        if operation.shrunk is not None:
+            shrunk = buffers[operation.shrunk]
+            op["shrunk"] = shrunk.data_ptr()
+            op["shrunk_stride"] = stride(shrunk)
 
 
 def scratch(threads: int, floats: int) -> torch.Tensor:

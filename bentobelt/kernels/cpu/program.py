@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 
+from bentobelt.kernels.adapters import Site, Stretch
 from bentobelt.kernels.cpu.scalars import view
 
 # The codes of the operations
@@ -21,6 +22,7 @@ SOFTCAP = 11
 LAYER_NORM = 12
 GELU = 13
 ATTEND_WITHIN = 14
+SHRINK = 15
 
 GATES = {"silu": 1, "gelu_tanh": 2}
 SILU = GATES["silu"]
@@ -35,7 +37,7 @@ OP = np.dtype(
         ("x_stride", "i8"),
         ("out", "i8"),
         ("out_stride", "i8"),
-        ("width", "i8"),  # columns of `out`; for SAMPLE and TO_BYTES, of `x`
+        ("width", "i8"),  # columns of `out`; for SAMPLE, TO_BYTES and SHRINK, of `x`
         ("scratch", "i8"),  # memory of each thread's own
         ("scratch_stride", "i8"),
         # Matrices and norms
@@ -59,6 +61,12 @@ OP = np.dtype(
         ("order", "i8"),
         ("balance", "i8"),
         ("rotation", "i8"),
+        # Adapters
+        ("site", "i8"),
+        ("adapter_kind", "i8"),
+        ("on_logit_rows", "i8"),
+        ("shrunk", "i8"),  # the `out` of the SHRINK before it
+        ("shrunk_stride", "i8"),
         # Attention
         ("heads", "i8"),
         ("kv_heads", "i8"),
@@ -86,12 +94,14 @@ OP = np.dtype(
     align=True,
 )
 
-# What changes from step to step: three counts, and the addresses of a PackedStep's arrays and of its cohorts.
+# What changes from step to step: counts, and the addresses of a PackedStep's arrays, its cohorts and its stretches.
 STEP = np.dtype(
     [
         ("row_count", "i8"),
         ("logit_row_count", "i8"),
         ("cohort_count", "i8"),
+        ("stretch_count", "i8"),
+        ("logit_stretch_count", "i8"),
         ("tokens", "i8"),
         ("positions", "i8"),
         ("slots", "i8"),
@@ -99,6 +109,8 @@ STEP = np.dtype(
         ("runs", "i8"),
         ("cohorts", "i8"),
         ("tables", "i8"),
+        ("stretches", "i8"),
+        ("logit_stretches", "i8"),
     ],
     align=True,
 )
@@ -112,13 +124,20 @@ COHORT = np.dtype([("first_run", "i4"), ("runs", "i4"), ("shared_blocks", "i4")]
 # Of one row's inputs in one step of a narrow product: their scale, their sum, and what the integer sums start from.
 FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
 
+SITE = np.dtype([(name, "i8") for name in Site._fields], align=True)
+STRETCH = np.dtype([(name, "i8") for name in Stretch._fields], align=True)  # its adapter is an address
+
 COHORT_BYTES = COHORT.itemsize
 FACTORS_BYTES = FACTORS.itemsize
 OP_BYTES = OP.itemsize
 RUN_BYTES = RUN.itemsize
+SITE_BYTES = SITE.itemsize
+STRETCH_BYTES = STRETCH.itemsize
 
 cohort_at = view(numba.from_dtype(COHORT))
 op_at = view(numba.from_dtype(OP))
 step_at = view(numba.from_dtype(STEP))
 factors_at = view(numba.from_dtype(FACTORS))
 run_at = view(numba.from_dtype(RUN))
+site_at = view(numba.from_dtype(SITE))
+stretch_at = view(numba.from_dtype(STRETCH))

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from bentobelt.kernels.adapters import Stretch, Stretches
 from bentobelt.kernels.batch import PackedStep, Span
 from bentobelt.kernels.cpu import cohorts, program
-from bentobelt.kernels.cpu.isa import WIDTH
+from bentobelt.kernels.cpu.isa import TALL, WIDTH
 from bentobelt.kernels.cpu.kv import RUN_LENGTH
 from bentobelt.kernels.interface import Capacity
 
@@ -19,6 +21,7 @@ class CurrentStep:
         self.kv_heads = 1  # of a layer, once it is known
         self.packed: PackedStep
         self._attending: cohorts.Attending
+        self._stretches: list[NDArray[np.void]] = []
         self._capacity = capacity
         self._threads = threads
 
@@ -39,3 +42,16 @@ class CurrentStep:
         step["runs"] = self._attending.runs.ctypes.data
         step["cohorts"] = self._attending.cohorts.ctypes.data
         step["tables"] = packed.tables.ctypes.data
+
+    def adapt(self, spans: Sequence[Span]) -> None:
+        """Their adapters must outlive the step."""
+        of_rows, of_logit_rows = self._stretches = [_records(each) for each in Stretches.find(spans, longest=TALL)]
+        step = self.record[0]
+        step["stretch_count"] = len(of_rows)
+        step["stretches"] = of_rows.ctypes.data
+        step["logit_stretch_count"] = len(of_logit_rows)
+        step["logit_stretches"] = of_logit_rows.ctypes.data
+
+
+def _records(stretches: list[Stretch]) -> NDArray[np.void]:
+    return np.array([(each.first_row, each.rows, each.adapter.data_ptr()) for each in stretches], program.STRETCH)

@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from bentobelt.kernels.cpu import attention, dense, encoding, linear, program, rounding, sampling, storing
+from bentobelt.kernels.cpu import attention, dense, encoding, linear, lowrank, program, rounding, sampling, storing
 from bentobelt.kernels.cpu.compiling import entry
 from bentobelt.kernels.cpu.isa import kernel
 from bentobelt.kernels.cpu.program import OP_BYTES, op_at, step_at
@@ -54,6 +54,8 @@ def _task_count(op: Any) -> Any:
         return linear.task_count(op, rows)
     if op.code in (program.ATTEND, program.ATTEND_WITHIN):
         return step_at(op.step).cohort_count * op.kv_heads
+    if op.code == program.SHRINK:
+        return lowrank.task_count(op)
     return rows
 
 
@@ -72,6 +74,8 @@ def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
         rounding.to_halves(op, first, last)
     elif op.code == program.TO_BYTES:
         rounding.to_bytes(op, first, last, scratch)
+    elif op.code == program.SHRINK:
+        lowrank.shrink(op, first, last)
     elif op.code == program.ADD:
         dense.add(op, first, last)
     elif op.code == program.SOFTCAP:

@@ -1,6 +1,6 @@
 """The kernel interface on a GPU: the PyTorch one, with its slow parts replaced and its small steps captured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import triton
@@ -8,12 +8,17 @@ from torch import Tensor
 
 from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cuda import fused
+from bentobelt.kernels.cuda.adapters import TILE_ROWS, TritonAdapters
 from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
 from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.cuda.steps import GraphedSteps
-from bentobelt.kernels.interface import Attention, Capacity, Forward
-from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, TorchKernels
+from bentobelt.kernels.interface import Activation, Adapter, Attention, Capacity, Forward
+from bentobelt.kernels.pytorch.adapters import DenseAdapter
+from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, FixedInputs, TorchKernels
+from bentobelt.kernels.pytorch.matrices import Matrix
+from bentobelt.lowrank import Update
+from bentobelt.quantized import Weight
 
 ENDLESS = 2**30  # a window or a segment that no position reaches
 MIN_TILE = 16  # `tl.dot` takes nothing smaller
@@ -38,6 +43,30 @@ class TritonKernels(TorchKernels):
         self._record = record
         self._graphs: GraphedSteps | None = None
         self._cache_stays = True
+        self._adapters = TritonAdapters(dtype, device, capacity)
+        self._sites: dict[Matrix, int] = {}
+
+    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        matrix = super().matrix(*parts, bias=bias, gate=gate)
+        self._sites[matrix] = len(self._sites)
+        return matrix
+
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
+        if not self._adapters.work:
+            return super().adapter(updates)
+        self.stretch_length = TILE_ROWS
+        return self._adapters.pack({self._sites[matrix]: own for matrix, own in updates.items()}, len(self._sites))
+
+    def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> None:
+        super().begin(spans, into)
+        if self._launches_adapters:
+            self._adapters.begin(self.stretches)
+
+    def add_updates(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+        if self._launches_adapters:
+            self._adapters.add_updates(self._sites[matrix], x, out, self.on_logit_rows, spans=self.shape.runs)
+        else:
+            super().add_updates(matrix, x, out)
 
     def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         rows, dim = x.shape
@@ -130,7 +159,8 @@ class TritonKernels(TorchKernels):
         graphs = self._graphs = GraphedSteps(self, forward, self._record)
 
         def run(spans: Sequence[Span]) -> Tensor:
-            shape = graphs.shape_for(spans) if self._cache_stays else None
+            has_dense_adapter = any(isinstance(span.adapter, DenseAdapter) for span in spans)
+            shape = graphs.shape_for(spans) if self._cache_stays and not has_dense_adapter else None
             return graphs.run(spans, shape) if shape else eager(spans)
 
         return run
@@ -145,6 +175,11 @@ class TritonKernels(TorchKernels):
         self._cache_stays = True
         if self._graphs:
             self._graphs.capture_all()
+
+    @property
+    def _launches_adapters(self) -> bool:
+        """In the step that has begun. The paged path has adapters of its own kind."""
+        return any(isinstance(stretch.adapter, Tensor) for stretch in self.stretches.of_rows[:1])
 
     def _splits(self, programs: int) -> int:
         """Into how many stretches to cut the context, so that a few sequences still keep the whole card busy."""

@@ -26,7 +26,7 @@ class GraphedSteps:
         self._forward = forward
         self._record = record
         self._shapes = _shapes(kernels.capacity.sequences, kernels.capacity.step_tokens, kernels.run_length)
-        self._graphs: dict[Shape, Replay] = {}
+        self._graphs: dict[tuple[Shape, bool], Replay] = {}  # by shape, and by whether it has adapters
         rows = max(shape.rows for shape in self._shapes)
         blocks = kernels.capacity.sequences * math.ceil(kernels.capacity.context / kernels.block_size)
         self._table_room = blocks
@@ -49,12 +49,13 @@ class GraphedSteps:
     @torch.inference_mode()
     def run(self, spans: Sequence[Span], shape: Shape) -> Tensor:
         self._kernels.begin(spans, FixedInputs(self._inputs, shape))
-        if shape not in self._graphs:
-            self._graphs[shape] = self._record(self._forward_into_logits)
-        return self._graphs[shape]()[: sum(span.logit_count for span in spans)]
+        key = (shape, bool(self._kernels.stretches.of_rows))
+        if key not in self._graphs:
+            self._graphs[key] = self._record(self._forward_into_logits)
+        return self._graphs[key]()[: sum(span.logit_count for span in spans)]
 
     def capture_all(self) -> None:
-        """The largest first, so that the others can use its memory."""
+        """Those without adapters. The largest first, so that the others can use its memory."""
         for shape in sorted(self._shapes, reverse=True):
             self.run([], shape)
 

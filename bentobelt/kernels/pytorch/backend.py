@@ -1,7 +1,7 @@
 """The kernel interface in plain PyTorch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bentobelt.kernels.adapters import ANY_ROWS, Stretches
 from bentobelt.kernels.batch import RUN_FIELDS, PackedStep, Run, Shape, Span
-from bentobelt.kernels.interface import Activation, Attention, Capacity, Forward
+from bentobelt.kernels.interface import Activation, Adapter, Attention, Capacity, Forward
+from bentobelt.kernels.pytorch.adapters import DenseAdapter, add_updates
 from bentobelt.kernels.pytorch.cache import Cache as Cache
 from bentobelt.kernels.pytorch.matrices import Matrix
 from bentobelt.kernels.pytorch.products import TorchProducts
 from bentobelt.kernels.transfers import to_device
+from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
 
@@ -64,6 +67,7 @@ class _RunSlots(NamedTuple):
 class TorchKernels:
     block_size = 16
     run_length = 256
+    stretch_length = ANY_ROWS
 
     def __init__(self, dtype: torch.dtype, capacity: Capacity, device: torch.device) -> None:
         self.dtype = dtype
@@ -73,6 +77,8 @@ class TorchKernels:
         self.spare_block = math.ceil(capacity.cache_tokens / self.block_size)  # unknown to the scheduler
         self.indices: Indices
         self.shape: Shape  # of the step that has begun
+        self.stretches = Stretches([], [])
+        self.on_logit_rows = False
         self._caches: list[Cache] = []
         self._fed: Tensor | None = None
         self._run_slots: list[_RunSlots] = []  # found once a step, when first needed
@@ -105,7 +111,11 @@ class TorchKernels:
     def attention_state(self, attention: Attention) -> AttentionState:
         return AttentionState(attention, self.cache(attention.kv_heads, attention.dim, attention.dim))
 
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
+        return DenseAdapter(updates, self.dtype, self.device)
+
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        self.on_logit_rows = False
         rows = self.products.lookup(self.indices.tokens, table)
         if scale != 1:
             rows *= scale
@@ -115,7 +125,17 @@ class TorchKernels:
         return functional.rms_norm(x.float(), norm_weight.shape, norm_weight, eps).to(x.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        return self.products.linear(x, matrix, add_to)
+        if not self.stretches.of_rows:
+            return self.products.linear(x, matrix, add_to)
+        out = self.products.linear(x, Matrix(matrix.parts, gate=None))
+        self.add_updates(matrix, x, out)
+        if matrix.gate:
+            out = self.products.gated(out, matrix.gate)
+        return out if add_to is None else add_to.add_(out)
+
+    def add_updates(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+        """Those of the step's adapters."""
+        add_updates(matrix, x, out, self.stretches.of_logit_rows if self.on_logit_rows else self.stretches.of_rows)
 
     def add(self, x: Tensor, add_to: Tensor, scale: float = 1.0) -> Tensor:
         return add_to.add_(x, alpha=scale)
@@ -151,6 +171,7 @@ class TorchKernels:
         return out
 
     def logit_rows(self, x: Tensor) -> Tensor:
+        self.on_logit_rows = True
         return x.index_select(0, self.indices.logit_rows)
 
     def compile(self, forward: Callable[[], Tensor]) -> Forward:
@@ -174,6 +195,7 @@ class TorchKernels:
             self._fill_in(tokens, self._fed)
             self._fed = None
         self.indices = Indices(tokens, positions, slots, logit_rows, runs, tables)
+        self.stretches = Stretches.find(spans, self.stretch_length)
         self._run_slots = []
 
     @property

@@ -61,7 +61,7 @@ class Narrow:
 Part: TypeAlias = Dense | Narrow
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     parts: list[Part]  # one below the other, and no two neighbours in the same format
     gate: Activation | None

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bentobelt.api.body import Body
+from bentobelt.api.directory import Directory, Served, Serves
 from bentobelt.errors import InvalidRequest, UnknownModel
 from bentobelt.generation.validation import parse
 from bentobelt.serving.bodies import is_checked_as_json
@@ -16,14 +17,16 @@ from bentobelt.serving.replies import error_response
 
 MAX_FORM_FIELDS = 32
 
-Handler = Callable[[Any], Awaitable[Response]]  # from a route's body to its reply
+Handler = Callable[[Served, Any], Awaitable[Response]]  # from a model and a route's body to its reply
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class PostRoute:
     path: str
     body: type[Body]
-    handlers: dict[str, Handler]  # by model name; the first is the default
+    handler: Handler
+    serves: Serves
+    directory: Directory
     media_type: ClassVar[str] = "application/json"
 
     async def serve(self, request: Request) -> Response:
@@ -34,22 +37,22 @@ class Endpoint:
     async def answer(self, content: bytes | dict[str, Any]) -> Response:
         try:
             body = parse(self.body, content)
-            return await self._handler(body.model)(body)
+            return await self.handler(self._served(body.model), body)
         except Exception as error:
             return error_response(error, self.path)
 
-    def _handler(self, model: str | None) -> Handler:
-        if not self.handlers:
+    def _served(self, name: str | None) -> Served:
+        names = []
+        for served in self.directory.served(self.serves):
+            if not name or served.name == name:
+                return served
+            names.append(served.name)
+        if not names:
             raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
-        if not model:
-            return next(iter(self.handlers.values()))
-        if model not in self.handlers:
-            served = ", ".join(self.handlers)
-            raise UnknownModel(f"the model {model!r} is not served at {self.path}, only {served}", "model")
-        return self.handlers[model]
+        raise UnknownModel(f"the model {name!r} is not served at {self.path}, only {', '.join(names)}", "model")
 
 
-class FormEndpoint(Endpoint):
+class FormRoute(PostRoute):
     """Its body is a form with one file. A field whose name ends in [] is a list."""
 
     media_type = "multipart/form-data"

@@ -1,0 +1,162 @@
+"""Adding and replacing models and adapters by their locations, for the admin's routes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import model_validator
+
+from bentobelt.api.directory import Directory, Served, Serves
+from bentobelt.checkpoints.model import Model, checkpoint_of
+from bentobelt.errors import InvalidRequest
+from bentobelt.generation.catalog import adapters_of, find_entry, on_its_own
+from bentobelt.generation.runnable import LanguageModel, model_for, names_its_model
+from bentobelt.generation.validation import Fields as StrictFields
+from bentobelt.generation.validation import parse
+from bentobelt.runtime.entry import Entry
+from bentobelt.runtime.group import RunnerGroup
+from bentobelt.runtime.runnable import Runnable
+from bentobelt.runtime.runner import Runner, entry_of
+from bentobelt.serving.admin import Changes, Fields
+from bentobelt.settings import ExtraModel, Location, ModelName
+
+ADAPTER_SHARE = 1.1  # of its weights' size in float32, which a device holds at most
+
+
+class ModelFields(ExtraModel):
+    model: Location
+    name: ModelName | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_trust(cls, fields: Any) -> Any:
+        if fields.get("trust_remote_code") not in (None, False):
+            raise ValueError("trust_remote_code can be turned on only in the settings")
+        return fields
+
+
+class AdapterFields(StrictFields):
+    name: ModelName
+    model: Location  # the adapter's folder or hub id
+    parent: ModelName
+
+
+class ModelChanges(Changes):
+    """`runnables` are by task. `has_route` tells whether a runner could be reached if it were added."""
+
+    def __init__(
+        self, directory: Directory, runnables: Mapping[str, type[Runnable]], has_route: Serves, group: RunnerGroup
+    ) -> None:
+        super().__init__(group)
+        self._directory = directory
+        self._has_route = has_route
+        models = [(_model_of(entry_of(runner)), runner.runnable) for runner in directory.runners]
+        self._runnables = {model.task: runnable for model, runnable in models if model} | dict(runnables)
+
+    def add(self, fields: Fields) -> str:
+        if "parent" in fields:
+            adapter = parse(AdapterFields, fields)
+            self._check_unused(adapter.name)
+            return self._set_adapter(self.entry({"name": adapter.parent}), adapter.name, adapter.model)
+        model = on_its_own(_untrusted(find_entry(parse(ModelFields, fields))))
+        self._check_unused(model.name, *model.own_settings["adapters"])
+        if model.task not in self._runnables:
+            raise InvalidRequest(f"this service has no Runnable for {model.task}: give openai_app one in `runnables`")
+        runner = self._removed_runner(model) or self._new_runner(model)
+        entry = entry_of(runner)
+        self.group.registry.install(entry, replace(entry.spec, init={"model": model}, changed_settings={}))
+        if runner not in self._directory.runners:
+            self._directory.runners.append(runner)
+        return model.name
+
+    def replace(self, fields: Fields) -> str:
+        if adapter := self._adapter(fields):
+            entry = entry_of(adapter.runner)
+            before = {"model": entry.settings.adapters[adapter.name], "parent": entry.name}
+            given = parse(AdapterFields, before | fields)
+            if given.parent != entry.name:
+                raise InvalidRequest(f"parent: {adapter.name} adapts {entry.name}: remove it first", "parent")
+            return self._set_adapter(entry, adapter.name, given.model)
+        if fields.keys() <= {"name"}:
+            return super().replace(fields)
+        entry = self.entry({"name": fields.get("name")})
+        model = self._next_version(entry, fields)
+        self._check_unused(*(model.own_settings.get("adapters", {}).keys() - set(entry.adapter_names)))
+        spec = replace(entry.spec, init={**entry.spec.init, "model": model}, changed_settings={}, memory=None)
+        self.group.registry.install(entry, spec)
+        return entry.name
+
+    def remove(self, fields: Fields) -> str:
+        adapter = self._adapter(fields)
+        if adapter is None:
+            return super().remove(fields)
+        entry = self.entry(fields | {"name": adapter.runner.name})
+        others = {name: location for name, location in entry.settings.adapters.items() if name != adapter.name}
+        self.group.registry.amend(entry, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None), 0)
+        return adapter.name
+
+    def _adapter(self, fields: Fields) -> Served | None:
+        served = self._directory.find(str(fields.get("name")))
+        return served if served and served.adapter else None
+
+    def _set_adapter(self, entry: Entry, name: str, location: str) -> str:
+        if not (issubclass(entry.spec.runnable, LanguageModel) and names_its_model(entry.spec)):
+            raise InvalidRequest(f"parent: {entry.name} is no language model that was given its `model`", "parent")
+        settings = entry.settings
+        [files] = adapters_of(model_for(entry.spec.init.get("model"), settings), {name: location})
+        weights = files.read()
+        size = sum(update.a.nbytes + update.b.nbytes for update in weights.updates.values())
+        adapters = {**settings.adapters, name: location}
+        self.group.registry.amend(
+            entry, {"adapters": adapters}, lambda model: model._set_adapter(name, weights), int(ADAPTER_SHARE * size)
+        )
+        return name
+
+    def _next_version(self, entry: Entry, fields: Fields) -> Model:
+        """It keeps the settings that are not given anew, but trusts no code that the old version did not have."""
+        old = _model_of(entry)
+        if old is None and issubclass(entry.spec.runnable, LanguageModel) and names_its_model(entry.spec):
+            old = model_for(entry.spec.init.get("model"), entry.settings)
+        if old is None:
+            raise InvalidRequest(f"{entry.name} has no Model, so it can only be built anew: give only its name")
+        source = checkpoint_of(old)
+        same_files = {"model": source.location, "revision": source.revision}
+        given = parse(ModelFields, fields if "model" in fields else same_files | fields)
+        new = find_entry(given if "model" in fields else given.model_copy(update={"task": given.task or old.task}))
+        if new.task != old.task:
+            raise InvalidRequest(f"{entry.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
+        new = replace(new, own_settings={**old.own_settings, **entry.spec.changed_settings, **new.own_settings})
+        return new if checkpoint_of(new) == source else _untrusted(new)
+
+    def _removed_runner(self, model: Model) -> Runner | None:
+        """It still has its own routes."""
+        for runner in self._directory.runners:
+            if runner.name == model.name and runner.runnable is self._runnables[model.task]:
+                return runner
+        return None
+
+    def _new_runner(self, model: Model) -> Runner:
+        runner = Runner(self._runnables[model.task], init={"model": model}, name=model.name)
+        if not self._has_route(runner):
+            raise InvalidRequest(
+                f"a model for {model.task} has routes of its own, which are fixed at the start: "
+                "list one in extra_models, with on_demand, and then replace that"
+            )
+        self.group.enroll(entry_of(runner))
+        return runner
+
+    def _check_unused(self, *names: str) -> None:
+        used = [each.name for each in self._directory.served()] + [entry.name for entry in self.group.entries]
+        for name in names:
+            if name in used:
+                raise InvalidRequest(f"name: {name!r} is served already: replace it, or give another name", "name")
+            used.append(name)
+
+
+def _model_of(entry: Entry) -> Model | None:
+    model = entry.spec.init.get("model")
+    return model if isinstance(model, Model) else None
+
+
+def _untrusted(model: Model) -> Model:
+    return replace(model, own_settings={**model.own_settings, "trust_remote_code": False})

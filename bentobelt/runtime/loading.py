@@ -1,0 +1,213 @@
+"""Building and closing versions of models, each within what the ledgers grant it."""
+
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bentobelt import machine
+from bentobelt.errors import StartupError
+from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.entry import Entry
+from bentobelt.runtime.ledger import Need
+from bentobelt.runtime.places import Place, Places
+from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.replica import Replica
+from bentobelt.runtime.spec import Balance, RunnerSpec
+from bentobelt.settings import Settings
+
+UNKNOWN = Need.exactly(0)
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A version that is yet to be built."""
+
+    spec: RunnerSpec
+    settings: Settings
+    places: Sequence[Place]
+    need: Need  # of each replica
+    is_known: bool  # or else it is measured as it is built, and `need` is what it took the last time
+    kept: int = 0  # by each replica, if there is room, to have as large a cache as the version that it replaces
+
+    @property
+    def needs(self) -> dict[str, list[Need]]:
+        """Of its replicas, by device."""
+        by_device = defaultdict(list)
+        for place in self.places:
+            if place.device:
+                by_device[place.device].append(self.need)
+        return by_device
+
+
+class Loading:
+    """`entries` is the group's own list. One thread at a time builds and closes."""
+
+    def __init__(
+        self,
+        entries: list[Entry],
+        places: Places,
+        settings: Settings,
+        balance: Balance | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self.entries = entries
+        self.places = places
+        self.clock = clock
+        self.sizes: dict[Entry, Sized] = {}  # of each one's current spec
+        self._settings = settings
+        self._default_balance = balance
+
+    def start(self) -> None:
+        """Size all the models, refuse what cannot fit, and only then load those that are not on demand."""
+        for entry in self.entries:
+            places = self.places.of(entry.spec)
+            self.sizes[entry] = self.size(entry, entry.spec, self.places.shared_thread(places[0]))
+        residents = [entry for entry in self.entries if not entry.is_on_demand]
+        for entry in self.entries:
+            earlier = residents[: residents.index(entry)] if entry in residents else residents
+            self._check_fit(self.sizes[entry], earlier)
+        for entry in residents:
+            sized = self.sizes[entry]
+            self.build(entry, sized, [self.places.shared_thread(place) for place in sized.places], owns_threads=False)
+
+    def size(self, entry: Entry, spec: RunnerSpec, thread: DeviceThread) -> Sized:
+        """It fetches no weights, and raises StartupError for what can be refused without them."""
+        settings = spec.settings_within(self._settings)
+        need = None
+        if spec.memory is not None:
+            need = Need.exactly(spec.memory)
+        elif spec.adopted is None:
+            need = thread.build(partial(spec.runnable._need, spec, settings, thread.device, thread.threads))
+        before = self.sizes[entry].need if entry in self.sizes else UNKNOWN
+        return Sized(spec, settings, self.places.of(spec), need or before, is_known=need is not None)
+
+    def check_fit(self, entry: Entry, sized: Sized) -> None:
+        """Raises StartupError unless it fits once every model that may be unloaded for it is."""
+        self._check_fit(sized, [each for each in self.entries if each is not entry and _stays(each)])
+
+    def build(self, entry: Entry, sized: Sized, threads: Sequence[DeviceThread], owns_threads: bool) -> None:
+        """The entry's calls go to the new version once this returns. If it raises, nothing has changed."""
+        spec = sized.spec
+        started = self.clock()
+        grants = self._grants(entry, sized)
+        pool = ReplicaPool(spec.name, self._settings.balance or spec.balance or self._default_balance)
+        entry.is_loading = True
+        try:
+            for place, thread in zip(sized.places, threads, strict=True):
+                sized = self._add_replica(pool, sized, place, thread, grants)
+            if spec.adopted is None:
+                spec.runnable._reconcile_replicas([replica.instance for replica in pool.replicas])
+        except BaseException:
+            self.close([pool])
+            raise
+        finally:
+            entry.is_loading = False
+        if owns_threads:
+            pool.own_threads += threads
+            for place, thread in zip(sized.places, threads, strict=True):
+                self.places.join(thread, place)
+        pool.loaded_at = self.clock()
+        pool.load_seconds = pool.loaded_at - started
+        self.sizes[entry] = sized
+        entry.spec = spec
+        entry.open(pool)
+
+    def recount(self, pool: ReplicaPool) -> None:
+        """After a change to replicas that can tell what they hold."""
+        for replica in pool.replicas:
+            if replica.device and (held := replica.instance._held_bytes()) is not None:
+                self.places.ledger(replica.device).hold(replica, held)
+
+    def close(self, pools: Sequence[ReplicaPool]) -> None:
+        replicas = [replica for pool in pools for replica in pool.replicas]
+        for pool in pools:
+            pool.close()
+        for replica in replicas:
+            if replica.device:
+                self.places.ledger(replica.device).release(replica)
+
+    def held_by(self, pools: Sequence[ReplicaPool]) -> dict[str, int]:
+        """By device."""
+        held: dict[str, int] = defaultdict(int)
+        for pool in pools:
+            for replica in pool.replicas:
+                if replica.device:
+                    held[replica.device] += self.places.ledger(replica.device).held_by(replica)
+        return held
+
+    @contextmanager
+    def new_threads(self, spec: RunnerSpec) -> Iterator[list[DeviceThread]]:
+        """They are stopped if the block raises."""
+        threads = []
+        try:
+            for place in self.places.of(spec):
+                threads.append(self.places.new_thread(place))
+            yield threads
+        except BaseException:
+            for thread in threads:
+                thread.stop()
+            raise
+
+    def _check_fit(self, sized: Sized, staying: Sequence[Entry]) -> None:
+        for device, needs in sized.needs.items():
+            sizes = {each.name: self._kept_for(each, device) for each in staying}
+            if objection := self.places.ledger(device).objection(needs, sizes):
+                raise StartupError(f"cannot serve {sized.spec.name!r}: {objection}")
+
+    def _kept_for(self, entry: Entry, device: str) -> int:
+        if pool := entry.pool:
+            return self.held_by([pool])[device]
+        return sum(need.least for need in self.sizes[entry].needs[device])
+
+    def _grants(self, entry: Entry, sized: Sized) -> dict[str, int]:
+        """For each replica, by device."""
+        unloaded = [each for each in self.entries if each is not entry and not each.pool and not each.is_removed]
+        grants = {}
+        for device, own in sized.needs.items():
+            due = [self.sizes[each].needs[device] for each in unloaded if not each.is_on_demand]
+            possible = [self.sizes[each].needs[device] for each in unloaded if each.is_on_demand]
+            if possible and not sized.settings.on_demand:  # it will never make way, so each must fit beside it
+                possible.sort(key=lambda needs: sum(need.least for need in needs))
+                due.append(possible.pop())
+            ledger = self.places.ledger(device)
+            grants[device] = max(ledger.grant(own, due, possible), min(sized.kept, ledger.free // len(own)))
+        return grants
+
+    def _add_replica(
+        self, pool: ReplicaPool, sized: Sized, place: Place, thread: DeviceThread, grants: Mapping[str, int]
+    ) -> Sized:
+        """Returns `sized` with what has been learned."""
+        spec = sized.spec
+        methods = spec.methods_under(sized.settings)
+        if place.device is None:
+            pool.replicas.append(Replica(spec, place.replica, methods, thread, sized.settings, grant=None))
+            return sized
+        grant = grants[place.device] if sized.is_known else max(0, self.places.ledger(place.device).free)
+        before = machine.used_on(place.device)
+        replica = Replica(spec, place.replica, methods, thread, sized.settings, grant)
+        pool.replicas.append(replica)
+        held = replica.instance._held_bytes()
+        if held is None:
+            held = sized.need.least if sized.is_known else max(0, machine.used_on(place.device) - before)
+        self.places.ledger(place.device).hold(replica, held)
+        return sized if sized.is_known else replace(sized, need=Need.exactly(held))
+
+
+def _stays(entry: Entry) -> bool:
+    return entry.pool is not None and not entry.is_on_demand
+
+
+def collect_garbage() -> None:
+    """For a model that is part of a cycle. If it was alive when a service froze the heap, it would never be freed."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
+    machine.return_freed_memory()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,91 @@
+"""Where a group's replicas live: the devices, with their ledgers, and the cores and threads of each place."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bentobelt import machine
+from bentobelt.errors import StartupError
+from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.ledger import Ledger
+from bentobelt.runtime.loops import ServerLoop
+from bentobelt.runtime.pacing import Pacing
+from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.runtime.turns import Turns
+from bentobelt.settings import Settings
+
+
+class Place(NamedTuple):
+    """Replica i of every model lives at the same one. They take turns there, so each has all of its cores."""
+
+    device: str | None  # None if the model chooses its own
+    replica: int
+
+
+class Places:
+    """`replicas` holds where neither the settings nor a runner's spec say."""
+
+    def __init__(
+        self, specs: Sequence[RunnerSpec], settings: Settings, replicas: int | None, server: ServerLoop | None
+    ) -> None:
+        self.ledgers: dict[str, Ledger] = {}  # by device
+        self._settings = settings
+        self._default_replicas = replicas
+        self._server = server
+        self._shared_threads: dict[Place, DeviceThread] = {}
+        self._turns: dict[Place, Turns] = defaultdict(Turns)
+        self._pacings: dict[Place, Pacing] = defaultdict(lambda: Pacing(settings.target_gap_ms / 1000))
+        most_replicas = max((len(self.of(spec)) for spec in specs), default=1)
+        self._cores_each = max(1, (settings.threads or machine.cores()) // most_replicas)
+
+    def of(self, spec: RunnerSpec) -> list[Place]:
+        """By default one on each GPU, or else one on the CPU."""
+        if spec.adopted is not None:
+            return [Place(None, index) for index in range(len(spec.adopted))]
+        gpus = self._count_gpus()
+        count = self._settings.replicas or spec.replicas or self._default_replicas
+        if gpus and "nvidia.com/gpu" in spec.runnable.SUPPORTED_RESOURCES:
+            return [Place(f"cuda:{index % gpus}", index) for index in range(count or gpus)]
+        return [Place("cpu", index) for index in range(count or 1)]
+
+    def ledger(self, device: str) -> Ledger:
+        """It has what is free before the device's first model, or the setting `max_memory` if that is less."""
+        if device not in self.ledgers:
+            free = machine.free_on(device)
+            self.ledgers[device] = Ledger(device, min(free, self._settings.max_memory or free))
+        return self.ledgers[device]
+
+    def shared_thread(self, place: Place) -> DeviceThread:
+        """For the models that are loaded at the start."""
+        if place not in self._shared_threads:
+            self._shared_threads[place] = self.new_thread(place)
+            self.join(self._shared_threads[place], place)
+        return self._shared_threads[place]
+
+    def new_thread(self, place: Place) -> DeviceThread:
+        """A model that comes later is built on its own, while the others go on. Its caller must stop it."""
+        device = None
+        if place.device:
+            import torch
+
+            device = torch.device(place.device)
+        return DeviceThread(device, self._cores_each, self._pacings[place], self._server)
+
+    def join(self, thread: DeviceThread, place: Place) -> None:
+        """From now on it takes turns with the other threads there."""
+        thread.take_turns(self._turns[place])
+
+    def close(self) -> None:
+        while self._shared_threads:
+            _, thread = self._shared_threads.popitem()
+            thread.stop()
+
+    def _count_gpus(self) -> int:
+        import torch  # here, so that the supervisor of `bentoml serve` does without it
+
+        if self._settings.device == "cpu":
+            return 0
+        gpus = torch.cuda.device_count()
+        if self._settings.device == "cuda" and not gpus:
+            raise StartupError("setting device: cuda was asked for, but torch finds no GPU")
+        return gpus

@@ -1,0 +1,303 @@
+"""Loading, unloading and replacing models while others are served. One thread does it all, one thing at a time."""
+
+import gc
+import logging
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from bentobelt.errors import BentobeltError, StartupError, Unavailable
+from bentobelt.machine import in_words
+from bentobelt.runtime import eviction
+from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.entry import Entry
+from bentobelt.runtime.eviction import Tenant
+from bentobelt.runtime.ledger import enough_for
+from bentobelt.runtime.loading import Loading, Sized, collect_garbage
+from bentobelt.runtime.spec import RunnerSpec
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25  # between two looks at who is idle, or has had its turn
+
+
+@dataclass(frozen=True)
+class _Job:
+    work: Callable[[], None]
+    since: float
+    done: Future[None] = field(default_factory=Future)
+
+
+class _Abandoned(Exception):
+    """Nobody waits for the model any more."""
+
+
+class Registry:
+    """The methods that change something return once they have, and raise StartupError if they have not."""
+
+    def __init__(self, loading: Loading) -> None:
+        self._loading = loading
+        self._entries = loading.entries
+        self._clock = loading.clock
+        self._jobs: deque[_Job] = deque()
+        self._news = threading.Event()
+        self._is_closed = False
+        for entry in self._entries:
+            entry.wake_registry = self._news.set
+        threading.Thread(target=self._run, name="bentobelt-registry", daemon=True).start()
+
+    def close(self) -> None:
+        """A model that is being built is closed when it is done."""
+        self._is_closed = True
+        self._news.set()
+
+    def install(self, entry: Entry, spec: RunnerSpec) -> None:
+        """Add an entry, or give it a new version. Its files are fetched on the caller's thread."""
+        with self._loading.new_threads(spec) as threads:
+            sized = self._prepare(entry, spec, threads[0])
+            self._in_turn(partial(self._install, entry, sized, threads))
+
+    def load(self, entry: Entry) -> None:
+        self._in_turn(partial(self._load, entry, is_wanted=lambda: True))
+
+    def unload(self, entry: Entry) -> None:
+        """Its running calls end first, after this has returned. The next call loads it again."""
+        self._in_turn(entry.retire)
+
+    def remove(self, entry: Entry) -> None:
+        self._in_turn(entry.remove)
+
+    def amend(self, entry: Entry, settings: Mapping[str, Any], apply: Callable[[Any], None], more_bytes: int) -> None:
+        """Change settings with no new version: `apply` does it to each instance, on its thread.
+
+        If that takes memory, the model is loaded to try it.
+        """
+        self._in_turn(partial(self._amend, entry, settings, apply, more_bytes))
+
+    def _in_turn(self, work: Callable[[], None]) -> None:
+        job = _Job(work, self._clock())
+        self._jobs.append(job)
+        self._news.set()
+        if self._is_closed:
+            raise _stopping()
+        job.done.result()
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            self._news.clear()
+            self._sweep()
+            if job := self._next_job():
+                self._do(job)
+                del job
+            else:
+                self._news.wait(TICK_SECONDS if any(entry.is_on_demand for entry in self._entries) else None)
+        while self._jobs:
+            self._jobs.popleft().done.set_exception(_stopping())
+
+    def _next_job(self) -> _Job | None:
+        """Whichever has waited longest: a change, or a model that has callers."""
+        loads = []
+        for entry in self._entries:
+            if (since := entry.wanted_since) is not None:
+                loads.append(_Job(partial(self._load, entry, partial(_has_callers, entry)), since))
+        first = min(loads, key=lambda job: job.since, default=None)
+        if self._jobs and (first is None or self._jobs[0].since <= first.since):
+            return self._jobs.popleft()
+        return first
+
+    def _do(self, job: _Job) -> None:
+        try:
+            job.work()
+        except BaseException as error:
+            failure = _for_callers(error)
+        else:
+            self._sweep()
+            job.done.set_result(None)
+            return
+        collect_garbage()  # of a model that was half built
+        job.done.set_exception(failure)
+
+    def _sweep(self) -> None:
+        """Retire what has been idle for long, and close what has been retired and has no calls left."""
+        for entry in self._entries:
+            pool = entry.pool
+            is_idle = pool is not None and not pool.leases and entry.is_on_demand
+            if is_idle and self._clock() >= entry.last_used + entry.settings.unload_after_s:
+                entry.retire()
+            if drained := entry.take_drained():
+                freed = sum(self._loading.held_by(drained).values())
+                for pool in drained:
+                    pool.wait_until_quiet(entry.settings.drain_s)
+                self._loading.close(drained)
+                del pool, drained
+                collect_garbage()
+                which = f"the old version of {entry.name}" if entry.pool else entry.name
+                logger.info("Unloaded %s, which held %s", which, in_words(freed))
+
+    def _prepare(self, entry: Entry, spec: RunnerSpec, thread: DeviceThread) -> Sized:
+        """All that needs no room, so that nobody is unloaded for a download, or for a model that is then refused."""
+        sized = self._loading.size(entry, spec.afresh(), thread)
+        self._loading.check_fit(entry, sized)
+        for files in sized.spec.model_files.values():
+            files._fetch_weights()
+        return sized
+
+    def _load(self, entry: Entry, is_wanted: Callable[[], bool]) -> None:
+        """Its current spec, unless that is loaded."""
+        if entry.pool:
+            return
+        entry.is_loading = True
+        try:
+            with self._loading.new_threads(entry.spec) as threads:
+                self._build(entry, self._prepare(entry, entry.spec, threads[0]), threads, is_wanted)
+        except _Abandoned:
+            return
+        except BaseException as error:
+            failure = _for_callers(error, entry.name)
+            logger.error("%s could not be loaded: %s", entry.name, failure)
+            entry.fail(f"{entry.name} could not be loaded: {failure}")
+            raise failure from None
+        finally:
+            entry.is_loading = False
+
+    def _install(self, entry: Entry, sized: Sized, threads: Sequence[DeviceThread]) -> None:
+        was_loaded = entry.pool is not None
+        try:
+            self._build(entry, self._with_same_cache(entry, sized), threads, is_wanted=lambda: True)
+        except BaseException as error:
+            failure = _for_callers(error, entry.name)
+        else:
+            self._register(entry)
+            return
+        logger.warning("%s stays as it was, since its new version could not be loaded: %s", entry.name, failure)
+        if was_loaded and not entry.pool:  # they were to change places
+            collect_garbage()
+            self._load(entry, is_wanted=lambda: True)
+        raise failure
+
+    def _register(self, entry: Entry) -> None:
+        if entry in self._entries:
+            entry.version += 1
+        else:
+            entry.wake_registry = self._news.set
+            self._entries.append(entry)
+
+    def _with_same_cache(self, entry: Entry, sized: Sized) -> Sized:
+        """Or a version that only just fits beside the old one would keep a small cache after that has gone."""
+        if entry.pool is None:
+            return sized
+        held_each = sum(self._loading.held_by([entry.pool]).values()) // len(entry.replicas)
+        cache_bytes = held_each - self._loading.sizes[entry].need.least
+        return replace(sized, kept=min(sized.need.most, sized.need.least + cache_bytes))
+
+    def _build(
+        self, entry: Entry, sized: Sized, threads: Sequence[DeviceThread], is_wanted: Callable[[], bool]
+    ) -> None:
+        self._loading.check_fit(entry, sized)
+        needed = {device: max(enough_for(needs), sized.kept * len(needs)) for device, needs in sized.needs.items()}
+        self._make_room(needed, is_wanted, replacing=entry)
+        self._loading.build(entry, sized, threads, owns_threads=True)
+        if self._is_closed:
+            self._loading.close(entry.stop())
+            raise _stopping()
+        if gc.get_freeze_count():  # as at a service's start
+            gc.collect()
+            gc.freeze()
+        pools = entry.pools[:1]
+        held = sum(self._loading.held_by(pools).values())
+        logger.info("Loaded %s in %.1f s, which holds %s", entry.name, pools[0].load_seconds, in_words(held))
+        if not sized.is_known:  # it may have turned out too large to stay with the others
+            self._evict(dict.fromkeys(needed, 0), keeping=entry)
+
+    def _make_room(
+        self,
+        needed: Mapping[str, int],
+        is_wanted: Callable[[], bool],
+        replacing: Entry | None = None,
+        keeping: Entry | None = None,
+    ) -> None:
+        """Returns when these bytes are free on each device, or when nothing more can be unloaded."""
+        while True:
+            self._news.clear()
+            self._sweep()
+            if all(self._loading.places.ledger(device).free >= size for device, size in needed.items()):
+                return
+            if self._is_closed:
+                raise _stopping()
+            if not is_wanted():
+                raise _Abandoned
+            if not self._evict(needed, replacing, keeping) and not any(each.retired for each in self._entries):
+                return
+            if all(pool.leases for each in self._entries for pool in each.retired):
+                self._news.wait(TICK_SECONDS)
+
+    def _evict(self, needed: Mapping[str, int], replacing: Entry | None = None, keeping: Entry | None = None) -> bool:
+        """Retire those that must go and have had their turn. Returns whether any must."""
+        leaving = self._loading.held_by([pool for entry in self._entries for pool in entry.retired])
+        ledger = self._loading.places.ledger
+        lacking = {device: size - ledger(device).free - leaving[device] for device, size in needed.items()}
+        entries = {entry.name: entry for entry in self._entries if entry.pool and entry is not keeping}
+        tenants = [
+            self._tenant(entry, is_replaced=entry is replacing)
+            for entry in entries.values()
+            if entry.is_on_demand or entry is replacing
+        ]
+        chosen = eviction.choose([each for each in tenants if not lacking.keys().isdisjoint(each.held)], lacking)
+        for tenant in chosen:
+            if self._clock() >= tenant.leaves_at:
+                entries[tenant.name].retire()
+        return bool(chosen)
+
+    def _tenant(self, entry: Entry, is_replaced: bool) -> Tenant:
+        pool = entry.pools[0]
+        held = self._loading.held_by([pool])
+        if is_replaced:
+            return Tenant(entry.name, held, is_busy=False, leaves_at=self._clock())
+        idle_since = None if pool.leases else entry.last_used
+        leaves_at = eviction.leaves_at(pool.loaded_at, pool.load_seconds, idle_since)
+        return Tenant(entry.name, held, is_busy=idle_since is None, leaves_at=leaves_at)
+
+    def _amend(self, entry: Entry, settings: Mapping[str, Any], apply: Callable[[Any], None], more_bytes: int) -> None:
+        if more_bytes:
+            self._load(entry, is_wanted=lambda: True)
+            with entry.lease():  # or it could be taken for idle meanwhile
+                self._make_room_within(entry, more_bytes)
+        for index, replica in enumerate(entry.replicas):
+            try:
+                replica.run(apply)
+            except BaseException:
+                if index:  # the replicas differ now, so all are loaded anew
+                    entry.retire()
+                raise
+        if entry.pool:
+            self._loading.recount(entry.pool)
+        entry.spec = replace(entry.spec, changed_settings={**entry.spec.changed_settings, **settings})
+
+    def _make_room_within(self, entry: Entry, more_bytes: int) -> None:
+        needed = {device: more_bytes * len(needs) for device, needs in self._loading.sizes[entry].needs.items()}
+        self._make_room(needed, is_wanted=lambda: True, keeping=entry)
+        for device, size in needed.items():
+            free = max(0, self._loading.places.ledger(device).free)
+            if size > free:
+                raise StartupError(f"it needs {in_words(size)}, and the models leave {in_words(free)} on {device}")
+
+
+def _has_callers(entry: Entry) -> bool:
+    return entry.waiting > 0
+
+
+def _stopping() -> Unavailable:
+    return Unavailable("the server is stopping")
+
+
+def _for_callers(error: BaseException, name: str = "a model") -> BentobeltError:
+    """Without the traceback, whose frames hold what had been built."""
+    if not isinstance(error, BentobeltError):
+        logger.error("Loading %s has failed:\n%s", name, "".join(traceback.format_exception(error)).rstrip())
+        return StartupError(f"it raised {type(error).__name__}; the server's log has more")
+    return type(error)(str(error), error.param)
