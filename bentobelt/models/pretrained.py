@@ -10,7 +10,7 @@ from bentobelt.models import multimodal
 from bentobelt.models.interface import Unsupported
 from bentobelt.models.sizing import WeightCounts
 
-OWN_CODE = "it brings its own code, which runs only if you set BENTOBELT_TRUST_REMOTE_CODE=true"
+OWN_CODE = "it brings its own code, which runs only for a model in the settings, with BENTOBELT_TRUST_REMOTE_CODE=true"
 
 
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

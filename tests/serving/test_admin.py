@@ -135,7 +135,7 @@ def test_only_the_admin_changes_models_and_not_even_it_runs_their_code(http, com
     fields = {"name": "chat", "model": str(files / "own" / "chat")}
     for route, more in (("replace", {}), ("add", {"name": "own"}), ("replace", {"trust_remote_code": True})):
         reply = http.post(f"/admin/{route}", json=fields | more, headers={"x-api-key": "admin-key"})
-        assert (reply.status_code, "trust_remote_code" in reply.text) == (400, True)
+        assert (reply.status_code, "trust_remote_code" in reply.text.lower()) == (400, True)
     assert not (files / "has run").exists()
 
 

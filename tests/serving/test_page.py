@@ -138,11 +138,11 @@ def test_several_lines_are_sent_code_is_set_apart_and_html_stays_text(page):
 def test_a_full_context_leaves_out_the_oldest_turns_and_shows_which(page):
     for letter in "abc":
         page.ask_and_wait(letter * 30)
-    assert page.texts(".dropped .user") == ["a" * 30, "b" * 30]
-    assert page.history() == ["c" * 30]
+    assert page.texts(".dropped .user") == ["a" * 30]
+    assert page.history() == ["b" * 30, SAYING * 2, "c" * 30]
     page.ask_and_wait("d" * 99)
     assert "the context is 96 tokens" in page["#remark"].text
-    assert (page["#message"].get_property("value"), page.texts(".turn:not(.dropped) .user")) == ("d" * 99, ["c" * 30])
+    assert (page["#message"].get_property("value"), page.texts(".dropped .user")) == ("d" * 99, ["a" * 30])
 
 
 def test_enter_does_not_stop_an_answer_and_after_a_stop_or_an_error_the_screen_is_the_history(page):
