@@ -116,7 +116,7 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, na
     if "quant" in reason or "unheard" in reason:
         with pytest.raises(StartupError, match=r"quantized|unheard_of"):
             bentobelt.Runner(Embedding, init={"model": find(NAME, "embedding")}).__enter__()
-    assert "model.safetensors" not in hub.asked
+    assert "model.safetensors" not in hub.sent_whole
 
 
 def test_narrow_weights_that_nothing_describes_are_refused(tmp_path):

@@ -25,7 +25,7 @@ def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):
     assert built.returncode == 0, built.stdout + built.stderr
     source = home / "bentos/bentobelt/one/src"
     assert not {".env", ".venv", "tests", "template"} & {each.name for each in source.rglob("*")}
-    assert (source / "bentobelt/serving/live.html").exists()
+    assert (source / "bentobelt/serving/live/index.html").exists()
     with servers.bentoml(
         "bentobelt:one", cwd=tmp_path, BENTOML_HOME=home, HF_HOME=tmp_path / "empty", HF_HUB_OFFLINE=1
     ) as server:

@@ -148,8 +148,8 @@ def test_a_plain_class_is_still_called_as_an_object():
             return [len(text) for text in texts]
 
     assert Plain().lengths(["ab"]) == [2]
-    (pool,) = Plain.inner._lifecycle.group.pools
-    length = pool.spec.methods["lengths"].batch.length
+    (entry,) = Plain.inner._lifecycle.group.entries
+    length = entry.spec.methods["lengths"].batch.length
     assert length("a" * 100) > length("a")
 
 

@@ -136,7 +136,7 @@ def test_our_metrics_are_beside_bentomls(ours):
 
 def test_the_bento_carries_bentobelt_and_needs_no_torch(home, both):
     bento = home / "bentos/shop/one"
-    assert (bento / "src/bentobelt/serving/live.html").exists()
+    assert (bento / "src/bentobelt/serving/live/index.html").exists()
     requirements = (bento / "env/python/requirements.txt").read_text().split()
     assert {"fastapi", "httptools>=0.6"} <= set(requirements)
     family = servers.psutil.Process(both[1].process.pid).children(recursive=True)
