@@ -1,50 +1,16 @@
 """The commands and their flags. Each imports its work when it runs, so that --help is instant."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
-from bentobelt.errors import BentobeltError
+from bentobelt.address import DEFAULT_PORT
+from bentobelt.cli.commands import DEFAULT_URL, Command, CommandWithSettings
+from bentobelt.cli.model_commands import models
 
-DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 WORKLOADS = ("solo", "chat", "burst", "prefix", "stall", "schema", "one", "four", "sixteen", "read")
 api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, or $OPENAI_API_KEY")
-
-
-class Command(click.Command):
-    """Shows our errors as one line."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (BentobeltError, OSError) as error:
-            raise click.ClickException(str(error)) from None
-
-
-class CommandWithSettings(Command):
-    """Has a flag for every setting."""
-
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        from bentobelt.settings import Settings
-
-        taken = {param.name for param in self.params}
-        for name, field in Settings.model_fields.items():
-            if name not in taken:
-                self.params.append(_flag(name, field.description, is_switch=field.annotation is bool))
-        if "config" not in taken:
-            self.params.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings"))
-        return super().get_params(ctx)
-
-
-def _flag(setting: str, description: str | None, is_switch: bool) -> click.Option:
-    """It is None unless given, so that variables and files can speak."""
-    names = ["--" + setting.replace("_", "-")]
-    if is_switch:
-        return click.Option(names, default=None, help=description, is_flag=True)
-    return click.Option(names, default=None, help=description, metavar="VALUE")
 
 
 @click.group("belt")
@@ -125,96 +91,4 @@ def bench(**options: Any) -> None:
     report(**options)
 
 
-class Group(Command, click.Group):
-    """Its commands' errors are one line too."""
-
-
-def _to_a_server(command: Callable[..., None]) -> Callable[..., None]:
-    """These options may stand before the subcommand of `models`, or after it."""
-    url = click.option("--url", help=f"By default {DEFAULT_URL}")
-    keys = ["BENTOBELT_ADMIN_KEY", "OPENAI_API_KEY"]
-    key = click.option("--admin-key", "--api-key", "key", help=f"Or ${keys[0]}. Any key can list", envvar=keys)
-    return url(key(command))
-
-
-def _model_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--revision", help="A branch, tag or commit on the hub"),
-        click.option("--task", help="By default told from its files"),
-        click.option("--dtype", help="As the setting; so are the next four"),
-        click.option("--kv-cache-tokens", type=int),
-        click.option("--max-context", type=int),
-        click.option("--on-demand/--no-on-demand", default=None),
-        click.option("--unload-after-s", type=float),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-@main.group(cls=Group, invoke_without_command=True)
-@_to_a_server
-@click.pass_context
-def models(ctx: click.Context, url: str | None, key: str | None) -> None:
-    """List the models of a running server, or change them until it is restarted."""
-    if ctx.invoked_subcommand is None:
-        from bentobelt.cli.models import show
-
-        show(url or DEFAULT_URL, key)
-
-
-@models.command()
-@click.argument("model")
-@click.option("--name", help="What requests call it; by default its hub id or folder name")
-@click.option("--adapter-of", "parent", metavar="NAME", help="MODEL is a LoRA adapter for the model of this name")
-@_model_options
-@_to_a_server
-def add(**options: Any) -> None:
-    """Serve MODEL too: a hub id, a folder or a GGUF file."""
-    if options["parent"] and not options["name"]:
-        options["name"] = Path(options["model"]).absolute().name
-    _change("add", **options)
-
-
-@models.command()
-@click.argument("name")
-@click.argument("model", required=False)
-@_model_options
-@_to_a_server
-def replace(**options: Any) -> None:
-    """Serve MODEL as the model or adapter NAME. Without MODEL, read NAME's own files again."""
-    _change("replace", **options)
-
-
-@models.command()
-@click.argument("name")
-@_to_a_server
-def remove(**options: Any) -> None:
-    """Serve the model or adapter NAME no more, once its running requests have ended."""
-    _change("remove", **options)
-
-
-@models.command()
-@click.argument("name")
-@_to_a_server
-def load(**options: Any) -> None:
-    """Load NAME now, and not at its next request."""
-    _change("load", **options)
-
-
-@models.command()
-@click.argument("name")
-@_to_a_server
-def unload(**options: Any) -> None:
-    """Free NAME's memory, once its running requests have ended. Its next request loads it again."""
-    _change("unload", **options)
-
-
-def _change(action: str, url: str | None, key: str | None, **fields: Any) -> None:
-    from bentobelt.cli.models import change
-
-    ctx = click.get_current_context()
-    before = ctx.parent.params if ctx.parent else {}
-    if ctx.get_parameter_source("key") is not click.core.ParameterSource.COMMANDLINE:
-        key = before.get("key")
-    change(action, url or before.get("url") or DEFAULT_URL, key, **fields)
+main.add_command(models)
