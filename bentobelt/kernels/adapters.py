@@ -14,7 +14,6 @@ from bentobelt.kernels.batch import Span
 from bentobelt.lowrank import MAX_RANK, Update
 
 MAX_SITE_RANKS = 3 * MAX_RANK  # of queries, keys and values together
-RANK_MULTIPLE = 4
 ALIGNMENT = 64  # bytes
 ANY_ROWS = 2**30
 
@@ -22,7 +21,7 @@ ANY_ROWS = 2**30
 class Site(NamedTuple):
     """Where an adapter adds nothing, all is 0. Arrays are given by address."""
 
-    a: int = 0  # [ranks, inputs]
+    a: int = 0  # [ranks, inputs], which a CPU holds in panels
     ranks: int = 0
     b: int = 0  # [panels, depth, a panel's columns]
     panels: int = 0
@@ -77,7 +76,6 @@ def _stretches(spans: Sequence[Span], row_counts: Sequence[int], longest: int) -
 def stacked(updates: Sequence[Update]) -> tuple[Tensor, Tensor]:
     """The updates to one matrix as a single a and b, which is 0 outside their blocks."""
     a = torch.cat([torch.from_numpy(update.a) for update in updates])
-    a = functional.pad(a, (0, 0, 0, -len(a) % RANK_MULTIPLE))
     b = torch.zeros(max(update.column + len(update.b) for update in updates), len(a))
     rank = 0
     for update in updates:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bentobelt.kernels.adapters import SiteWeights, pack, stacked
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.cpu import buffers, kv, operations, program, sampling
+from bentobelt.kernels.cpu import buffers, kv, lowrank, operations, program, sampling
 from bentobelt.kernels.cpu.buffers import Operation, Rows
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, WIDTH
 from bentobelt.kernels.cpu.kv import AttentionState
@@ -53,6 +53,7 @@ class CpuKernels(CpuPacker):
         def sites() -> Iterator[SiteWeights]:
             for matrix, own in updates.items():
                 a, b = stacked(own)
+                a = lowrank.in_panels(a)
                 for number, section in enumerate(matrix.sections, self._sites[matrix].first):
                     yield SiteWeights(number, a, b[: section.outputs])
                     a = a[:0]

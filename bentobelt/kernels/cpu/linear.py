@@ -5,10 +5,10 @@ from typing import Any
 
 from bentobelt.kernels.cpu.calls import TileArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
-from bentobelt.kernels.cpu.lowrank import expand
+from bentobelt.kernels.cpu.lowrank import expand, prefetch_expansion
 from bentobelt.kernels.cpu.program import SILU
 from bentobelt.kernels.cpu.scalars import exp, f32, floats
-from bentobelt.kernels.cpu.tile import SCALED, Input, Output, Panel, multiply
+from bentobelt.kernels.cpu.tile import SCALED, Input, Output, multiply, whole_panel
 
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
@@ -47,6 +47,8 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         out = Output(op.out + row * op.out_stride + index * TILE_ROW_BYTES, op.out_stride, op.add)
         product = Output(scratch, TILE_ROW_BYTES, add=0) if op.gate else out
         panel = op.weights + index * op.panel_bytes
+        if op.shrunk:
+            prefetch_expansion(op, row, count, index)
         if op.tile:
             _multiply_narrow(op, count, x, panel, product)
         else:
@@ -67,9 +69,7 @@ def _multiply(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
         ahead = AHEAD * rows
     else:
         ahead = AHEAD * FLOAT_ROWS
-    any_table = op.step  # a panel is one piece, and with a stride of 0 any readable address will do as its table
-    weights = Panel(panel, op.depth, table=any_table, piece_stride=0, piece_depth=op.depth, ahead=ahead)
-    multiply(op.kind, rows, x, weights, out)
+    multiply(op.kind, rows, x, whole_panel(op, panel, op.depth, ahead), out)
 
 
 @kernel

@@ -1,16 +1,39 @@
-"""The two halves of LoRA. Each row is summed alone, in an order that only its adapter decides."""
+"""The two halves of LoRA. Each row is summed alone, in an order that only its adapter decides.
+
+A stretch has at most TALL rows.
+"""
 
 from typing import Any
 
-import numba
+from torch import Tensor
+from torch.nn import functional
 
-from bentobelt.kernels.adapters import RANK_MULTIPLE
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, kernel
+from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, WIDTH, kernel
 from bentobelt.kernels.cpu.program import SITE_BYTES, STRETCH_BYTES, site_at, step_at, stretch_at
-from bentobelt.kernels.cpu.scalars import f32, floats, longs, read
-from bentobelt.kernels.cpu.tile import ADD, FLOAT16, FLOAT32, Input, Output, Panel, line_bytes, multiply
+from bentobelt.kernels.cpu.scalars import longs, prefetch
+from bentobelt.kernels.cpu.tile import (
+    ADD,
+    FLOAT16,
+    FLOAT32,
+    REPLACE,
+    Input,
+    Output,
+    inline_tile,
+    line_bytes,
+    multiply,
+    whole_panel,
+)
 
-SHARES = 2  # of a stretch's ranks, so that one stream has work for more than one thread
+SHARES = 2  # of a stretch's panels, so that one stream has work for more than one thread
+AHEAD = 2048  # bytes to prefetch while shrinking
+
+_tile = inline_tile(FLOAT16, FLOAT32)  # an expansion is so short that a call to `multiply` would show
+
+
+def in_panels(a: Tensor) -> Tensor:
+    """[ranks, inputs] as `shrink` reads it: padded to whole panels, each of which is [inputs, WIDTH] in memory."""
+    padded = functional.pad(a, (0, 0, 0, -len(a) % WIDTH))
+    return padded.view(-1, WIDTH, a.shape[1]).transpose(1, 2).reshape(padded.shape)
 
 
 @kernel
@@ -31,43 +54,33 @@ def task_count(op: Any) -> Any:
     return _stretch_count(op) * SHARES
 
 
-@numba.njit(inline="always")
-def _four_dots(kind: int, x: Any, a: int, inputs: int, out: Any) -> None:
-    """Of x with four rows of a. A tile would be mostly padding, at the usual ranks."""
-    first = f32(0)
-    second = f32(0)
-    third = f32(0)
-    fourth = f32(0)
-    for i in range(inputs):
-        first += x[i] * read(kind, a, i)
-        second += x[i] * read(kind, a, inputs + i)
-        third += x[i] * read(kind, a, 2 * inputs + i)
-        fourth += x[i] * read(kind, a, 3 * inputs + i)
-    out[0] = first
-    out[1] = second
-    out[2] = third
-    out[3] = fourth
-
-
 @kernel
 def shrink(op: Any, first: int, last: int) -> None:
-    """out[row, rank] = x[row] . a[rank]. A task is a share of one stretch's ranks."""
-    rank_bytes = op.width * line_bytes(op.adapter_kind) // WIDTH
+    """out[rows, ranks] = x[rows, inputs] @ a. A task is a share of one stretch's panels."""
+    size = op.width * line_bytes(op.adapter_kind)
     for task in range(first, last):
         index, share = divmod(task, SHARES)
         stretch = _stretch(op, index)
         site = site_at(stretch.adapter + op.site * SITE_BYTES)
-        groups = site.ranks // RANK_MULTIPLE
-        for group in range(groups * share // SHARES, groups * (share + 1) // SHARES):
-            rank = group * RANK_MULTIPLE
-            a = site.a + rank * rank_bytes
-            for row in range(stretch.first_row, stretch.first_row + stretch.rows):
-                x = floats(op.x + row * op.x_stride)
-                out = floats(op.out + row * op.out_stride + rank * FLOAT_BYTES)
-                if op.adapter_kind == FLOAT16:
-                    _four_dots(FLOAT16, x, a, op.width, out)
-                else:
-                    _four_dots(FLOAT32, x, a, op.width, out)
+        panels = site.ranks // WIDTH
+        x = Input(op.x + stretch.first_row * op.x_stride, op.x_stride)
+        first_out = op.out + stretch.first_row * op.out_stride
+        for panel in range(panels * share // SHARES, panels * (share + 1) // SHARES):
+            a = whole_panel(op, site.a + panel * size, op.width, AHEAD)
+            out = Output(first_out + panel * WIDTH * FLOAT_BYTES, op.out_stride, REPLACE)
+            multiply(op.adapter_kind, stretch.rows, x, a, out)
+
+
+@kernel
+def prefetch_expansion(op: Any, first_row: int, rows: int, panel: int) -> None:
+    """What `expand` will read, so that it arrives during the base model's product."""
+    for index in range(_stretch_count(op)):
+        stretch = _stretch(op, index)
+        if first_row - stretch.rows < stretch.first_row < first_row + rows:
+            site = site_at(stretch.adapter + op.site * SITE_BYTES)
+            size = site.depth * line_bytes(op.adapter_kind)
+            for offset in range(0, size, CACHE_LINE_BYTES):
+                prefetch(site.b + panel * size + offset)
 
 
 @kernel
@@ -82,6 +95,6 @@ def expand(op: Any, first_row: int, rows: int, panel: int, product: Output) -> N
             first_rank = longs(site.first_ranks)[panel]
             shrunk = Input(op.shrunk + start * op.shrunk_stride + first_rank * FLOAT_BYTES, op.shrunk_stride)
             size = site.depth * line_bytes(op.adapter_kind)
-            b = Panel(site.b + panel * size, site.depth, op.step, piece_stride=0, piece_depth=site.depth, ahead=size)
+            b = whole_panel(op, site.b + panel * size, site.depth, ahead=size)
             out = Output(product.address + (start - first_row) * product.stride, product.stride, ADD)
-            multiply(op.adapter_kind, stop - start, shrunk, b, out)
+            _tile(op.adapter_kind, stop - start, line_bytes(op.adapter_kind), shrunk, b, out)

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I16, I32, I64
+from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I8, I16, I32, I64, emit_prefetch
 
 f32 = np.float32
 
@@ -174,6 +174,17 @@ def atomic_replace(_: Any, address: Any, old: Any, new: Any) -> Any:
         return b.extract_value(found_and_replaced, 1)
 
     return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Any address is safe."""
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        emit_prefetch(b, b.inttoptr(values[0], I8.as_pointer()))
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
 
 
 @intrinsic

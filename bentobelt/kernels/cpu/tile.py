@@ -6,7 +6,7 @@ each column's scale as a float32, and one more entry holds each row's. See `roun
 INT8 is for the KV cache: its entries are multiplied as floats, and attention applies their scales.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -27,7 +27,8 @@ from bentobelt.kernels.cpu.isa import (
     kernel,
 )
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = range(6)
+EVERY_KIND = range(6)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = EVERY_KIND
 # What is in the output is replaced, or added to the finished sums, or is what the sums start from. Pairs cannot resume.
 REPLACE, ADD, RESUME = range(3)
 CASES_PER_KIND = 16  # more than any tile has rows, so that a kind and a row count make one number to switch on
@@ -62,6 +63,12 @@ HIGH_HALF = -(1 << 16)  # 0xFFFF0000, as an int32
 FOR_READING = I32(0)
 INTO_EVERY_CACHE = I32(3)
 AS_DATA = I32(1)
+
+
+def emit_prefetch(b: ir.IRBuilder, place: Any) -> None:
+    arguments = [place, FOR_READING, INTO_EVERY_CACHE, AS_DATA]
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    b.call(cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0"), arguments)
 
 
 class PairProduct(NamedTuple):
@@ -102,7 +109,7 @@ class Output(NamedTuple):
 
 
 class Emitter:
-    """Writes the tile's loops for every kind of weight and every row count into one function.
+    """Writes the tile's loops for some kinds of weight and every row count into one function.
 
     Here the operands' fields are LLVM values. `pace` is the bytes that are prefetched for each line that is read.
     """
@@ -114,11 +121,11 @@ class Emitter:
         self.floats = ir.VectorType(F32, isa.lanes)
         self.words = ir.VectorType(I32, isa.lanes)
 
-    def emit(self, kind: Any, rows: Any, pace: Any, x: Input, panel: Panel, out: Output) -> None:
+    def emit(self, kinds: Sequence[int], kind: Any, rows: Any, pace: Any, x: Input, panel: Panel, out: Output) -> None:
         b = self.b
         done = b.append_basic_block()
         switch = b.switch(b.add(b.mul(kind, I64(CASES_PER_KIND)), rows), done)
-        for case_kind in self._kinds():
+        for case_kind in filter(self._is_possible, kinds):
             for case_rows in range(1, self.isa.rows + 1):
                 case = b.append_basic_block()
                 switch.add_case(I64(case_kind * CASES_PER_KIND + case_rows), case)
@@ -129,13 +136,10 @@ class Emitter:
                 b.branch(done)
         b.position_at_end(done)
 
-    def _kinds(self) -> list[int]:
-        kinds = [FLOAT32, BFLOAT16, SCALED, INT8]
-        if HAS_FLOAT16:
-            kinds.append(FLOAT16)
-        if self.isa.pairs:
-            kinds.append(PAIRS)
-        return kinds
+    def _is_possible(self, kind: int) -> bool:
+        if kind == FLOAT16:
+            return HAS_FLOAT16
+        return kind != PAIRS or self.isa.pairs
 
     def _first_sums(self, kind: int, rows: int, out: Output) -> list[list[Any]]:
         """Where the sums are: two vectors for each row."""
@@ -204,8 +208,7 @@ class Emitter:
 
     def _prefetch(self, kind: int, address: Any, offset: Any) -> None:
         for cache_line in range(0, self._line_bytes(kind), CACHE_LINE_BYTES):
-            place = self._at(address, I8, self.b.add(offset, I64(cache_line)))
-            self._call("llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
+            emit_prefetch(self.b, self._at(address, I8, self.b.add(offset, I64(cache_line))))
 
     def _broadcast(self, place: Any) -> Any:
         one = self.b.insert_element(self.floats(None), self.b.load(place), I32(0))
@@ -301,23 +304,34 @@ def _numba_type(operand: Any) -> Any:
     return types.NamedUniTuple(types.int64, len(operand._fields), operand)
 
 
-@intrinsic
-def _tile(_: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any) -> Any:
+def inline_tile(*kinds: int) -> Any:
+    """A tile for up to TALL rows, which is written into the kernel that calls it."""
+
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         kind, rows, pace, x, panel, out = values
         x = Input._make(cgutils.unpack_tuple(builder, x))
         panel = Panel._make(cgutils.unpack_tuple(builder, panel))
         out = Output._make(cgutils.unpack_tuple(builder, out))
-        Emitter(builder, ISA, FEATURES).emit(kind, rows, pace, x, panel, out)
+        Emitter(builder, ISA, FEATURES).emit(kinds, kind, rows, pace, x, panel, out)
         return context.get_dummy_value()
 
     integer = types.int64
-    return types.void(integer, integer, integer, _numba_type(Input), _numba_type(Panel), _numba_type(Output)), emit
+    signature = types.void(integer, integer, integer, _numba_type(Input), _numba_type(Panel), _numba_type(Output))
+    return intrinsic(lambda _, kind, rows, pace, x, panel, out: (signature, emit))
+
+
+_tile = inline_tile(*EVERY_KIND)
 
 
 @kernel
 def line_bytes(kind: int) -> int:
     return int(WIDTH * _entry_bytes(kind))
+
+
+@kernel
+def whole_panel(op: Any, address: int, depth: int, ahead: int) -> Panel:
+    """In one piece. With a stride of 0, any address will do as its table, and the step's is in the cache."""
+    return Panel(address, depth, table=op.step, piece_stride=0, piece_depth=depth, ahead=ahead)
 
 
 @kernel

@@ -13,7 +13,8 @@ from bentobelt.kernels.cpu import isa, tile
 @pytest.mark.parametrize("name", [name for name in isa.VARIANTS if name not in (isa.ISA.name, "neon")])
 def test_the_other_tile_shapes_pass_too(name):
     """LLVM splits vectors that are too wide for this CPU, and pairs are emulated. Neon has the shape of AVX2."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k", "test_variant"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "test_variant or test_adapters"]
+    command += ["tests/kernels", "tests/models/test_adapters.py"]
     done = subprocess.run(command, env=os.environ | {"BENTOBELT_CPU_VARIANT": name}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -37,7 +38,7 @@ def test_each_tile_compiles_to_its_own_instructions(name, triple, cpu, features,
     x = tile.Input._make(fields[:2])
     panel = tile.Panel._make(fields[2:8])
     out = tile.Output._make(fields[8:])
-    tile.Emitter(builder, isa.VARIANTS[name], features).emit(kind, rows, pace, x, panel, out)
+    tile.Emitter(builder, isa.VARIANTS[name], features).emit(tile.EVERY_KIND, kind, rows, pace, x, panel, out)
     builder.ret_void()
     target = binding.Target.from_triple(triple).create_target_machine(cpu)
     assembly = target.emit_assembly(binding.parse_assembly(str(module)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from bentobelt.kernels.cpu.tile import AS_DATA, F16, F32, FOR_READING, I8, I16, I32, I64, INTO_EVERY_CACHE
+from bentobelt.kernels.cpu.tile import F16, F32, I8, I16, I32, I64, emit_prefetch
 
 
 class Instruction(NamedTuple):
@@ -66,8 +66,7 @@ class Vectors:
         return self.b.load(self.pointer(kind, address, offset), align=1)
 
     def prefetch(self, address: Any, offset: int) -> None:
-        place = self.pointer(I8, address, offset)
-        self.call("llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
+        emit_prefetch(self.b, self.pointer(I8, address, offset))
 
     def broadcast(self, value: Any) -> Any:
         one = self.b.insert_element(ir.VectorType(value.type, self.lanes)(None), value, I32(0))
