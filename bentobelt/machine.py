@@ -13,6 +13,11 @@ from pathlib import Path
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+# Options of glibc's mallopt, and the values to which it raises them by itself, until one is set
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+USUAL_TRIM_THRESHOLD = 64 << 20
+USUAL_MMAP_THRESHOLD = 32 << 20
 
 
 def cores(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
@@ -73,6 +78,22 @@ def return_freed_memory() -> None:
     """glibc keeps what was freed among blocks that are still in use, unless it is asked."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def shrinking_heaps() -> Iterator[None]:
+    """Each thread's heap keeps up to 64 MB at its end, which `return_freed_memory` cannot reach, but a free here can."""
+    _set_allocator(M_MMAP_THRESHOLD, USUAL_MMAP_THRESHOLD)
+    _set_allocator(M_TRIM_THRESHOLD, 0)
+    try:
+        yield
+    finally:
+        _set_allocator(M_TRIM_THRESHOLD, USUAL_TRIM_THRESHOLD)
+
+
+def _set_allocator(option: int, value: int) -> None:
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from bentobelt.errors import BentobeltError, StartupError, Unavailable
-from bentobelt.machine import in_words
+from bentobelt.machine import in_words, shrinking_heaps
 from bentobelt.runtime import eviction
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.entry import Entry
@@ -133,9 +133,10 @@ class Registry:
                 freed = sum(self._loading.held_by(drained).values())
                 for pool in drained:
                     pool.wait_until_quiet(entry.settings.drain_s)
-                self._loading.close(drained)
-                del pool, drained
-                collect_garbage()
+                with shrinking_heaps():
+                    self._loading.close(drained)
+                    del pool, drained
+                    collect_garbage()
                 which = f"the old version of {entry.name}" if entry.pool else entry.name
                 logger.info("Unloaded %s, which held %s", which, in_words(freed))
 
