@@ -2,6 +2,8 @@
 
 The two versions are SmolLM2-135M at 16 bits and at 8. Every request is seeded, and must get the whole answer of one of
 them. With a MAX_MEMORY such as 600MB they do not fit together, and have to change places.
+
+It makes two passes, which tells a leak from what a process takes once.
 """
 
 import asyncio
@@ -23,7 +25,7 @@ CYCLES = 20
 USERS = 6
 DTYPES = ("int8", "auto")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_GROWTH = 0.03
+MAX_GROWTH = 0.02  # in the second pass
 
 
 class Traffic:
@@ -98,11 +100,13 @@ async def run(server: servers.Server) -> bool:
             for user in range(USERS):
                 traffic.answers[user].add(await traffic.answer(user))
         await traffic.under_load(cycles=2)  # whatever is imported or compiled once, is by now
+        first = await at_rest(server, traffic)
+        await traffic.under_load(CYCLES)
         before = await at_rest(server, traffic)
         await traffic.under_load(CYCLES)
         after = await at_rest(server, traffic)
     print(f"{dict(traffic.outcomes)}, the longest in {traffic.longest_wait:.1f} s")
-    print(f"MB unloaded and loaded: {before} before, {after} after")
+    print(f"MB unloaded and loaded: {first} at first, {before} after one pass, {after} after two")
     is_flat = all(late <= (1 + MAX_GROWTH) * early for early, late in zip(before, after, strict=True))
     return is_flat and not any(name.startswith("WRONG") for name in traffic.outcomes) and "Traceback" not in server.log
 

@@ -82,7 +82,7 @@ def return_freed_memory() -> None:
 
 @contextmanager
 def shrinking_heaps() -> Iterator[None]:
-    """Each thread's heap keeps up to 64 MB at its end, which `return_freed_memory` cannot reach, but a free here can."""
+    """A thread's heap keeps up to 64 MB at its end. `return_freed_memory` cannot reach that, but a free here does."""
     _set_allocator(M_MMAP_THRESHOLD, USUAL_MMAP_THRESHOLD)
     _set_allocator(M_TRIM_THRESHOLD, 0)
     try:

@@ -5,6 +5,8 @@ import pytest
 os.environ |= {"BENTOML_DO_NOT_TRACK": "True", "TRITON_INTERPRET": "1" if not os.path.exists("/dev/nvidiactl") else "0"}
 for name in [name for name in os.environ if name.startswith("BENTOBELT_") and name != "BENTOBELT_CPU_VARIANT"]:
     del os.environ[name]
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read as Ray is imported, this keeps it on loopback
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by marks

@@ -20,7 +20,7 @@ NODE = {"num_cpus": 1, "object_store_memory": 100 * 2**20, "node_ip_address": "1
 def cluster(monkeypatch):
     from ray.cluster_utils import Cluster
 
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING", "0")
     nodes = Cluster(initialize_head=True, head_node_args=NODE | {"include_dashboard": False})
     try:
         yield nodes
@@ -53,7 +53,7 @@ def test_a_node_killed_under_load_fails_only_its_own_requests_and_a_change_is_re
     second = cluster.add_node(**NODE)
     ray.init(cluster.address, _node_ip_address="127.0.0.1")
     port = free_port()
-    serve.start(http_options={"host": "127.0.0.1", "port": port, "location": "HeadOnly"})
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
     serve.run(bentobelt.ray_app({"num_replicas": 2, "num_cpus": 1}))
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http, ThreadPoolExecutor(8) as pool:
         eventually(lambda: replicas() == 2)
