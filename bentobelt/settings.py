@@ -235,6 +235,8 @@ def _first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     name = ".".join(str(part) for part in problem["loc"])
     message = f"setting {name}: {problem['msg']}"
+    if problem["type"] == "extra_forbidden" and problem["loc"][0] == "named_keys":
+        return f"setting named_keys: an entry has only {' and '.join(NamedKey.model_fields)}"
     if problem["loc"][0] in SECRETS:  # a key may stand where its name should
         return f"setting {problem['loc'][0]}: {problem['msg']}" + _field_of(problem["loc"])
     return f"{message} (it is {problem['input']!r})"

@@ -39,7 +39,9 @@ def refusing(model: bentobelt.Model) -> Iterator[None]:
 
 def require(module: str, extra: str, model: bentobelt.Model) -> None:
     if importlib.util.find_spec(module) is None:
-        raise bentobelt.StartupError(f"{model.name!r} needs the module {module}: install bentobelt's extra [{extra}]")
+        raise bentobelt.StartupError(
+            f"{model.name!r} needs the module {module}: pip install '/path/to/bentobelt[{extra}]'"
+        )
 
 
 def load_part(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str) -> Any:

@@ -60,13 +60,13 @@ class AdapterFiles:
         files._check_config()
         return files
 
-    def check_base(self, *names: str) -> None:
-        """`names` are those of the model that it is to adapt. A model of the same shape could not be told otherwise."""
+    def check_base(self, name: str, location: str, saved_as: str = "") -> None:
+        """Of the model that it is to adapt. One of the same shape could not be told from it but by these."""
         base = str(self.config.get("base_model_name_or_path") or "")
-        if base and _essence(base) not in map(_essence, names):
+        if base and _essence(base) not in map(_essence, (name, location, saved_as)):
             raise self._refusal(
-                f"it was made for {base!r}, and not for {names[0]!r}. If those are one model, give it that name, "
-                f"or clear base_model_name_or_path in {CONFIG}"
+                f"it was made for {base!r}, and not for {location!r}. Serve that model without it or, "
+                f"if the two have the same weights, clear base_model_name_or_path in its {CONFIG}"
             )
 
     def stored_bytes(self) -> int:

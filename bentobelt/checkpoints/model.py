@@ -107,5 +107,9 @@ def _read_config(model: str, checkpoint: Checkpoint) -> dict[str, Any]:
         raise
     if not isinstance(config, dict):
         refuse_unchosen(checkpoint.location, checkpoint.revision)
+        if Path(checkpoint.location, "adapter_config.json").is_file():
+            raise StartupError(
+                f"{model!r} is an adapter: serve its base model with it in `adapters`, or add it with --adapter-of"
+            )
         raise StartupError(f"{model!r} has no config.json, so it is not a transformers model")
     return config

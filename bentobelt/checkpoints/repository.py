@@ -195,7 +195,8 @@ def hub_refusal(location: str, revision: str | None, error: Exception) -> Startu
     """For a failure of the first request for a model."""
     wanted = location + (f" at {revision}" if revision else "")
     if isinstance(error, errors.HFValidationError):
-        return StartupError(f"the model {location!r} is not a folder, and not a valid hub id")
+        where = "" if Path(location).is_absolute() else f" in {Path.cwd()}"
+        return StartupError(f"{location!r} is not a folder{where}, and not a valid hub id")
     if isinstance(error, errors.GatedRepoError):
         return StartupError(f"the model {wanted!r} is gated: accept its terms on the hub, and set HF_TOKEN")
     cause = brief(error.__cause__ or error)

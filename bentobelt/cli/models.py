@@ -26,10 +26,10 @@ def show(url: str, key: str | None) -> None:
 def change(action: str, url: str, key: str | None, **fields: Any) -> None:
     async def send() -> Json:
         async with connect(url, key) as client:
-            if against := (await client.get("/status/models"))["against_changes"]:
-                raise BentobeltError(f"the models of {url} cannot be changed: {against}")
             reply = await client.post(f"/admin/{action}", fields)
-        if reply.status == 403:
+            if reply.status == 404 and (against := (await client.get("/status/models"))["against_changes"]):
+                raise BentobeltError(f"the models of {url} cannot be changed: {against}")
+        if reply.status in (401, 403):
             raise BentobeltError("this takes the server's admin key: give it with --admin-key or $BENTOBELT_ADMIN_KEY")
         if reply.status != 200:
             raise BentobeltError(message(reply.body))

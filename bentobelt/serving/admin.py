@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 ACTIONS = ("add", "replace", "remove", "load", "unload")
 MAX_WAITING_CHANGES = 16
 NOTE = "This lasts until the server stops: a restart goes back to the settings."
+OWN_NOTES = {"load": "If it is on demand, it can be unloaded again.", "unload": "Its next request loads it again."}
 
 Fields = dict[str, Any]
 
@@ -63,8 +64,12 @@ class Changes:
         name = fields.get("name")
         if not isinstance(name, str):
             raise InvalidRequest("name: it is needed, as text", "name")
+        parents = {adapter: entry.name for entry in entries.values() for adapter in entry.adapter_names}
+        if name in parents:
+            raise InvalidRequest(f"{name} is an adapter of {parents[name]}, and this takes a model", "name")
         if name not in entries:
-            raise UnknownModel(f"there is no model {name!r} here, only {', '.join(entries) or 'none'}", "name")
+            known = ", ".join([*entries, *parents]) or "none"
+            raise UnknownModel(f"there is no model {name!r} here, only {known}", "name")
         if others := fields.keys() - {"name"}:
             raise InvalidRequest(f"{min(others)}: this change to {name} takes only its name", min(others))
         return entries[name]
@@ -85,7 +90,7 @@ def admin_routes(lifecycle: Lifecycle, changes: Changes) -> list[Route]:
         except Exception as error:
             return error_response(error)
         logger.info("Done for the admin key: %s %r", action, name)
-        return json_response({"name": name, "note": NOTE, **lifecycle.group.listing()})
+        return json_response({"name": name, "note": OWN_NOTES.get(action, NOTE), **lifecycle.group.listing()})
 
     if not lifecycle.settings.admin_key:
         return []

@@ -97,6 +97,8 @@ class Lifecycle:
                 self.group.start(ServerLoop(loop))
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
+            if not (self.settings.api_keys or self.settings.named_keys):
+                logger.info("Requests need no key, since neither api_keys nor named_keys is set")
             logger.info("Ready: %s", names)
         except BaseException as error:
             self._refusal = NOT_LOADED

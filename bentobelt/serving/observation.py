@@ -17,6 +17,8 @@ from bentobelt.serving.replies import json_response
 
 POLLED = ("/status", "/status/models", "/metrics")  # its other routes for a GET hold no state
 
+NO_ADMIN_KEY = "the server was started without an admin_key"
+
 
 def observation_app(lifecycle: Lifecycle, lifespan: Lifespan[Starlette]) -> Starlette:
     group = lifecycle.group
@@ -26,7 +28,7 @@ def observation_app(lifecycle: Lifecycle, lifespan: Lifespan[Starlette]) -> Star
         return json_response(group.status())
 
     async def models(_: Request) -> Response:
-        against = lifecycle.against_changes or (None if lifecycle.settings.admin_key else "admin_key is not set")
+        against = lifecycle.against_changes or (None if lifecycle.settings.admin_key else NO_ADMIN_KEY)
         return json_response({"run": run, "loading": lifecycle.loading, "against_changes": against, **group.listing()})
 
     def exposition(_: Request) -> Response:

@@ -86,7 +86,10 @@ def test_adapters_are_listed_chosen_added_replaced_and_removed(http, command, fi
     base, poet, clerk = (answer(http, name) for name in ("chat", "poet", "clerk"))
     assert base != poet != clerk != base
     assert "made for 'Org/Other'" in command("replace", "clerk", files / "foreign").output
-    assert command("unload", "chat").exit_code == 0
+    assert "is an adapter: serve its base model" in command("add", files / "foreign").output
+    assert "clerk is an adapter of chat" in command("unload", "clerk").output
+    assert "only chat, embedder, poet, clerk" in command("remove", "clark").output
+    assert "Its next request loads it again" in command("unload", "chat").output
     assert answer(http, "clerk") == clerk
     command("replace", "clerk", files / "poet")
     assert answer(http, "clerk") == poet
@@ -129,7 +132,8 @@ def test_a_model_is_added_and_removed_and_one_on_demand_waits_for_its_request(ht
 
 
 def test_only_the_admin_changes_models_and_not_even_it_runs_their_code(http, command, files):
-    assert "takes the server's admin key" in command("remove", "chat", key="team-key").output
+    for key in ("team-key", "wrong"):
+        assert "takes the server's admin key" in command("remove", "chat", key=key).output
     assert http.post("/admin/remove", json={"name": "chat"}, headers={"x-api-key": ""}).status_code == 401
     assert complete(http, str(files / "two" / "chat")).status_code == 404
     fields = {"name": "chat", "model": str(files / "own" / "chat")}
