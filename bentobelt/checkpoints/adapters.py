@@ -60,10 +60,10 @@ class AdapterFiles:
         files._check_config()
         return files
 
-    def check_base(self, name: str, location: str, saved_as: str = "") -> None:
+    def check_base(self, location: str, *other_names: str) -> None:
         """Of the model that it is to adapt. One of the same shape could not be told from it but by these."""
         base = str(self.config.get("base_model_name_or_path") or "")
-        if base and _essence(base) not in map(_essence, (name, location, saved_as)):
+        if base and _essence(base) not in map(_essence, (location, *other_names)):
             raise self._refusal(
                 f"it was made for {base!r}, and not for {location!r}. Serve that model without it or, "
                 f"if the two have the same weights, clear base_model_name_or_path in its {CONFIG}"

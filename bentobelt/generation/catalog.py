@@ -47,7 +47,7 @@ def adapters_of(model: Model, locations: Mapping[str, str]) -> list[AdapterFiles
     for files in adapters:
         checkpoint = checkpoint_of(model)
         saved_as = (checkpoint.read_json("config.json") or {}).get("_name_or_path") or ""
-        files.check_base(model.name, checkpoint.location, str(saved_as))
+        files.check_base(checkpoint.location, model.name, str(saved_as))
     return adapters
 
 
