@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bentobelt.checkpoints.model import on_disk
+from bentobelt.checkpoints.model import ADAPTER_CONFIG, on_disk
 from bentobelt.checkpoints.repository import Folder, Repository, locate, read_json
 from bentobelt.errors import StartupError, brief
 from bentobelt.lowrank import MAX_RANK, AdapterWeights, Update
@@ -15,7 +15,6 @@ from bentobelt.lowrank import MAX_RANK, AdapterWeights, Update
 if TYPE_CHECKING:
     from torch import Tensor
 
-CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
 MAX_ENTRY = 60_000  # which float16 can hold
@@ -52,10 +51,10 @@ class AdapterFiles:
             repository = Folder(Path(folder)) if Path(folder).is_dir() else None
         else:
             hub_id, _, revision = location.partition("@")
-            repository = locate(hub_id, revision or None, CONFIG, WEIGHT_FILES)
-        config = read_json(repository.file(CONFIG), location) if repository else None
+            repository = locate(hub_id, revision or None, ADAPTER_CONFIG, WEIGHT_FILES)
+        config = read_json(repository.file(ADAPTER_CONFIG), location) if repository else None
         if repository is None or not isinstance(config, dict):
-            raise StartupError(f"cannot serve the adapter {name!r}: {location!r} is no folder with an {CONFIG}")
+            raise StartupError(f"cannot serve the adapter {name!r}: {location!r} is no folder with an {ADAPTER_CONFIG}")
         files = cls(name, repository, config)
         files._check_config()
         return files
@@ -66,7 +65,7 @@ class AdapterFiles:
         if base and _essence(base) not in map(_essence, (location, *other_names)):
             raise self._refusal(
                 f"it was made for {base!r}, and not for {location!r}. Serve that model without it or, "
-                f"if the two have the same weights, clear base_model_name_or_path in its {CONFIG}"
+                f"if the two have the same weights, clear base_model_name_or_path in its {ADAPTER_CONFIG}"
             )
 
     def stored_bytes(self) -> int:
@@ -94,7 +93,7 @@ class AdapterFiles:
         for field, value in self.config.items():
             is_known = field in HONOURED or field in HINTS or value in HARMLESS_VALUES.get(field, ())
             if value and not is_known:
-                raise self._refusal(f"its {CONFIG} sets {field} to {value!r:.80}, which is not supported")
+                raise self._refusal(f"its {ADAPTER_CONFIG} sets {field} to {value!r:.80}, which is not supported")
 
     def _tensors(self) -> dict[str, "Tensor"]:
         import safetensors.torch
@@ -117,7 +116,7 @@ class AdapterFiles:
         if rank > MAX_RANK:
             raise self._refusal(f"its {module} has rank {rank}, and the most is {MAX_RANK}")
         if not 0 < rank == len(halves["A"]) == halves["B"].shape[1]:
-            raise self._refusal(f"the tensors of its {module} are not of rank {rank}, as its {CONFIG} says")
+            raise self._refusal(f"the tensors of its {module} are not of rank {rank}, as its {ADAPTER_CONFIG} says")
         alpha = self._for_module(module, "lora_alpha", "alpha_pattern")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         a = halves["A"].detach().float().contiguous()

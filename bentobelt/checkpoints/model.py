@@ -15,6 +15,7 @@ from bentobelt.errors import StartupError
 from bentobelt.task import Task
 
 CARRIED = "models"  # a project's own copies, each named as on the hub
+ADAPTER_CONFIG = "adapter_config.json"
 HALF_DTYPES = ("float16", "bfloat16")
 
 
@@ -107,7 +108,7 @@ def _read_config(model: str, checkpoint: Checkpoint) -> dict[str, Any]:
         raise
     if not isinstance(config, dict):
         refuse_unchosen(checkpoint.location, checkpoint.revision)
-        if Path(checkpoint.location, "adapter_config.json").is_file():
+        if Path(checkpoint.location, ADAPTER_CONFIG).is_file():
             raise StartupError(
                 f"{model!r} is an adapter: serve its base model with it in `adapters`, or add it with --adapter-of"
             )

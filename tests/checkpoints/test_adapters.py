@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bentobelt import StartupError
-from bentobelt.checkpoints.adapters import CONFIG, AdapterFiles
+from bentobelt.checkpoints.adapters import AdapterFiles
+from bentobelt.checkpoints.model import ADAPTER_CONFIG
 from tests import tiny as models
 from tests.adapting import adapted
 
@@ -19,8 +20,8 @@ def folder(tmp_path):
 
 
 def edit(folder, encoding="utf-8", **fields):
-    config = json.loads((folder / CONFIG).read_bytes())
-    (folder / CONFIG).write_text(json.dumps(config | fields), encoding)
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config | fields), encoding)
 
 
 def read(folder):
@@ -72,8 +73,8 @@ def test_a_file_that_is_cut_short_or_missing_is_refused(folder):
     file.unlink()
     with pytest.raises(StartupError, match="has no adapter_model"):
         read(folder)
-    (folder / CONFIG).unlink()
-    with pytest.raises(StartupError, match=CONFIG):
+    (folder / ADAPTER_CONFIG).unlink()
+    with pytest.raises(StartupError, match=ADAPTER_CONFIG):
         read(folder)
 
 

@@ -10,7 +10,7 @@ from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, TALL, WIDT
 from bentobelt.kernels.cpu.program import RUN_BYTES, run_at, step_at
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints
 from bentobelt.kernels.cpu.storing import padded
-from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, Input, Output, Panel, multiply
+from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, Input, Output, multiply, whole_panel
 
 QUERIES = 2 * TALL  # that attend together
 LINE_BYTES = WIDTH * FLOAT_BYTES
@@ -111,7 +111,7 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
     for first in range(0, length, QUERIES):
         count = min(QUERIES, length - first)
         for block in range(padded(length) // WIDTH):
-            panel = Panel(keys + block * op.dim * LINE_BYTES, op.dim, op.step, 0, op.dim, 0)
+            panel = whole_panel(op, keys + block * op.dim * LINE_BYTES, op.dim, ahead=0)
             out = Output(scores.address + block * LINE_BYTES, scores.stride, REPLACE)
             multiply(kind, count, Input(queries + first * op.x_stride, op.x_stride), panel, out)
         for query in range(count):
@@ -120,7 +120,7 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
                 _add_position_bias(op, head, first + query, length, own)
             floats(totals)[query] = softmax(op, head, own, np.int64(0), length, length)
         for block in range(padded(op.dim) // WIDTH):
-            panel = Panel(values + block * length * LINE_BYTES, length, op.step, 0, length, 0)
+            panel = whole_panel(op, values + block * length * LINE_BYTES, length, ahead=0)
             multiply(kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
         for query in range(count):
             mixed = floats(sums.address + query * sums.stride)

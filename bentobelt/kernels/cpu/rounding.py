@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
 from bentobelt.kernels.cpu.program import FACTORS_BYTES, factors_at
 from bentobelt.kernels.cpu.scalars import f32, floats, longs, rank, shorts, to_bfloat16, unrank
-from bentobelt.kernels.cpu.tile import F32, I8, I16, I32, SCALED
+from bentobelt.kernels.cpu.tile import F32, I8, I16, I32, SCALED, emit_call
 
 # The limits of a row of scaled int16. The length leaves room for rounding 400,000 entries.
 MAX_ENTRY = 32_767
@@ -165,8 +165,7 @@ def _spread(b: Any, value: Any) -> Any:
 
 
 def _reduce(b: Any, name: str, words: Any) -> Any:
-    signature = ir.FunctionType(I32, [WORDS])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.vector.reduce.{name}.v{UNIT}i32"), [words])
+    return emit_call(b, f"llvm.vector.reduce.{name}.v{UNIT}i32", I32, words)
 
 
 @intrinsic

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I8, I16, I32, I64, emit_prefetch
+from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I8, I16, I32, I64, emit_call, emit_prefetch
 
 f32 = np.float32
 
@@ -37,11 +36,6 @@ def _unary(result: Any, operand: Any, build: Callable[[Any, Any], Any]) -> Any:
         return build(builder, values[0])
 
     return intrinsic(lambda _, x: (result(operand), emit))
-
-
-def _call_float(b: Any, name: str, *arguments: Any) -> Any:
-    signature = ir.FunctionType(F32, [F32] * len(arguments))
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
 def view(kind: Any) -> Any:
@@ -79,7 +73,7 @@ def _exp(b: Any, x: Any) -> Any:
     """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below EXP_MIN; NaN stays NaN."""
     clipped = b.select(b.fcmp_ordered(">", x, F32(EXP_MAX)), F32(EXP_MAX), x)
     power = b.fmul(clipped, F32(float(1 / np.log(2))))
-    whole = _call_float(b, "llvm.rint.f32", power)
+    whole = emit_call(b, "llvm.rint.f32", F32, power)
     fraction = b.fsub(power, whole)
     exponent = b.fadd(whole, F32(TO_BIASED_EXPONENT))
 
@@ -88,7 +82,7 @@ def _exp(b: Any, x: Any) -> Any:
         coefficients.append(coefficients[-1] * float(np.log(2) / k))
     series = F32(coefficients.pop())
     for coefficient in reversed(coefficients):
-        series = _call_float(b, "llvm.fmuladd.f32", series, fraction, F32(coefficient))
+        series = emit_call(b, "llvm.fmuladd.f32", F32, series, fraction, F32(coefficient))
 
     two_to_whole = b.bitcast(b.shl(b.bitcast(exponent, I32), I32(MANTISSA_BITS)), F32)
     result = b.fmul(series, two_to_whole)
@@ -100,7 +94,7 @@ def _tanh(b: Any, x: Any) -> Any:
     square = b.fmul(x, x)
     series = F32(TANH_SERIES[-1])
     for coefficient in reversed(TANH_SERIES[:-1]):
-        series = _call_float(b, "llvm.fmuladd.f32", series, square, F32(coefficient))
+        series = emit_call(b, "llvm.fmuladd.f32", F32, series, square, F32(coefficient))
     shortfall = b.fdiv(F32(2.0), b.fadd(_exp(b, b.fadd(x, x)), F32(1.0)))
     is_small = b.fcmp_ordered("<", square, F32(TANH_SERIES_LIMIT**2))
     return b.select(is_small, b.fmul(x, series), b.fsub(F32(1.0), shortfall))
@@ -193,13 +187,9 @@ def pause(_: Any) -> Any:
 
     def emit(context: Any, b: Any, *_: Any) -> Any:
         if IS_X86:
-            name = "llvm.x86.sse2.pause"
-            arguments = []
+            emit_call(b, "llvm.x86.sse2.pause", ir.VoidType())
         else:
-            name = "llvm.aarch64.hint"
-            arguments = [I32(1)]  # YIELD
-        signature = ir.FunctionType(ir.VoidType(), [I32] * len(arguments))
-        b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+            emit_call(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD
         return context.get_dummy_value()
 
     return types.void(), emit

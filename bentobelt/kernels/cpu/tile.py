@@ -65,10 +65,14 @@ INTO_EVERY_CACHE = I32(3)
 AS_DATA = I32(1)
 
 
+def emit_call(b: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
+    """To a function of LLVM's, which gives the type `result`."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
 def emit_prefetch(b: ir.IRBuilder, place: Any) -> None:
-    arguments = [place, FOR_READING, INTO_EVERY_CACHE, AS_DATA]
-    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    b.call(cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0"), arguments)
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
 
 
 class PairProduct(NamedTuple):
@@ -252,14 +256,14 @@ class Emitter:
         return self._add_floats(x, w, total)
 
     def _add_floats(self, x: Any, w: Any, total: Any) -> Any:
-        return self._call(f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, x, w, total)
+        return emit_call(self.b, f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, x, w, total)
 
     def _add_bfloat16_pairs(self, x: Any, w: Any, total: Any) -> Any:
         b = self.b
         if "avx512bf16" in self.features:
             halves = ir.VectorType(BF16, self.isa.width)
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
-            return self._call(name, self.floats, total, b.bitcast(w, halves), b.bitcast(x, halves))
+            return emit_call(b, name, self.floats, total, b.bitcast(w, halves), b.bitcast(x, halves))
         x_first, x_second = self._widen_bfloat16(x)
         w_first, w_second = self._widen_bfloat16(w)
         total = self._add_floats(x_second, w_second, total)  # in the instruction's order
@@ -270,7 +274,7 @@ class Emitter:
         instruction = PAIR_PRODUCTS[self.isa.lanes]
         if instruction.feature in self.features:
             halves = ir.VectorType(I16, self.isa.width)
-            products = self._call(instruction.intrinsic, self.words, b.bitcast(x, halves), b.bitcast(w, halves))
+            products = emit_call(b, instruction.intrinsic, self.words, b.bitcast(x, halves), b.bitcast(w, halves))
             return b.add(total, products)
         x_first, x_second = self._widen_int16(x)
         w_first, w_second = self._widen_int16(w)
@@ -294,10 +298,6 @@ class Emitter:
 
     def _at(self, address: Any, element: Any, index: Any) -> Any:
         return self.b.gep(self.b.inttoptr(address, element.as_pointer()), [index])
-
-    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
 
 
 def _numba_type(operand: Any) -> Any:

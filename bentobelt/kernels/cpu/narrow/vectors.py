@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from bentobelt.kernels.cpu.tile import F16, F32, I8, I16, I32, I64, emit_prefetch
+from bentobelt.kernels.cpu.tile import F16, F32, I8, I16, I32, I64, emit_call, emit_prefetch
 
 
 class Instruction(NamedTuple):
@@ -113,8 +113,7 @@ class Vectors:
         return self.b.shuffle_vector(first, second, _indices(range(2 * first.type.count)))
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), arguments)
+        return emit_call(self.b, name, result, *arguments)
 
     def keep_order(self, *values: Any) -> None:
         """An empty asm that no load or store passes. What is given to it, or pointed to, counts as used there."""
