@@ -42,6 +42,14 @@ def test_answers_are_bit_equal_in_any_crowd_and_no_block_serves_another_adapter(
     assert finish(cramped, crowd) == expected
 
 
+def test_a_preempted_request_goes_on_with_its_own_adapter(tiny, weights):
+    [request] = requests(9, max_tokens=200, open_ended=True, stop=["unsaid"])
+    crowd = [replace(request, adapter=name) for name in weights]
+    cramped = engine_with(weights, tiny, cache_tokens=448)
+    assert finish(cramped, crowd) == finish(engine_with(weights, tiny), crowd)
+    assert cramped.scheduler.totals.preemptions
+
+
 def test_a_running_request_ends_on_the_adapter_that_it_began_with(tiny, weights):
     engine = engine_with(weights, tiny)
     (request,) = requests(70, adapter="a")

@@ -89,7 +89,9 @@ def test_adapters_are_listed_chosen_added_replaced_and_removed(http, command, fi
     assert "is an adapter: serve its base model" in command("add", files / "foreign").output
     assert "clerk is an adapter of chat" in command("unload", "clerk").output
     assert "only chat, embedder, poet, clerk" in command("remove", "clark").output
-    assert "Its next request loads it again" in command("unload", "chat").output
+    unloaded = command("unload", "chat")
+    assert unloaded.exit_code == 0
+    assert "Its next request loads it again" in unloaded.output
     assert answer(http, "clerk") == clerk
     command("replace", "clerk", files / "poet")
     assert answer(http, "clerk") == poet
