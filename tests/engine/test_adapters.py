@@ -45,7 +45,8 @@ def test_answers_are_bit_equal_in_any_crowd_and_no_block_serves_another_adapter(
 def test_a_preempted_request_goes_on_with_its_own_adapter(tiny, weights):
     [request] = requests(9, max_tokens=200, open_ended=True, stop=["unsaid"])
     crowd = [replace(request, adapter=name) for name in weights]
-    cramped = engine_with(weights, tiny, cache_tokens=448)
+    # For blocks of up to 32 tokens, this holds the 137 that each is expected to reach, and not the 208 that it does.
+    cramped = engine_with(weights, tiny, cache_tokens=3 * 160)
     assert finish(cramped, crowd) == finish(engine_with(weights, tiny), crowd)
     assert cramped.scheduler.totals.preemptions
 
