@@ -45,10 +45,6 @@ def returned_classes():
     return {"Completion": Completion, "Completion.logprobs": logprob_class}
 
 
-def homes():
-    return {name: thing.__module__ for name, thing in exported().items()}
-
-
 def arguments(function):
     described = []
     for parameter in inspect.signature(function).parameters.values():

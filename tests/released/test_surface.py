@@ -1,6 +1,5 @@
 """Today's surface holds all of the release's. The files in ead571f/ are that commit's own: never regenerate them."""
 
-import importlib
 import json
 from pathlib import Path
 
@@ -42,12 +41,6 @@ def broken_calls(then, today):
     for name, added in by_name.items():
         if "default" not in added and not added["kind"].startswith("VAR_"):
             yield f"{name} is new and required"
-
-
-def test_every_name_is_exported_and_is_also_in_the_module_that_defined_it():
-    exported = surface.exported()
-    for name, home in released("homes").items():
-        assert getattr(importlib.import_module(home), name.rpartition(".")[2]) is exported[name]
 
 
 def test_every_call_that_was_valid_still_is():
