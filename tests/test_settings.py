@@ -30,13 +30,13 @@ def test_arguments_come_before_variables_then_dotenv_then_yaml(folder, monkeypat
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        (".env", "BENTOBELT_NAME=café\r\n\r\nBENTOBELT_API_KEYS=0123, no\r\n"),
-        ("bentobelt.yaml", "name: café\r\napi_keys: [0123, no]"),
+        (".env", "BENTOBELT_NAME=café\r\n\r\nBENTOBELT_API_KEYS=0123, 1e3\r\n"),
+        ("bentobelt.yaml", "name: café\r\napi_keys: [0123, 1e3]"),
     ],
 )
 def test_files_read_the_same_however_they_were_saved(folder, name, text, encoding):
     (folder / name).write_bytes(text.encode(encoding))
-    assert (Settings().name, Settings().api_keys) == ("café", ["0123", "no"])
+    assert (Settings().name, Settings().api_keys) == ("café", ["0123", "1e3"])
 
 
 def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
@@ -64,7 +64,11 @@ def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
         ("bentobelt.yaml", "fill: 1\nfill: 2", "sets fill twice"),
         ("bentobelt.yaml", "extra_models: [{model: a, tsak: b}]", "extra_models.0.tsak"),
         ("bentobelt.yaml", "named_keys: {a: secret, b: secret}", "under two names"),
-        ("bentobelt.yaml", "named_keys:\n  a: secret1\n  a: secret2", "sets a twice"),
+        (
+            "bentobelt.yaml",
+            "named_keys:\n  a: secret1\n  a: secret2",
+            "line 3 of bentobelt.yaml sets a name in named_keys twice",
+        ),
         ("bentobelt.yaml", "named_keys: {a: {key: secret, tokens_per_minute: 0}}", "in its tokens_per_minute"),
         ("bentobelt.yaml", "named_keys: {a: {key: secret, tokens_per_min: 9}}", "only key and tokens_per_minute"),
         ("bentobelt.yaml", "named_keys: {key0: secret}", "kept for bentobelt's own use"),
@@ -75,6 +79,19 @@ def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
         ("bentobelt.yaml", "fill: 9999", "never be met"),
         ("bentobelt.yaml", "model: [", "not valid YAML"),
         ("bentobelt.yaml", "- model", "name: value"),
+        ("bentobelt.yaml", "api_keys: !secret", "api_keys: in line 1 .* a tag"),
+        ("bentobelt.yaml", "api_keys: !env secret", "api_keys: in line 1 .* a tag"),
+        ("bentobelt.yaml", "model: !secret", "model: in line 1 .* a tag"),
+        ("bentobelt.yaml", "api_keys: *secret", "not valid YAML at line 1, column 11"),
+        ("bentobelt.yaml", "api_keys: !secret!x", "not valid YAML at line 1"),
+        ("bentobelt.yaml", "named_keys:\n  a: secret1\n\tb: secret2", "not valid YAML at line 3, column 1"),
+        ("bentobelt.yaml", "{api_keys:secret}", "did you mean api_keys"),
+        ("bentobelt.yaml", "extra_models:\n- model: a\n  api_keys: secret", "line 3 .* api_keys is indented"),
+        ("bentobelt.yaml", "adapters:\n  a: b\n  admin_key: secret", "admin_key is indented"),
+        ("bentobelt.yaml", "extra_models: [{model: a, api_key: secret}]", "extra_models.0.api_key"),
+        ("bentobelt.yaml", "fill: 3\n  - secret", "setting fill"),
+        (".env", "BENTOBELT_FILL=3BENTOBELT_API_KEYS=secret", "setting fill"),
+        (".env", "BENTOBELT_NAMED_KEYS=secretVjRWeJCrze8SNFZ4kA==", "named_keys: .* NAME=KEY"),
     ],
 )
 def test_a_mistake_is_named_in_one_line_that_shows_no_key(folder, name, text, message):
@@ -82,6 +99,40 @@ def test_a_mistake_is_named_in_one_line_that_shows_no_key(folder, name, text, me
     with pytest.raises(StartupError, match=message) as caught:
         Settings()
     assert not re.search("\n|secret", str(caught.value))
+
+
+UNSOUND = ["", "null", "~", "None", "false", "No", "0", "undefined", "${KEY}", "$KEY", "$(KEY)", "%KEY%", "<nil>", "=="]
+
+
+@pytest.mark.parametrize(
+    "form", ["api_keys: {}", "api_keys:\n- sound\n- {}", "admin_key: {}", "named_keys: {}", "named_keys:\n  a: {}"]
+)
+def test_a_key_setting_that_yields_no_sound_key_stops_the_start(folder, form):
+    for value in [*UNSOUND, "&Xy9z", "#Xy9z", "!Xy9z", "[]", "{}", "''", "'{{key}}'", "a-${KEY}"]:
+        (folder / "bentobelt.yaml").write_text(form.format(value))
+        with pytest.raises(StartupError, match=f"{form.partition(':')[0]}|not valid YAML at line"):
+            Settings()
+
+
+@pytest.mark.parametrize("name", ["api_keys", "named_keys", "admin_key"])
+def test_so_does_such_a_variable_or_flag(monkeypatch, name):
+    for value in [*UNSOUND, " ", '""', "[]", "{}"]:
+        with pytest.raises(StartupError, match=f"setting {name}"):
+            Settings(**{name: value})
+        monkeypatch.setenv(f"BENTOBELT_{name.upper()}", value)
+        with pytest.raises(StartupError, match=f"setting {name}"):
+            Settings()
+        monkeypatch.delenv(f"BENTOBELT_{name.upper()}")
+
+
+@pytest.mark.parametrize("key", ["!Xy9z", "&Xy9z", "#Xy9z", "*Xy9z", "$Xy9z", "q83vEjRWeJCrze8SNFZ4kA==", "nullable"])
+def test_a_key_in_quotes_is_taken_as_it_is(folder, key):
+    (folder / "bentobelt.yaml").write_text(f"api_keys: '{key}'\nnamed_keys: 'a={key}2'")
+    assert (Settings().api_keys, Settings().named_keys["a"].key) == ([key], f"{key}2")
+
+
+def test_settings_can_be_made_from_their_own_values():
+    assert Settings(**Settings().model_dump()).model_dump() == Settings().model_dump()
 
 
 def test_the_variables_of_a_kubernetes_service_are_no_mistake(monkeypatch):

@@ -12,7 +12,6 @@ from bentobelt.api.body import Body
 from bentobelt.api.directory import Directory, Served, Serves
 from bentobelt.errors import InvalidRequest, UnknownModel
 from bentobelt.generation.validation import parse
-from bentobelt.serving.bodies import is_checked_as_json
 from bentobelt.serving.replies import error_response
 
 MAX_FORM_FIELDS = 32
@@ -30,8 +29,6 @@ class PostRoute:
     media_type: ClassVar[str] = "application/json"
 
     async def serve(self, request: Request) -> Response:
-        if not is_checked_as_json(self.path, request.headers):
-            return error_response(InvalidRequest("the body must be JSON, and not an upload"))
         return await self.answer(await request.body())
 
     async def answer(self, content: bytes | dict[str, Any]) -> Response:

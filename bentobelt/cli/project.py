@@ -18,7 +18,9 @@ from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find, on_
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.generation.template_files import anchored
-from bentobelt.settings import DEFAULT_FILE, PREFIX, Settings
+from bentobelt.settings import Settings
+from bentobelt.settings.keys import KEY_SETTINGS
+from bentobelt.settings.sources import DEFAULT_FILE, PREFIX
 
 if TYPE_CHECKING:
     from bentobelt.runtime.runner import Runner
@@ -34,7 +36,8 @@ def export(flags: dict[str, Any]) -> Settings:
         os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
     settings = Settings(**given)
     first, *extra = [_entry(model) for model in find_models(settings)]
-    values = settings.model_dump(exclude_none=True) | first
+    no_keys = {name for name in KEY_SETTINGS if not getattr(settings, name)}
+    values = settings.model_dump(exclude=no_keys, exclude_none=True) | first
     for entry in (values, *extra):
         if entry.get("chat_template"):
             entry["chat_template"] = anchored(entry["chat_template"])

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import anyio
 import numpy as np
@@ -13,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from bentobelt.errors import InvalidRequest, Overloaded, TimedOut, TooLarge
-from bentobelt.settings import Settings
+from bentobelt.settings import MAX_BODY_BYTES, Settings
 
 MAX_NESTING = 64
 ALLOWANCE_BYTES = 16 * 2**20  # each of these in max_body_bytes allows a body this many containers and values:
@@ -24,18 +25,17 @@ NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 BODIES_IN_BUDGET = 8  # of the largest size
 FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
 UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream", "application/vnd.bentoml+pickle")
-# These are read as JSON whatever the body claims to be.
-JSON_ROUTES = re.compile(
-    r"/v1/((chat/)?completions|responses|messages(/count_tokens)?|embeddings|rerank)|/(de)?tokenize"
-)
+MAX_UPLOAD_BYTES = 32 * 2**20  # OpenAI takes sound files of 25 MB
+UPLOADS_IN_BUDGET = 4
+JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # of an array or object, in any encoding
 
 
 class Budget:
     """The bytes of all the bodies whose requests are in progress. It is used from one event loop."""
 
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self, max_body_bytes: int, max_upload_bytes: int = 0) -> None:
         self._max_body_bytes = max_body_bytes
-        self._total = BODIES_IN_BUDGET * max_body_bytes
+        self._total = max(BODIES_IN_BUDGET * max_body_bytes, UPLOADS_IN_BUDGET * max_upload_bytes)
         self._held: dict[object, int] = {}
         self._used = 0
 
@@ -61,45 +61,60 @@ class Budget:
         if others + expected > room:
             raise Overloaded(
                 f"the bodies of the requests in progress are at their limit of {self._total} bytes "
-                f"({BODIES_IN_BUDGET} times max_body_bytes)"
+                f"({BODIES_IN_BUDGET} times max_body_bytes, or {UPLOADS_IN_BUDGET} times max_upload_bytes)"
             )
         self._held[account] = received
         self._used += received
 
 
+class Limit(NamedTuple):
+    size: int
+    setting: str
+
+    def check(self, size: int) -> None:
+        if size > self.size:
+            raise TooLarge(f"the request's body is over the limit of {self.size} bytes ({self.setting})")
+
+
 class BodyReader:
     def __init__(self, settings: Settings) -> None:
-        self.budget = Budget(settings.max_body_bytes)
-        self._limit = settings.max_body_bytes
+        self._limit = self._upload_limit = Limit(settings.max_body_bytes, "max_body_bytes")
+        if settings.max_upload_bytes or settings.max_body_bytes == MAX_BODY_BYTES:
+            self._upload_limit = Limit(settings.max_upload_bytes or MAX_UPLOAD_BYTES, "max_upload_bytes")
+        self.budget = Budget(self._limit.size, self._upload_limit.size)
         self._timeout = settings.timeout_s
 
-    async def read(self, path: str, headers: Headers, receive: Receive, account: object) -> bytes:
-        """Raises ClientDisconnect if the caller leaves first."""
+    async def read(self, headers: Headers, receive: Receive, account: object) -> bytes:
+        """Raises ClientDisconnect if the caller leaves first.
+
+        Routes parse JSON whatever type its sender claims, so its limits go by what the body holds.
+        """
         length = headers.get("content-length", "")
         declared = int(length) if length.isdigit() else 0
+        is_upload = headers.get("content-type", "").startswith(UPLOADS)
         with anyio.move_on_after(self._timeout) as deadline:
-            body = await self._receive(receive, declared, account)
+            body = await self._receive(receive, declared, self._upload_limit if is_upload else self._limit, account)
         if deadline.cancelled_caught:
             raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
-        if is_checked_as_json(path, headers):
+        if JSON_START.match(body):
             await self._check_json(body)
         return body
 
     async def _check_json(self, body: bytes) -> None:
-        allowances = math.ceil(self._limit / ALLOWANCE_BYTES)
+        self._limit.check(len(body))
+        allowances = math.ceil(self._limit.size / ALLOWANCE_BYTES)
         if len(body) > INLINE_CHECK_BYTES:
             await anyio.to_thread.run_sync(check_shape, body, allowances)
         elif body.count(b"[") + body.count(b"{") > MAX_NESTING:  # the one limit that a short body can be over
             check_shape(body, allowances)
 
-    async def _receive(self, receive: Receive, declared: int, account: object) -> bytes:
+    async def _receive(self, receive: Receive, declared: int, limit: Limit, account: object) -> bytes:
         body = bytearray()
         more = True
         try:
             while True:
                 expected = max(declared, len(body))
-                if expected > self._limit:
-                    raise TooLarge(f"the request's body is over the limit of {self._limit} bytes (max_body_bytes)")
+                limit.check(expected)
                 self.budget.charge(account, len(body), expected)
                 if not more:
                     return bytes(body)
@@ -110,10 +125,6 @@ class BodyReader:
                 more = message.get("more_body", False)
         finally:
             body.clear()  # an error's traceback would keep it
-
-
-def is_checked_as_json(path: str, headers: Headers) -> bool:
-    return bool(JSON_ROUTES.fullmatch(path)) or not headers.get("content-type", "").startswith(UPLOADS)
 
 
 def check_shape(body: bytes, allowances: int) -> None:

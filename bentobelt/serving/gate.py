@@ -91,7 +91,7 @@ class Gate:
             return unread.pop()
 
         with self._bodies.budget.account() as account:
-            body = await self._bodies.read(scope["path"], headers, receive, account)
+            body = await self._bodies.read(headers, receive, account)
             unread.append({"type": "http.request", "body": body})
             tasks.start_soon(self._watch, receive, exchange)
             if _path(scope) not in self._paths.polled:

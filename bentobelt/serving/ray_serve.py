@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.settings import PREFIX, Settings
+from bentobelt.settings import Settings
+from bentobelt.settings.sources import PREFIX
 
 NUMBERS = {"num_replicas": int, "max_ongoing_requests": int, "num_cpus": float, "num_gpus": float}
 AGAINST_CHANGES = "under Ray Serve a change would reach only one replica, so change the settings and deploy again"

@@ -1,0 +1,1 @@
+model: HuggingFaceTB/SmolLM2-135M-Instruct

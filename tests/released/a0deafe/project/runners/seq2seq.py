@@ -1,0 +1,34 @@
+"""`model.generate` as a stream that takes turns and can be cancelled. For models such as flan-t5-small."""
+
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+import bentobelt
+from runners.pretrained import Text, load
+
+
+class Seq2Seq(bentobelt.Runnable):
+    def __init__(self, model: bentobelt.Model) -> None:
+        self.tokenizer, self.network, self.longest = load(self, model, "AutoModelForSeq2SeqLM")
+
+    @bentobelt.method(concurrency=4)
+    def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1, le=1024)] = 256) -> Iterator[str]:
+        """The model's answer, a word at a time."""
+        from transformers import TextStreamer
+
+        inputs = self.tokenizer(prompt, return_tensors="pt").to(self.device)
+        count = inputs.input_ids.shape[1]
+        if count > self.longest:
+            raise bentobelt.InvalidRequest(f"prompt has {count} tokens, over the model's limit of {self.longest}")
+
+        def generate(emit: Callable[[str], None]) -> None:
+            class Streamer(TextStreamer):
+                def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+                    emit(text)
+
+            streamer = Streamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+            self.network.generate(**inputs, streamer=streamer, max_new_tokens=max_tokens, num_beams=1)
+
+        yield from bentobelt.stream_callbacks(generate)
