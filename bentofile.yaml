@@ -19,14 +19,14 @@ python:
   # For a CPU image, which is several GB smaller:
   # extra_index_url: ["https://download.pytorch.org/whl/cpu"]
   packages:
-    # For a model of images, or of speech:
-    # - "pillow>=10"
-    # - "av>=14"
+    - "av>=14" # for speech
     - "gguf>=0.19"
     - "greenlet>=3"
     - "httptools>=0.6"
     - "llguidance>=1.9,<2"
     - "numba>=0.68"
+    - "pillow>=10.1" # for images
+    - "pydantic>=2.10,<3"
     - "pydantic-settings>=2.7,<3"
     - "regex>=2024.4"
     - "torch==2.13.0"

@@ -1,10 +1,11 @@
 """This Bento: a runner for each model that the settings name, and the OpenAI routes over them."""
 
 import bentobelt
-from runners.classification import Classification, Reranking
+from runners.classification import Classification, ZeroShotClassification
 from runners.embedding import Embedding
+from runners.entities import TokenClassification
 from runners.images import ImageClassification, ObjectDetection
-from runners.labelling import TokenClassification, ZeroShotClassification
+from runners.reranking import Reranking
 from runners.seq2seq import Seq2Seq
 from runners.speech import Transcription
 from runners.text_generation import TextGeneration

@@ -23,6 +23,7 @@ class QueuedCall:
     runs_alone: bool = False
     future: Future[Any] = field(default_factory=Future)
     results: dict[int, Place] = field(default_factory=dict)  # by row
+    failed_row: int | None = None  # in whose place the function has returned an exception
 
     @property
     def count(self) -> int:

@@ -132,7 +132,7 @@ class BatchQueue:
             if first.table is None:
                 _resolve(first, batch.uncut(results, self._returns))
                 return
-            shares = batch.cut(results, self._returns)
+            shares = batch.cut(_without_failures(batch, results), self._returns)
         except Ambiguous:
             self._run_at_another_size(batch, results)
             return
@@ -239,6 +239,20 @@ class BatchQueue:
             self._waiting.discard(call)
             if len(call.results) < call.count:
                 self._policy.remove(call)
+
+
+def _without_failures(batch: Batch, results: Any) -> Any:
+    """An exception in a row's place, in a list, fails that row's call and no other."""
+    if not isinstance(results, list) or len(results) != batch.size:
+        return results
+    failures = [
+        (row, result) for row, result in zip(batch.rows, results, strict=False) if isinstance(result, Exception)
+    ]
+    for row, error in sorted(failures, key=lambda failure: failure[0].place):
+        if not row.call.future.done():
+            row.call.failed_row = row.place
+            _reject(row.call, as_failure(error))
+    return [None if isinstance(result, Exception) else result for result in results] if failures else results
 
 
 def _resolve(call: QueuedCall, result: Any) -> None:

@@ -19,6 +19,18 @@ class InvalidRequest(BentobeltError, ValueError):
     code = "invalid_request"
 
 
+class InvalidRow(InvalidRequest):
+    """One item of a list is at fault. It is named as `texts.3` is, counting from 0."""
+
+    def __init__(self, field: str, index: int, reason: str) -> None:
+        super().__init__(f"{field}.{index}: {reason}", f"{field}.{index}")
+        self.index = index
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, str]]:
+        return InvalidRow, (str(self.param).rpartition(".")[0], self.index, self.reason)
+
+
 class PromptTooLong(InvalidRequest):
     """The prompt leaves too little of the context. Agents shorten their history when they see this code.
 

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field
 
 import bentobelt
-from runners.classification import Reranking
 from runners.embedding import Embedding
+from runners.reranking import Reranking
 from runners.text_generation import TextGeneration
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -1,18 +1,19 @@
-"""Labels for images, and the objects in them, through transformers' pipelines."""
+"""Labels for images, and the objects in them."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import load_network, load_part, pipeline, require
+from runners.image_files import read_image
+from runners.pretrained import load_network, load_part, require
+from runners.timm_resnets import without_timm
 
-FORMATS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
-MAX_PIXELS = 50_000_000
-MAX_ASPECT = 50  # a processor scales the short side up, and the long one with it
-ORIENTATION = 0x0112  # its tag in EXIF
+Size = tuple[int, int]  # an image's own height and width
 Files = Annotated[list[Path], Field(max_length=64, json_schema_extra={"uploads_only": True})]
 
 
@@ -32,31 +33,42 @@ class Detection(Label):
     box: Box
 
 
-def read_image(file: Path) -> Any:
-    import PIL.Image
-
-    claimed = PIL.Image.registered_extensions().get(file.suffix.lower())
-    formats = [claimed] if claimed in FORMATS else list(FORMATS)
-    try:
-        with PIL.Image.open(file, formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise PIL.Image.DecompressionBombError
-            image.load()
-    except PIL.Image.DecompressionBombError:
-        raise bentobelt.InvalidRequest(f"an image has more than the limit of {MAX_PIXELS} pixels") from None
-    except (OSError, SyntaxError, ValueError):
-        raise bentobelt.InvalidRequest(f"an upload is damaged, or is no {' or '.join(formats)} image") from None
-    if max(image.size) > MAX_ASPECT * min(image.size):
-        raise bentobelt.InvalidRequest(f"an image's one side is more than {MAX_ASPECT} times the other")
-    return image
+class Prepared(NamedTuple):
+    inputs: Any  # for the network
+    size: Size
 
 
 class Vision(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
         require("PIL", "images", model)
-        processor = load_part(self, model, "AutoImageProcessor")
-        network = load_network(self, model, kind)
-        self.pipeline = pipeline(self, model.task, network, image_processor=processor)
+        self.processor = load_part(self, model, "AutoImageProcessor")
+        self.network = load_network(self, model, kind, **without_timm(load_part(self, model, "AutoConfig")))
+
+    def prepared(self, file: Path) -> Prepared | bentobelt.InvalidRequest:
+        """At the model's size, so that only one image is ever held at its own."""
+        try:
+            image = read_image(file)
+        except bentobelt.InvalidRequest as refusal:
+            return refusal
+        return Prepared(self.processor(images=image, return_tensors="pt"), (image.height, image.width))
+
+    def results(self, files: list[Path], read: Callable[[Any, list[Size]], list[Any]]) -> list[Any]:
+        """`read` takes the network's outputs and the images' sizes. Only those of one shape run together, unpadded."""
+        import torch
+
+        found: list[Any] = [self.prepared(file) for file in files]
+        by_shape = defaultdict(list)
+        for index, each in enumerate(found):
+            if isinstance(each, Prepared):
+                by_shape[each.inputs["pixel_values"].shape].append(index)
+        for indices in by_shape.values():
+            group = [found[index] for index in indices]
+            inputs = {
+                name: torch.cat([each.inputs[name] for each in group]).to(self.device) for name in group[0].inputs
+            }
+            for index, result in zip(indices, read(self.network(**inputs), [each.size for each in group]), strict=True):
+                found[index] = result
+        return found
 
 
 class ImageClassification(Vision):
@@ -66,7 +78,18 @@ class ImageClassification(Vision):
     @bentobelt.method(batch=bentobelt.Batching(max_size=8))
     def label(self, images: Files, top_k: Annotated[int, Field(ge=1, le=1000)] = 5) -> list[list[Label]]:
         """Each image's likeliest labels."""
-        return list(self.pipeline([read_image(file) for file in images], top_k=top_k, batch_size=len(images)))
+        config = self.network.config
+        are_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+
+        def read(outputs: Any, _: list[Size]) -> list[list[Label]]:
+            scores = outputs.logits.sigmoid() if are_independent else outputs.logits.softmax(1)
+            best = scores.topk(min(top_k, config.num_labels))
+            return [
+                [Label(label=config.id2label[index], score=score) for index, score in zip(*own, strict=True)]
+                for own in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            ]
+
+        return self.results(images, read)
 
 
 class ObjectDetection(Vision):
@@ -76,7 +99,16 @@ class ObjectDetection(Vision):
     @bentobelt.method(batch=bentobelt.Batching(max_size=4))
     def detect(self, images: Files, threshold: Annotated[float, Field(ge=0, le=1)] = 0.5) -> list[list[Detection]]:
         """The objects in each image whose score is over the threshold, with their boxes in its pixels."""
-        opened = [read_image(file) for file in images]
-        # Padding would change the results. The orientation in a photograph's EXIF data can swap its sides.
-        are_alike = len({(image.size, image.getexif().get(ORIENTATION)) for image in opened}) == 1
-        return list(self.pipeline(opened, threshold=threshold, batch_size=len(images) if are_alike else 1))
+
+        def detection(score: float, label: int, corners: list[float]) -> Detection:
+            xmin, ymin, xmax, ymax = map(int, corners)
+            box = Box(xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+            return Detection(label=self.network.config.id2label[label], score=score, box=box)
+
+        def read(outputs: Any, sizes: list[Size]) -> list[list[Detection]]:
+            found = self.processor.post_process_object_detection(outputs, threshold, sizes)
+            return [
+                list(map(detection, *(each[name].tolist() for name in ("scores", "labels", "boxes")))) for each in found
+            ]
+
+        return self.results(images, read)

@@ -1,31 +1,13 @@
 """Loading a transformers model for a Runnable."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 import bentobelt
 
-Text = Annotated[str, Field(max_length=2**17)]
-FEW = Field(max_length=2048, fail_fast=True)
-SAMPLE = (  # from which int8 learns how large each layer's inputs are
-    "Where does the 7:45 ferry stop? It calls at two islands, and a ticket costs $12.50. I loved the trip, but the "
-    "coffee was awful! Cells turn sugar into energy. `for row in rows: total += row.price` Le pont est fermé "
-    "jusqu'à mardi. Der Vertrag endet am 3. März. 明日は雨が降るでしょう。 Shares fell after the court's ruling."
-)
-
-
-def by_length(characters: Callable[[Any], int] = len, max_size: int = 64) -> bentobelt.Batching:
-    """Batches of rows that are about as long. Characters stand in for tokens: they cost nothing to count."""
-
-    def length(row: Any) -> int:
-        count = characters(row)
-        return min(count, 2048) + count // 64 + 8  # the model reads only the start, but the tokenizer reads it all
-
-    return bentobelt.Batching(max_size=max_size, length=length, max_padded=32768)
+USUAL_POSITIONS = 512  # where a model's are relative, and its tokenizer names no limit
 
 
 @contextmanager
@@ -53,20 +35,20 @@ def load_part(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str) -
         return getattr(transformers, kind).from_pretrained(**model.pretrained(), trust_remote_code=trust)
 
 
-def load_network(runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str, dtype: str = "float32") -> Any:
-    """As this `Auto` class, on the runnable's device."""
+def load_network(
+    runnable: bentobelt.Runnable, model: bentobelt.Model, kind: str, dtype: str = "float32", **arguments: Any
+) -> Any:
+    """As this `Auto` class, on the runnable's device. `arguments` are for `from_pretrained`."""
     import torch
     import transformers
 
     auto_class = getattr(transformers, kind)
     trust: dict[str, Any] = {"trust_remote_code": runnable.settings.trust_remote_code}
-    config = load_part(runnable, model, "AutoConfig")
+    config = arguments.get("config") or load_part(runnable, model, "AutoConfig")
     with refusing(model):
         with torch.device("meta"):  # what cannot be built is refused before its weights are fetched
             auto_class.from_config(config, **trust)
-        network, report = auto_class.from_pretrained(
-            **model.pretrained(weights=True), dtype=dtype, output_loading_info=True, **trust
-        )
+        network, report = model.load(auto_class, dtype=dtype, output_loading_info=True, **trust, **arguments)
     # Only training uses wav2vec2's mask.
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name and "masked_spec" not in name):
         raise bentobelt.StartupError(f"{model.name!r} is not a model for {model.task}: it has no {missing[0]}")
@@ -82,60 +64,14 @@ def load(
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise bentobelt.StartupError(f"cannot load {model.name!r} for {model.task}: it has no tokenizer")
     network = load_network(runnable, model, kind, dtype)
-    return tokenizer, network, min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", 512))
+    return tokenizer, network, min(tokenizer.model_max_length, positions(network) or USUAL_POSITIONS)
 
 
-def pipeline(runnable: bentobelt.Runnable, task: Any, network: Any, **parts: Any) -> Any:
-    """transformers' own steps before and after the network."""
-    import transformers
-
-    return transformers.pipeline(task, network, device=runnable.device, **parts)
-
-
-class Encoder(bentobelt.Runnable):
-    """A text model that follows the setting `dtype`. Where its layers cannot skip padding, a CPU reads texts alone."""
-
-    def __init__(self, model: bentobelt.Model, kind: str) -> None:
-        dtype = self.settings.dtype
-        is_on_cpu = self.device.type == "cpu"
-        stored = "float32" if is_on_cpu else _dtype_on_gpu(dtype)
-        self.tokenizer, self.network, self.longest = load(self, model, kind, stored)
-        self.takes_batches = True
-        if is_on_cpu:
-            dtype = "int8" if dtype == "int4" else dtype
-            acceleration = bentobelt.accelerate(self.network, dtype, self.read_sample)
-            self.precision = "16 bits" if dtype == "auto" else dtype
-            self.takes_batches = acceleration.packs_batches
-
-    def read_sample(self) -> None:
-        self.network(**self.tokenizer(SAMPLE, truncation=True, max_length=self.longest, return_tensors="pt"))
-
-    def batches(self, encoded: Any, pad_token: int | None) -> Iterator[dict[str, Any]]:
-        """Tokenized rows as the network's inputs. With no token to pad with, each goes alone."""
-        count = len(encoded["input_ids"])
-        size = count if self.takes_batches and pad_token is not None else 1
-        for start in range(0, count, size):
-            yield padded({name: rows[start : start + size] for name, rows in encoded.items()}, pad_token, self.device)
-
-
-def _dtype_on_gpu(dtype: str) -> str:
-    """Some models overflow in float16."""
-    import torch
-
-    if dtype in ("float32", "float16", "bfloat16"):
-        return dtype
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-
-
-def padded(encoded: Any, pad_token: int | None, device: Any) -> dict[str, Any]:
-    """Tokenized rows as tensors, padded on the right so that no position moves. Under the mask, any token will do."""
-    import numpy as np
-    import torch
-
-    width = max(1, *map(len, encoded["input_ids"]))
-    tensors = {}
-    for name, rows in encoded.items():
-        filling = (pad_token or 0) if name == "input_ids" else 0
-        filled = np.array([row + [filling] * (width - len(row)) for row in rows], np.int64)
-        tensors[name] = torch.from_numpy(filled).to(device)
-    return tensors
+def positions(network: Any) -> int | None:
+    """Those that a text can use. RoBERTa and its kin number them from the one after their padding token."""
+    count: int | None = getattr(network.config, "max_position_embeddings", None)
+    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    if not count or count < 0:
+        return None
+    return count if padding is None else count - padding - 1

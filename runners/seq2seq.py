@@ -6,14 +6,18 @@ from typing import Annotated
 from pydantic import Field
 
 import bentobelt
-from runners.pretrained import Text, load
+from runners.encoder import Text
+from runners.pretrained import load
 
 
 class Seq2Seq(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model) -> None:
         self.tokenizer, self.network, self.longest = load(self, model, "AutoModelForSeq2SeqLM")
 
-    @bentobelt.method(concurrency=4)
+    def count_tokens(self, prompt: str, *_: object, **__: object) -> int:
+        return len(self.tokenizer.encode(prompt, verbose=False))
+
+    @bentobelt.method(concurrency=4, count_tokens=count_tokens)
     def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1, le=1024)] = 256) -> Iterator[str]:
         """The model's answer, a word at a time."""
         from transformers import TextStreamer

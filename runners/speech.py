@@ -11,7 +11,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import load_network, load_part, pipeline, require
+from runners.pretrained import load_network, load_part, require
 from runners.sound import read_sound
 
 WINDOW_SECONDS = 30
@@ -47,14 +47,20 @@ def transcript_of(found: dict[str, Any], seconds: float, timestamps: bool) -> Tr
 
 class Transcription(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model) -> None:
+        import transformers
+
         require("av", "audio", model)
         self.is_whisper = load_part(self, model, "AutoConfig").model_type == "whisper"
         tokenizer = load_part(self, model, "AutoTokenizer")
         extractor = load_part(self, model, "AutoFeatureExtractor")
         network = load_network(self, model, "AutoModelForSpeechSeq2Seq" if self.is_whisper else "AutoModelForCTC")
         self.rate = extractor.sampling_rate
-        self.pipeline = pipeline(
-            self, "automatic-speech-recognition", network, tokenizer=tokenizer, feature_extractor=extractor
+        self.pipeline: Any = transformers.pipeline(
+            "automatic-speech-recognition",
+            network,
+            tokenizer=tokenizer,
+            feature_extractor=extractor,
+            device=self.device,
         )
         encoder = network.get_encoder() if self.is_whisper else network
         encoder.register_forward_pre_hook(lambda *_: take_turns.get()(None))

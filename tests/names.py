@@ -6,4 +6,6 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLAN = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
+TAGGER = "dslim/bert-base-NER"
+DETECTOR = "facebook/detr-resnet-50"
 EXTRA_MODELS = EMBEDDER, RERANKER, CLASSIFIER, FLAN

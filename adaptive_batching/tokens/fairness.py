@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class _Link(NamedTuple):
 
 
 class FairQueue:
-    """No operation but `heaviest` looks at more than a few of the waiting sequences or callers."""
+    """No operation but `waiting_by_caller` looks at more than a few of the waiting sequences or callers."""
 
     def __init__(self) -> None:
         self._root = _Account()
@@ -98,13 +98,14 @@ class FairQueue:
             if not parent.turns:  # with nobody waiting, nobody is owed anything
                 parent.floor = max(parent.floor, child.used)
 
-    def heaviest(self, newcomer: Sequence) -> Sequence:
-        """The newest sequence of whoever has the most waiting. A tie goes against the newcomer."""
-        account = self._root
-        for name in newcomer.caller:
-            newcomers = account.children.get(name)
-            account = max(account.turns, key=lambda child: (child.waiting, child is newcomers))
-        return next(reversed(account.line))
+    def waiting_by_caller(self) -> Counter[Caller]:
+        keys = self._root.children.items()
+        return +Counter(
+            {Caller(key, user): own.waiting for key, account in keys for user, own in account.children.items()}
+        )
+
+    def newest(self, caller: Caller) -> Sequence:
+        return next(reversed(self._user(caller).line))
 
     def _user(self, caller: Caller) -> _Account:
         return self._root.children[caller.key].children[caller.user]

@@ -42,17 +42,22 @@ class Waiting:
         return self._queued + sum(map(len, self._preempted.values())) + len(self._paused)
 
     def add(self, sequence: Sequence, now: float, running: int) -> Sequence | None:
-        """Past the limit one must be removed, and is returned: a paused one, bulk, the heaviest caller's newest."""
+        """Past the limit one must be removed, and is returned. It is of whoever holds the most places."""
         if not self._queued:
             self._is_flushing = False
         self._last_arrival = now
         self._queues[sequence.tier].add(sequence)
         if len(self) + running <= self._limits.max_sequences:
             return None
-        if self._paused:
-            return next(iter(self._paused))
-        queue = self._queue_to_shorten()
-        refused = queue.heaviest(sequence)
+        tier = self._tier_to_shorten()
+        paused = [each for each in self._paused if each.tier is tier]
+        if sequence.tier is Tier.BULK and tier is Tier.LIVE:  # bulk work never ends a stream that has begun
+            paused = []
+        queue = self._queues[tier]
+        caller = _heaviest(queue.waiting_by_caller() + Counter(each.caller for each in paused), sequence.caller)
+        if longest_paused := next((each for each in paused if each.caller == caller), None):
+            return longest_paused
+        refused = queue.newest(caller)
         queue.take(refused, served=False)
         return refused
 
@@ -128,10 +133,18 @@ class Waiting:
     def _flush_time(self) -> float:
         return self._last_arrival + self._limits.flush_after
 
-    def _queue_to_shorten(self) -> FairQueue:
+    def _tier_to_shorten(self) -> Tier:
         """Bulk work keeps a sixteenth of the places, or steady live traffic would starve it at the door."""
-        live = self._queues[Tier.LIVE]
-        bulk = self._queues[Tier.BULK]
-        if len(bulk) > self._limits.max_waiting // 16 or not live:
-            return bulk
-        return live
+        bulk = len(self._queues[Tier.BULK]) + sum(each.tier is Tier.BULK for each in self._paused)
+        if bulk > self._limits.max_waiting // 16 or not self._queues[Tier.LIVE]:
+            return Tier.BULK
+        return Tier.LIVE
+
+
+def _heaviest(places: Counter[Caller], newcomer: Caller) -> Caller:
+    """The user with the most places, of the key with the most. A tie goes against the newcomer."""
+    by_key: Counter[str] = Counter()
+    for caller, count in places.items():
+        by_key[caller.key] += count
+    key = max(by_key, key=lambda each: (by_key[each], each == newcomer.key))
+    return max((each for each in places if each.key == key), key=lambda each: (places[each], each == newcomer))

@@ -18,7 +18,7 @@ from bentobelt.api.directory import Directory, Served
 from bentobelt.api.messages.body import CountBody, MessagesBody
 from bentobelt.api.messages.reply import MessageWriter, count_tokens
 from bentobelt.api.responses.body import ResponsesBody
-from bentobelt.api.responses.reply import ResponseWriter
+from bentobelt.api.responses.reply import ResponseWriter, refusal_events
 from bentobelt.api.route import FormRoute, PostRoute
 from bentobelt.errors import UnknownModel
 from bentobelt.generation.runnable import LanguageModel
@@ -34,8 +34,10 @@ def post_routes(directory: Directory) -> list[PostRoute]:
     def is_language_model(runner: Runner) -> bool:
         return issubclass(runner.runnable, LanguageModel)
 
-    def generating(path: str, body: type[Body], new_writer: language.NewWriter) -> PostRoute:
-        return PostRoute(path, body, partial(language.generate, new_writer), is_language_model, directory)
+    def generating(
+        path: str, body: type[Body], new_writer: language.NewWriter, refusal: language.Refusal | None = None
+    ) -> PostRoute:
+        return PostRoute(path, body, partial(language.generate, new_writer, refusal), is_language_model, directory)
 
     def looking_up(path: str, body: type[Body], lookup: language.Lookup) -> PostRoute:
         return PostRoute(path, body, partial(language.look_up, lookup), is_language_model, directory)
@@ -49,7 +51,7 @@ def post_routes(directory: Directory) -> list[PostRoute]:
     return [
         generating("/v1/completions", completions.CompletionBody, completions.TextChoices),
         generating("/v1/chat/completions", chat.ChatBody, chat.ChatChoices),
-        generating("/v1/responses", ResponsesBody, ResponseWriter),
+        generating("/v1/responses", ResponsesBody, ResponseWriter, refusal_events),
         generating("/v1/messages", MessagesBody, MessageWriter),
         looking_up("/v1/messages/count_tokens", CountBody, count_tokens),
         looking_up("/tokenize", tokens.TokenizeBody, tokens.tokenize),
@@ -105,7 +107,9 @@ def openai_app(runners: Sequence[Runner], runnables: Mapping[str, type[Runnable]
 
 
 def _model_card(served: Served, posts: list[PostRoute], created: datetime) -> dict[str, Any]:
-    """With OpenAI's fields and Anthropic's, and vLLM's `parent` of an adapter."""
+    """With OpenAI's fields and Anthropic's, vLLM's `parent` of an adapter, and the checkpoint that it serves."""
+    entry = entry_of(served.runner)
+    source = entry.adapter_states.get(served.adapter, {}) if served.adapter else entry.source
     return {
         "id": served.name,
         "object": "model",
@@ -116,6 +120,7 @@ def _model_card(served: Served, posts: list[PostRoute], created: datetime) -> di
         "created_at": created.isoformat(),
         "owned_by": "bentobelt",
         "parent": served.runner.name if served.adapter else None,
+        **{name: source.get(name) for name in ("location", "commit", "digest")},
         "routes": [each.path for each in posts if each.serves(served.runner)],
     }
 

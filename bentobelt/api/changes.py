@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import model_validator
 
 from bentobelt.api.directory import Directory, Served, Serves
-from bentobelt.checkpoints.model import Model, checkpoint_of
+from bentobelt.checkpoints.model import Model, as_given, checkpoint_of
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.catalog import adapters_of, find_entry, on_its_own
 from bentobelt.generation.runnable import LanguageModel, model_for, names_its_model
@@ -17,7 +17,7 @@ from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.runner import Runner, entry_of
-from bentobelt.serving.admin import Changes, Fields
+from bentobelt.serving.changes import Changed, Changes, Fields
 from bentobelt.settings import ExtraModel, Location, ModelName
 
 ADAPTER_SHARE = 1.1  # of its weights' size in float32, which a device holds at most
@@ -92,8 +92,19 @@ class ModelChanges(Changes):
             return super().remove(fields)
         entry = self.entry(fields | {"name": adapter.runner.name})
         others = {name: location for name, location in entry.settings.adapters.items() if name != adapter.name}
-        self.group.registry.amend(entry, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None), 0)
+        self.group.registry.amend(
+            entry, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None, {}), 0
+        )
         return adapter.name
+
+    def _add_again(self, changed: Changed) -> Entry | None:
+        model = changed.files.get("model")
+        if changed.is_removed or not isinstance(model, Model) or model.task not in self._runnables:
+            return None
+        runner = self._new_runner(model)
+        self.group.add(entry_of(runner))
+        self._directory.runners.append(runner)
+        return entry_of(runner)
 
     def _adapter(self, fields: Fields) -> Served | None:
         served = self._directory.find(str(fields.get("name")))
@@ -105,10 +116,14 @@ class ModelChanges(Changes):
         settings = entry.settings
         [files] = adapters_of(model_for(entry.spec.init.get("model"), settings), {name: location})
         weights = files.read()
+        source = files.source()
         size = sum(update.a.nbytes + update.b.nbytes for update in weights.updates.values())
         adapters = {**settings.adapters, name: location}
         self.group.registry.amend(
-            entry, {"adapters": adapters}, lambda model: model._set_adapter(name, weights), int(ADAPTER_SHARE * size)
+            entry,
+            {"adapters": adapters},
+            lambda model: model._set_adapter(name, weights, source),
+            int(ADAPTER_SHARE * size),
         )
         return name
 
@@ -120,13 +135,14 @@ class ModelChanges(Changes):
         if old is None:
             raise InvalidRequest(f"{entry.name} has no Model, so it can only be built anew: give only its name")
         source = checkpoint_of(old)
-        same_files = {"model": source.location, "revision": source.revision}
+        same_files = {"model": as_given(old), "revision": source.revision}
         given = parse(ModelFields, fields if "model" in fields else same_files | fields)
         new = find_entry(given if "model" in fields else given.model_copy(update={"task": given.task or old.task}))
         if new.task != old.task:
             raise InvalidRequest(f"{entry.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
         new = replace(new, own_settings={**old.own_settings, **entry.spec.changed_settings, **new.own_settings})
-        return new if checkpoint_of(new) == source else _untrusted(new)
+        is_same_place = (as_given(new), checkpoint_of(new).revision) == (as_given(old), source.revision)
+        return new if is_same_place else _untrusted(new)
 
     def _removed_runner(self, model: Model) -> Runner | None:
         """It still has its own routes."""

@@ -1,7 +1,6 @@
 """POST /v1/embeddings."""
 
 import base64
-import inspect
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,7 +14,6 @@ from bentobelt.api.body import Body
 from bentobelt.api.rows import MAX_TEXTS, Text
 from bentobelt.errors import BentobeltError, InvalidRequest
 from bentobelt.generation.options import Name
-from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.runner import Runner
 from bentobelt.serving.replies import listing
 
@@ -28,6 +26,7 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: StrictInt | None = Field(None, ge=1)
     prompt_name: Name | None = None
+    truncate: bool | None = None
     user: Name = ""
 
     @model_validator(mode="before")
@@ -39,19 +38,9 @@ class EmbeddingBody(Body):
         return data
 
 
-def _takes_prompt_name(runner: Runner) -> bool:
-    function = methods(runner.runnable)["embed"].function
-    return "prompt_name" in inspect.signature(function).parameters
-
-
 async def embed(runner: Runner, body: EmbeddingBody) -> Response:
-    options = {}
-    if body.prompt_name is not None:
-        if not _takes_prompt_name(runner):
-            raise InvalidRequest("prompt_name: this model's runner has no prompts", "prompt_name")
-        options["prompt_name"] = body.prompt_name
     texts = [body.input] if isinstance(body.input, str) else body.input
-    results = await rows.call(runner, "embed", texts, **options)
+    results = await rows.call(runner, "embed", "input", texts, prompt_name=body.prompt_name, truncate=body.truncate)
     usage = rows.usage(results)
     vectors = rows.values(results, "embedding")
     if body.dimensions and body.dimensions > len(vectors[0]):

@@ -12,6 +12,7 @@ from bentobelt.api.directory import Served
 from bentobelt.api.streams import EventStream
 from bentobelt.api.writer import Writer
 from bentobelt.engine.messages import Output, with_adapter
+from bentobelt.errors import PromptTooLong
 from bentobelt.runtime import caller
 from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.runner import entry_of
@@ -21,15 +22,26 @@ if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
 
 NewWriter = Callable[[Any, "Prompter", str, str], Writer]  # from a body, and the names of the model and the key
+Refusal = Callable[[Any, str, PromptTooLong], bytes]  # from a body and the model's name
 Lookup = Callable[[Any, "Prompter"], dict[str, Any]]  # from a body to its reply
 
 _prompters: WeakKeyDictionary[ReplicaPool, "Prompter"] = WeakKeyDictionary()  # asking for one waits for a step
 
 
-async def generate(new_writer: NewWriter, served: Served, body: Any) -> Response:
+async def generate(new_writer: NewWriter, refusal: Refusal | None, served: Served, body: Any) -> Response:
+    """With a `refusal`, a stream whose prompt is too long gets those events, and no 400."""
     generation = _Generation(new_writer, served, body)
+
+    async def events_or_refusal(refusal: Refusal) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(generation.events()) as events:
+                async for event in events:
+                    yield event
+        except PromptTooLong as error:
+            yield refusal(body, served.name, error)
+
     if body.stream:
-        return EventStream(generation.events(), generation.error_event)
+        return EventStream(events_or_refusal(refusal) if refusal else generation.events(), generation.error_event)
     return await generation.whole()
 
 

@@ -29,6 +29,7 @@ class RerankBody(Body):
     top_n: StrictInt | None = Field(None, ge=1)
     return_documents: bool = True
     max_tokens_per_doc: StrictInt | None = Field(None, ge=1)
+    truncate: bool | None = None
     priority: Hint = None
 
 
@@ -41,19 +42,22 @@ class TeiRerankBody(Body):
     texts: list[DocumentText] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     return_text: bool = False
     raw_scores: bool = False
-    truncate: Hint = None  # a pair is always cut to the model's longest input
+    truncate: bool | None = None
     truncation_direction: Literal["right", "Right"] = "right"
 
 
 async def rerank(runner: Runner, body: RerankBody) -> Response:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    scored = await rows.call(runner, "score", [(body.query, text) for text in texts])
+    pairs = [(body.query, text) for text in texts]
+    limit = body.max_tokens_per_doc
+    can_cut = rows.takes(runner, "score", "max_tokens_per_doc")
+    scored = await rows.call(
+        runner, "score", "documents", pairs, truncate=body.truncate, max_tokens_per_doc=limit if can_cut else None
+    )
     longest = max(rows.token_counts(scored), default=0)
-    if body.max_tokens_per_doc and longest > body.max_tokens_per_doc:
-        raise InvalidRequest(
-            f"max_tokens_per_doc: documents are cut only to the model's longest input, and a pair has {longest} tokens",
-            "max_tokens_per_doc",
-        )
+    if limit and not can_cut and longest > limit:
+        message = f"max_tokens_per_doc: this model's runner cannot cut documents, and a pair has {longest} tokens"
+        raise InvalidRequest(message, "max_tokens_per_doc")
     results = []
     for index, score in _best_first(scored)[: body.top_n]:
         result: dict[str, Any] = {"index": index, "relevance_score": score}
@@ -65,7 +69,9 @@ async def rerank(runner: Runner, body: RerankBody) -> Response:
 
 
 async def rerank_as_tei(runner: Runner, body: TeiRerankBody) -> Response:
-    scored = await rows.call(runner, "score", [(body.query, text) for text in body.texts])
+    # TEI's clients send `truncate` unasked, so a runner that lacks it fits a pair in its own way.
+    truncate = body.truncate if rows.takes(runner, "score", "truncate") else None
+    scored = await rows.call(runner, "score", "texts", [(body.query, text) for text in body.texts], truncate=truncate)
     results = []
     for index, score in _best_first(scored):
         result: dict[str, Any] = {"index": index, "score": _logit(score) if body.raw_scores else score}

@@ -1,11 +1,12 @@
 """The texts that embedding and reranking runners take, and the rows that they return."""
 
+import inspect
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from bentobelt.runtime import caller
-from bentobelt.runtime.runner import Runner
+from bentobelt.errors import InvalidRequest, InvalidRow
+from bentobelt.runtime.runner import Runner, entry_of
 from bentobelt.serving.values import sendable
 
 MAX_TEXTS = 2048  # in one request
@@ -22,12 +23,21 @@ def token_counts(rows: list[Any]) -> list[int]:
     return [row["tokens"] for row in rows if isinstance(row, dict)]
 
 
-async def call(runner: Runner, method: str, *args: Any, **options: Any) -> list[Any]:
-    """Its rows, whose tokens are counted for the request."""
-    rows: list[Any] = sendable(await getattr(runner, method).async_run(*args, **options))
-    if used := caller.usage.get():
-        used.count(runner.name, prompt_tokens=sum(token_counts(rows)))
-    return rows
+def takes(runner: Runner, method: str, option: str) -> bool:
+    return option in inspect.signature(entry_of(runner).spec.methods[method].function).parameters
+
+
+async def call(runner: Runner, method: str, field: str, rows: list[Any], **options: Any) -> list[Any]:
+    """`field` is the request's name for the rows. An option that is None is left to the runner."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given:
+        if not takes(runner, method, name):
+            raise InvalidRequest(f"{name}: this model's runner does not take it", name)
+    try:
+        results: list[Any] = sendable(await getattr(runner, method).async_run(rows, **given))
+    except InvalidRow as error:
+        raise InvalidRow(field, error.index, error.reason) from None
+    return results
 
 
 def usage(rows: list[Any]) -> dict[str, int]:

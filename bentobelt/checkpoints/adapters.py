@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bentobelt.checkpoints import digests
 from bentobelt.checkpoints.model import ADAPTER_CONFIG, on_disk
 from bentobelt.checkpoints.repository import Folder, Repository, locate, read_json
 from bentobelt.errors import StartupError, brief
@@ -42,6 +43,7 @@ class AdapterFiles:
     name: str
     repository: Repository
     config: dict[str, Any]
+    location: str
 
     @classmethod
     def find(cls, name: str, location: str) -> "AdapterFiles":
@@ -55,7 +57,7 @@ class AdapterFiles:
         config = read_json(repository.file(ADAPTER_CONFIG), location) if repository else None
         if repository is None or not isinstance(config, dict):
             raise StartupError(f"cannot serve the adapter {name!r}: {location!r} is no folder with an {ADAPTER_CONFIG}")
-        files = cls(name, repository, config)
+        files = cls(name, repository, config, folder or location)
         files._check_config()
         return files
 
@@ -70,6 +72,15 @@ class AdapterFiles:
 
     def stored_bytes(self) -> int:
         return next(filter(None, map(self.repository.size, WEIGHT_FILES)), 0)
+
+    def source(self) -> dict[str, str | None]:
+        """As `Checkpoint.source`."""
+        commit = self.repository.commit
+        return {
+            "location": self.location,
+            "commit": commit,
+            "digest": None if commit else digests.digest([self._file()]),
+        }
 
     def read(self) -> AdapterWeights:
         halves: dict[str, dict[str, Tensor]] = {}
@@ -95,13 +106,17 @@ class AdapterFiles:
             if value and not is_known:
                 raise self._refusal(f"its {ADAPTER_CONFIG} sets {field} to {value!r:.80}, which is not supported")
 
+    def _file(self) -> Path:
+        file = next(filter(None, map(self.repository.file, WEIGHT_FILES)), None)
+        if file is None:
+            raise self._refusal(f"it has no {WEIGHT_FILES[0]}")
+        return file
+
     def _tensors(self) -> dict[str, "Tensor"]:
         import safetensors.torch
         import torch
 
-        file = next(filter(None, map(self.repository.file, WEIGHT_FILES)), None)
-        if file is None:
-            raise self._refusal(f"it has no {WEIGHT_FILES[0]}")
+        file = self._file()
         try:
             if file.suffix == ".bin":
                 return dict(torch.load(file, "cpu", weights_only=True))

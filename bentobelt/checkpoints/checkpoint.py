@@ -1,16 +1,19 @@
 """A model's files, whatever their format, in a folder or at one commit on the hub."""
 
 import functools
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bentobelt.checkpoints import digests
 from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.files import GgufFiles
 from bentobelt.checkpoints.pretrained import PretrainedFiles
 from bentobelt.checkpoints.repository import read_json
 from bentobelt.checkpoints.weights import Quantization, Weights
+from bentobelt.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,48 @@ class Checkpoint:
         """All that has been fetched of it."""
         self._files.copy_to(path)
 
+    def fetch_weights(self) -> list[Path]:
+        return self._files.fetch_weights()
+
+    def source(self, with_digest: bool) -> dict[str, str | None]:
+        """Which one it is. Only files that are not the hub's have a digest, for which they are read once."""
+        weights = self.fetch_weights() if with_digest and not self.commit else []
+        return {
+            "location": self.location,
+            "commit": self.commit,
+            "digest": digests.digest(weights) if weights else None,
+        }
+
     def fingerprint(self) -> str:
-        """It changes when the weights' files do. They are fetched, but not read."""
-        return self._files.fingerprint()
+        """It changes when the weights do, or the files that say how to read them."""
+        weights = self.fetch_weights()
+        identity = digests.stamp(weights) if self.commit else digests.digest(weights)
+        return f"{identity} {digests.digest(self._files.descriptions())}"
+
+    def watch(self) -> Callable[[], None]:
+        """Returns a function that raises StartupError if the weights have been written to since now."""
+
+        def stamp() -> str | None:
+            with suppress(OSError, StartupError):  # whoever reads them says what is wrong
+                return None if self.commit else digests.stamp(self.fetch_weights())
+            return None
+
+        before = stamp()
+
+        def check() -> None:
+            if stamp() != before:
+                raise StartupError(f"cannot serve {self.location!r}: its files changed while they were being read")
+
+        return check
+
+    def load(self, auto_class: Any, **arguments: Any) -> Any:
+        """What `auto_class.from_pretrained` gives, with no weight left in a file."""
+        loaded = auto_class.from_pretrained(**self.pretrained(weights=True), **arguments)
+        network = loaded[0] if isinstance(loaded, tuple) else loaded
+        if any(file.suffix == ".bin" for file in self.fetch_weights()):  # which transformers always maps
+            for tensor in (*network.parameters(), *network.buffers()):
+                tensor.data = tensor.data.clone()
+        return loaded
 
     def open_weights(self) -> AbstractContextManager[Weights]:
         """They have no keys if only transformers can read them."""

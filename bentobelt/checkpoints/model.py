@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +31,7 @@ class Model:
     task: Task
     own_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)  # its runner follows them
     _pinned: Checkpoint | None = field(default=None, kw_only=True, repr=False)
+    _given: str | None = field(default=None, kw_only=True, repr=False, compare=False)  # its path, with any links
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -44,8 +45,23 @@ class Model:
         """Fetch its tokenizer's files, and its weights if asked. Returns the arguments for `from_pretrained`."""
         return checkpoint_of(self).pretrained(weights)
 
-    def _afresh(self) -> Self:
-        return replace(self)
+    def load(self, auto_class: Any, **arguments: Any) -> Any:
+        """As `auto_class.from_pretrained`. The result holds its own weights, so the files may then be overwritten."""
+        return checkpoint_of(self).load(auto_class, **arguments)
+
+    def _afresh(self, follows_links: bool = False) -> Self:
+        if not (follows_links and self._given):
+            return replace(self)
+        location = on_disk(self._given)
+        if location is None:
+            raise StartupError(f"cannot serve {self.name!r}: {self._given!r} is no longer there")
+        return replace(self, location=location)
+
+    def _source(self, with_digest: bool) -> dict[str, str | None]:
+        return checkpoint_of(self).source(with_digest)
+
+    def _watch(self) -> Callable[[], None]:
+        return checkpoint_of(self).watch()
 
     def _expected_bytes(self, device_type: str) -> int:
         """Once it is loaded, which on a CPU is in float32. 0 if that cannot be told."""
@@ -55,11 +71,16 @@ class Model:
         return (checkpoint.stored_bytes() or 0) * (2 if is_widened else 1)
 
     def _fetch_weights(self) -> None:
-        checkpoint_of(self).fingerprint()
+        checkpoint_of(self).fetch_weights()
 
 
 def checkpoint_of(model: Model) -> Checkpoint:
     return model._checkpoint
+
+
+def as_given(model: Model) -> str:
+    """A location from which `find` gives it again, in any directory. A link in it may then lead to a later version."""
+    return model._given or checkpoint_of(model).location
 
 
 def find(
@@ -77,19 +98,32 @@ def find(
         task or recognize(checkpoint, config),
         own_settings=own_settings,
         _pinned=Checkpoint(model, checkpoint.commit) if revision else None,
+        _given=absolute(model) if local else None,
     )
 
 
+def absolute(model: str) -> str:
+    """A path that is good from any directory, and keeps its links. What is not on disk stays as it is."""
+    return next((str(path.absolute()) for path in _places(model) if _resolved(path)), model)
+
+
 def on_disk(model: str) -> str | None:
-    """Its location, which is then good from any directory."""
-    for path in (Path(model).expanduser(), Path(CARRIED, model)):
-        if path.is_dir():
-            return str(path.resolve())
-        if path.is_file() and not model.endswith(".py"):
-            return str(path.parent.resolve() / path.name)  # a link's own name tells of a split model's other files
-        folder, _, choice = str(path).rpartition(":")
-        if folder and choice and Path(folder).is_dir():
-            return f"{Path(folder).resolve()}:{choice}"
+    """Its location, which is then good from any directory, and stays the same if a link is pointed elsewhere."""
+    return next(filter(None, map(_resolved, _places(model))), None)
+
+
+def _places(model: str) -> list[Path]:
+    return [Path(model).expanduser(), Path(CARRIED, model)]
+
+
+def _resolved(path: Path) -> str | None:
+    if path.is_dir():
+        return str(path.resolve())
+    if path.is_file() and path.suffix != ".py":
+        return str(path.parent.resolve() / path.name)  # a link's own name tells of a split model's other files
+    folder, _, choice = str(path).rpartition(":")
+    if folder and choice and Path(folder).is_dir():
+        return f"{Path(folder).resolve()}:{choice}"
     return None
 
 

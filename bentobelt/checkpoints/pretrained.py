@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from bentobelt.checkpoints.repository import Repository, Snapshot, fingerprint, locate, read_json
+from bentobelt.checkpoints.repository import Repository, Snapshot, locate, read_json
 from bentobelt.checkpoints.safetensors.schemes import Scheme, read_scheme
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
@@ -81,6 +81,8 @@ class PretrainedFiles:
             self._check_transformers_can_load()
             self.weight_files()
         arguments: dict[str, Any] = {"pretrained_model_name_or_path": self.location}
+        if weights:  # a mapped file that is overwritten changes the model, and one that is cut short kills the process
+            arguments["disable_mmap"] = True
         if isinstance(self.repository, Snapshot):
             arguments |= {"revision": self.repository.commit, "local_files_only": self.repository.starts_offline}
         return arguments
@@ -94,7 +96,7 @@ class PretrainedFiles:
 
     def weight_files(self) -> list[Path]:
         is_quantized = self.check_quantization()
-        files = self._fetch_weights()
+        files = self.fetch_weights()
         for file in files:
             if file.suffix == ".safetensors" and not is_quantized:
                 self._check_weights_are_floats(file)
@@ -112,10 +114,20 @@ class PretrainedFiles:
     def copy_to(self, path: Path) -> None:
         shutil.copytree(self.path, path, ignore=shutil.ignore_patterns("__pycache__", ".*"))
 
-    def fingerprint(self) -> str:
-        weights = self._fetch_weights()
-        descriptions = [self.repository.folder / name for name in ("config.json", *QUANTIZATION_FILES)]
-        return fingerprint(weights + [file for file in descriptions if file.is_file()])
+    def fetch_weights(self) -> list[Path]:
+        found = []
+        for name in self._weight_names(self.file):
+            file = self.file(name)
+            if file is None:
+                raise self._refusal(f"its file {name} is missing")
+            found.append(file)
+        if found and isinstance(self.repository, Snapshot):
+            self.repository.log_commit()
+        return found
+
+    def descriptions(self) -> list[Path]:
+        files = [self.repository.folder / name for name in ("config.json", *QUANTIZATION_FILES)]
+        return [file for file in files if file.is_file()]
 
     def stored_bytes(self) -> int | None:
         sizes = [self.repository.size(name) or 0 for name in self._weight_names(self.repository.size)]
@@ -156,17 +168,6 @@ class PretrainedFiles:
         if first.endswith(".index.json"):
             return sorted(set(self._read_json(first).get("weight_map", {}).values()))
         return [first]
-
-    def _fetch_weights(self) -> list[Path]:
-        found = []
-        for name in self._weight_names(self.file):
-            file = self.file(name)
-            if file is None:
-                raise self._refusal(f"its file {name} is missing")
-            found.append(file)
-        if found and isinstance(self.repository, Snapshot):
-            self.repository.log_commit()
-        return found
 
     def _check_weights_are_floats(self, file: Path) -> None:
         """Narrower numbers would be read without their scales."""

@@ -1,12 +1,10 @@
 """Where a model's files are: in a folder, or at one commit on the hub."""
 
 import functools
-import hashlib
 import json
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -50,6 +48,7 @@ class Snapshot:
     hub_id: str
     folder: Path  # the cache's, for the commit. It holds only what has been fetched
     fetched_last: tuple[str, ...] = ()  # any of these in the cache shows that all that is needed is there
+    _absent: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
     def commit(self) -> str:
@@ -102,23 +101,31 @@ class Snapshot:
         return huggingface_hub.hf_hub_url(self.hub_id, name, revision=self.commit)
 
     def _is_known_absent(self, name: str) -> bool:
-        if self._absence(name).is_file():
+        noted = self.folder.parents[1] / ".no_exist" / self.commit / name  # by the hub's library
+        if name in self._absent or noted.is_file():
             return True
         if self.starts_offline:
             _warn_of_offline_start(self.hub_id)
         return self.starts_offline
 
     def _note_absence(self, name: str, error: Exception) -> None:
-        """Raises StartupError for an error that means anything else."""
-        if not is_absent(error):
-            raise self._failure(name, error) from None
-        with suppress(OSError):  # a mirror's 404 is bare, so the hub's library has not noted it
-            self._absence(name).parent.mkdir(parents=True, exist_ok=True)
-            self._absence(name).touch()
+        """Raises StartupError for an error that means anything else.
 
-    def _absence(self, name: str) -> Path:
-        """Where the hub's cache notes that this commit has no such file."""
-        return self.folder.parents[1] / ".no_exist" / self.commit / name
+        The hub says when a commit lacks a file, and its library notes that for good. A mirror's 404 is bare. It may
+        be for the whole repository, or pass, so it is believed only while other files are given, and is not kept.
+        """
+        if not is_absent(error) or not (isinstance(error, errors.RemoteEntryNotFoundError) or self._is_served):
+            raise self._failure(name, error) from None
+        self._absent.add(name)
+
+    @property
+    def _is_served(self) -> bool:
+        """Whether the hub still gives a file that it gave before."""
+        known = min((path.name for path in self.folder.glob("*") if path.is_file()), default=None)
+        try:
+            return known is None or bool(huggingface_hub.get_hf_file_metadata(self._url(known)))
+        except Exception:
+            return False
 
     def _failure(self, name: str, error: Exception) -> StartupError:
         return StartupError(f"cannot fetch {name} of {self.hub_id!r} from the hub: {brief(error.__cause__ or error)}")
@@ -185,9 +192,11 @@ def _cache_folder(hub_id: str) -> Path:
 
 
 def is_absent(error: BaseException | None) -> bool:
-    """Only a 404 says so. A mirror's has no error code, and may come as the cause of a LocalEntryNotFoundError."""
+    """Of a file. Only a 404 says so. A mirror's is bare, and may come as the cause of a LocalEntryNotFoundError."""
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return False
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
 
 
@@ -210,15 +219,6 @@ def read_json(file: Path | None, location: str) -> Any:
         return json.loads(file.read_bytes())
     except ValueError as error:
         raise StartupError(f"{file.name} of {location!r} is not valid JSON: {error}") from None
-
-
-def fingerprint(files: Iterable[Path]) -> str:
-    """It changes when they do. None of them is read."""
-    digest = hashlib.sha256()
-    for file in files:
-        status = file.stat()
-        digest.update(repr((str(file.resolve()), status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:32]
 
 
 @functools.cache

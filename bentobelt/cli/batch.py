@@ -65,7 +65,7 @@ def run(
         if tally.done_before < tally.total:
             asyncio.run(_send_all(lines, sender, file, in_flight, tally))
     click.echo(tally.summary(out), err=True)
-    if tally.total > 0 and tally.failed == tally.total:
+    if tally.failed:
         sys.exit(1)
 
 

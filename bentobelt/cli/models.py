@@ -11,7 +11,7 @@ from bentobelt.cli.client import Json, connect, message
 from bentobelt.errors import BentobeltError
 from bentobelt.machine import in_words
 
-HEADINGS = ("NAME", "STATE", "MEMORY", "PRECISION", "VERSION", "RUNNING", "WAITING")
+HEADINGS = ("NAME", "STATE", "MEMORY", "PRECISION", "VERSION", "RUNNING", "WAITING", "CHECKPOINT")
 DONE = {"add": "Added", "replace": "Replaced", "remove": "Removed", "load": "Loaded", "unload": "Unloading"}
 
 
@@ -54,8 +54,10 @@ def _print(listing: Json) -> None:
         state = model["state"] + (", on demand" if model["on_demand"] else "")
         memory = in_words(model["memory_bytes"]) if model["memory_bytes"] else "-"
         counts = [str(model[field]) for field in ("version", "running", "waiting")]
-        rows.append([model["name"], state, memory, model["precision"] or "-", *counts])
-        rows += [[f"  {name}", "adapter", *[""] * (len(HEADINGS) - 2)] for name in model["adapters"]]
+        rows.append([model["name"], state, memory, model["precision"] or "-", *counts, _checkpoint(model)])
+        for name, adapter in model["adapter_states"].items():
+            state = "adapter, failed" if adapter["error"] else "adapter"
+            rows.append([f"  {name}", state, *[""] * (len(HEADINGS) - 3), _checkpoint(adapter)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -63,5 +65,11 @@ def _print(listing: Json) -> None:
         free = in_words(max(0, device["free_bytes"]))
         click.echo(f"{device['name']}: {free} free of {in_words(device['total_bytes'])}")
     for model in listing["models"]:
-        if model["error"]:
-            click.echo(model["error"])
+        for each in (model, *model["adapter_states"].values()):
+            if each["error"]:
+                click.echo(each["error"])
+
+
+def _checkpoint(source: Json) -> str:
+    identity = (source["commit"] or source["digest"] or "").removeprefix("sha256:")[:12]
+    return f"{source['location'] or '-'} {identity}"

@@ -14,7 +14,7 @@ import yaml
 
 from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
-from bentobelt.checkpoints.model import CARRIED, Model, checkpoint_of, find, on_disk
+from bentobelt.checkpoints.model import CARRIED, Model, absolute, as_given, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.generation.template_files import anchored
@@ -30,7 +30,7 @@ TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.
 
 
 def export(flags: dict[str, Any]) -> Settings:
-    """Put the settings into the environment, with folders resolved, since the template runs in another directory."""
+    """Put the settings into the environment, with absolute paths, since the template runs in another directory."""
     given = {name: value for name, value in flags.items() if value is not None}
     if "config" in given:
         os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
@@ -42,9 +42,9 @@ def export(flags: dict[str, Any]) -> Settings:
         if entry.get("chat_template"):
             entry["chat_template"] = anchored(entry["chat_template"])
         if entry.get("draft_model"):
-            entry["draft_model"] = find(entry["draft_model"], "generation").location
+            entry["draft_model"] = as_given(find(entry["draft_model"], "generation"))
         if entry.get("adapters"):
-            entry["adapters"] = {name: on_disk(location) or location for name, location in entry["adapters"].items()}
+            entry["adapters"] = {name: absolute(location) for name, location in entry["adapters"].items()}
     values["extra_models"] = extra
     values["config"] = os.devnull  # all that a file said is among the values
     for name, value in values.items():
@@ -54,7 +54,7 @@ def export(flags: dict[str, Any]) -> Settings:
 
 def _entry(model: Model) -> dict[str, Any]:
     checkpoint = checkpoint_of(model)
-    entry = {"model": checkpoint.location, "task": model.task, "name": model.name}
+    entry = {"model": as_given(model), "task": model.task, "name": model.name}
     if checkpoint.revision:
         entry["revision"] = checkpoint.revision
     return {**entry, **model.own_settings}

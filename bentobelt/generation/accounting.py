@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from bentobelt.conversation.events import CallEnd
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import Overloaded
+from bentobelt.runtime import tracing
 from bentobelt.runtime.usage import Usage
 
 
@@ -19,6 +20,7 @@ class Account:
         prompts = {id(request.prompt): request.prompt for request in requests}  # the choices of one share it
         self._prompt_tokens = sum(map(len, prompts.values()))
         usage.admit(runner, self._prompt_tokens)
+        self._trace = tracing.current.get()
 
     def count(self, news: Sequence[tuple[int, Output]]) -> None:
         tokens = 0
@@ -29,6 +31,8 @@ class Account:
                 self._usage.tally(self._runner).model = output.request.adapter
         if not self._has_begun and not tokens and any(isinstance(output.error, Overloaded) for _, output in news):
             self._usage.count(self._runner, prompt_tokens=-self._prompt_tokens)  # which were never read
+        elif self._trace:
+            self._trace.count(0 if self._has_begun else self._prompt_tokens, tokens)
         self._has_begun = True
         self._usage.count(self._runner, output_tokens=tokens)
 

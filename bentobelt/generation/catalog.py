@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bentobelt import server_state
 from bentobelt.checkpoints.adapters import AdapterFiles
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.errors import StartupError
@@ -20,9 +21,18 @@ LANGUAGE_SETTINGS = (
 
 
 def configured_models(settings: Settings | None = None) -> list[Model]:
-    """`model`, then `extra_models`. For a service's module: a bad setting or name ends the process with one line."""
+    """`model`, then `extra_models`. For a service's module: a bad setting or name ends the process with one line.
+
+    A worker that is started again gets what the first one found, since the files of a replaced model may have gone.
+    """
     try:
-        return find_models(settings or Settings())
+        settings = settings or Settings()
+        named = repr(settings.model_dump(include={"model", "task", "name", "revision", "extra_models", "adapters"}))
+        models: list[Model] | None = server_state.read(named)
+        if models is None:
+            models = find_models(settings)
+            server_state.write(named, [model._afresh() for model in models])
+        return models
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import Field, StrictInt, ValidationInfo, field_validator, model_validator
 
 from bentobelt.conversation import messages as neutral
 from bentobelt.conversation.messages import Conversation, Effort, Ending, Thinking, ToolChoice
@@ -11,8 +11,10 @@ from bentobelt.generation.turn_fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     NO_PARAMETERS,
+    Attachment,
     TemplateVariables,
     ToolName,
+    by_type,
     call,
     check_tools,
     text_of,
@@ -33,6 +35,10 @@ class RefusalPart(Fields):
 
 
 Content = str | Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
+ATTACHMENTS = dict.fromkeys(("image_url", "input_audio", "file"), Attachment)
+MessagePart = Annotated[
+    TextPart | RefusalPart | Attachment, by_type({"text": TextPart, "refusal": RefusalPart, **ATTACHMENTS})
+]
 
 
 class FunctionCall(Fields):
@@ -50,7 +56,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: str | Annotated[list[MessagePart], Field(fail_fast=True)] | None = None
     reasoning: str = ""
     reasoning_content: str = ""
     refusal: str = ""
@@ -70,6 +76,14 @@ class Message(Fields):
             call_id=self.tool_call_id if self.role == "tool" else None,
             name=self.name,
         )
+
+    @field_validator("content")
+    @classmethod
+    def _is_text(cls, content: Any, info: ValidationInfo) -> Any:
+        attached = [part.type for part in content if isinstance(part, Attachment)] if isinstance(content, list) else []
+        if attached and info.data.get("role") != "tool":
+            raise ValueError(f"the type {attached[0]!r} is not supported: this model reads only text")
+        return content
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:

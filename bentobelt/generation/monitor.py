@@ -11,17 +11,15 @@ import prometheus_client
 
 from adaptive_batching.tokens.waiting import Hold
 from bentobelt.engine.messages import Report
-from bentobelt.runtime.meters import LABELS, Meter
+from bentobelt.runtime.meters import LABELS, OUTPUT_TOKENS, PROMPT_TOKENS, Meter
 
 logger = logging.getLogger(__name__)
 
 LINE_SECONDS = 5
-COUNTERS = {
+COUNTERS = {"prompt_tokens": PROMPT_TOKENS, "output_tokens": OUTPUT_TOKENS} | {
     name: prometheus_client.Counter(f"bentobelt_{name}", text, LABELS)
     for name, text in {
-        "prompt_tokens": "Prompt tokens read, from the cache or not",
         "cached_tokens": "Prompt tokens that the prefix cache held",
-        "output_tokens": "Tokens generated",
         "recomputed_tokens": "Tokens computed again after a preemption",
         "draft_tokens": "Guessed tokens that were checked",
         "accepted_draft_tokens": "Guessed tokens that came true",
@@ -37,6 +35,7 @@ class Monitor:
         self._name = name
         self._clock = clock
         self._meter = Meter(name, "step")
+        self._batch_size = self._meter.batch_size
         self._counters = {key: counter.labels(name, "step") for key, counter in COUNTERS.items()}
         self._totals: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self._period_start = clock()  # of the time that the next line covers
@@ -75,7 +74,7 @@ class Monitor:
             if output.error:
                 meter.error(output.error)
         if report.sequences:
-            meter.batch_size.observe(report.sequences)
+            self._batch_size.observe(report.sequences)
 
     def _count(self, report: Report) -> None:
         before = self._totals

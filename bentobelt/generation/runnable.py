@@ -1,8 +1,8 @@
 """The Runnable that drives the engine."""
 
 import logging
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +12,7 @@ from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from bentobelt.checkpoints.adapters import AdapterFiles
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.engine.messages import Output, Report, Request, with_adapter
-from bentobelt.errors import InvalidRequest
+from bentobelt.errors import InvalidRequest, StartupError, Unavailable
 from bentobelt.generation.accounting import Account
 from bentobelt.generation.catalog import adapters_of
 from bentobelt.generation.chat_options import ChatOptions
@@ -48,17 +48,22 @@ class LanguageModel(Runnable):
 
     def __init__(self, model: Model | str | None = None) -> None:
         model = model_for(model, self.settings)
-        adapters = adapters_of(model, self.settings.adapters)
+        adapters, refusals = _find_adapters(model, self.settings, self._is_reload)
         blueprint = _blueprint(self.name, model, self.settings, self.device, self.threads, adapters)
         self._limits = blueprint.limits
         self._start(replace(blueprint, grant=self._grant))
         self._adapter_bytes = 0
+        self._adapters: dict[str, Mapping[str, str | None]] = {}  # as `_adapter_states` gives them
         try:
             for files in adapters:
-                self._set_adapter(files.name, files.read())
+                with _noting_refusal(files.name, refusals, self._is_reload):
+                    self._set_adapter(files.name, files.read(), files.source())
         except BaseException:
             self._release()
             raise
+        for name, refusal in refusals.items():
+            logger.error("%s is served without one of its adapters: %s", self.name, refusal)
+            self._adapters[name] = {"error": refusal}
         self._inboxes: dict[Request, Inbox] = {}
         self._monitor = Monitor(self.name)
 
@@ -133,13 +138,22 @@ class LanguageModel(Runnable):
         if not names_its_model(spec):
             return None
         model = model_for(spec.init.get("model"), settings)
-        return _blueprint(spec.name, model, settings, device, threads, adapters_of(model, settings.adapters)).need()
+        adapters, _ = _find_adapters(model, settings, spec.is_reload)
+        return _blueprint(spec.name, model, settings, device, threads, adapters).need()
+
+    @classmethod
+    def _model_files(cls, spec: RunnerSpec, settings: Settings) -> Model | None:
+        return model_for(spec.init.get("model"), settings) if names_its_model(spec) else None
+
+    def _adapter_states(self) -> Mapping[str, Mapping[str, str | None]]:
+        return self._adapters
 
     def _held_bytes(self) -> int:
         return self._model_bytes + self._adapter_bytes
 
-    def _set_adapter(self, name: str, weights: AdapterWeights | None) -> None:
+    def _set_adapter(self, name: str, weights: AdapterWeights | None, source: Mapping[str, str | None]) -> None:
         self._adapter_bytes = self._engine.set_adapter(name, weights)
+        self._adapters = {**self._adapters, name: source}
         self.stir()
 
     def _release(self) -> None:
@@ -168,6 +182,9 @@ class LanguageModel(Runnable):
         """The next outputs, each with its request's index. While they are not read, their requests are paused."""
         if len(requests) > self._limits.max_sequences:
             raise InvalidRequest(f"{len(requests)} sequences are more than max_running and max_waiting together allow")
+        for adapter in {request.adapter for request in requests if request.adapter}:
+            if refusal := self._adapters.get(adapter, {}).get("error"):
+                raise Unavailable(refusal)
         usage = caller.usage.get()
         account = Account(usage, self.name, requests) if usage else None
         inbox = Inbox(requests)
@@ -203,6 +220,27 @@ def model_for(model: Model | str | None, settings: Settings) -> Model:
         return model
     name = model or settings.model
     return find(name, "generation", revision=settings.revision if name == settings.model else None)
+
+
+def _find_adapters(model: Model, settings: Settings, is_reload: bool) -> tuple[list[AdapterFiles], dict[str, str]]:
+    """Those that can be read, and by name why the others cannot."""
+    found: list[AdapterFiles] = []
+    refusals: dict[str, str] = {}
+    for name, location in settings.adapters.items():
+        with _noting_refusal(name, refusals, is_reload):
+            found += adapters_of(model, {name: location})
+    return found, refusals
+
+
+@contextmanager
+def _noting_refusal(adapter: str, refusals: dict[str, str], is_reload: bool) -> Iterator[None]:
+    """A bad adapter stops a start or a change. When a model is loaded for its callers, it fails only its own."""
+    try:
+        yield
+    except StartupError as error:
+        if not is_reload:
+            raise
+        refusals[adapter] = str(error)
 
 
 def _blueprint(

@@ -44,8 +44,21 @@ class VendorsOwn(BaseModel):
     type: Name
 
 
+class Attachment(BaseModel):
+    """An image or a file in a tool's result. An agent cannot take it back, so a refusal would end its conversation."""
+
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+    type: Name
+
+    @property
+    def text(self) -> str:
+        what = "an image" if "image" in self.type else "a file"
+        return f"[The tool returned {what}, which is left out: this model reads only text.]"
+
+
 def by_type(
-    kinds: Mapping[str | None, type[Fields]], vendors: str | None = None, advice: Mapping[str, str] | None = None
+    kinds: Mapping[str | None, type[BaseModel]], vendors: str | None = None, advice: Mapping[str, str] | None = None
 ) -> WrapValidator:
     """For a union whose member an object's `type` tells. None stands for no type, and `vendors` is a pattern."""
 

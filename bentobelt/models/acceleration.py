@@ -27,7 +27,7 @@ DTYPES = ("auto", "int16", "int8", "bfloat16", "float16", "float32")
 
 @dataclass(frozen=True)
 class Acceleration:
-    """By the names of modules. With `packs_batches`, padding costs next to nothing and changes no result."""
+    """By the names of modules. With `packs_batches`, a text's states are the same in any batch."""
 
     replaced: tuple[str, ...]
     left: Mapping[str, str]  # those with matrices of their own, and why
@@ -35,20 +35,23 @@ class Acceleration:
 
     def __str__(self) -> str:
         reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(self.left.values()).items())
-        packing = ", which skip all padding" if self.packs_batches else ""
+        packing = ", whole layers among them" if self.packs_batches else ""
         return f"replaced {len(self.replaced)} modules{packing}; left {reasons or 'none'}"
 
 
-def accelerate(module: nn.Module, dtype: str = "auto", sample: Callable[[], object] | None = None) -> Acceleration:
+def accelerate(
+    module: nn.Module, dtype: str = "auto", sample: Callable[[], object] | None = None, *, skip_masked: bool = False
+) -> Acceleration:
     """Put the module's linear layers on the CPU's tuned kernels, in place and for inference only.
 
     dtype: "auto" is 16 bits, and "int8" is 8. The others are as in the setting of that name.
     sample: for int8, a function that runs the module on some typical input, which makes the rounding more exact.
+    skip_masked: compute nothing for a position that the attention mask hides, whose states are then zeros.
     """
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     input_sizes = _input_sizes(module, sample) if sample and dtype == "int8" else {}
-    replacer = _Replacer(dtype, input_sizes)
+    replacer = _Replacer(dtype, input_sizes, skip_masked)
     replacer.visit_children(module, prefix="")
     if _has_matrices(module):
         replacer.left[""] = f"{type(module).__name__} (it is the module itself)"
@@ -75,14 +78,14 @@ class _LockedProducts(CpuProducts):
 
 
 class _Replacer:
-    def __init__(self, dtype: str, input_sizes: Mapping[nn.Module, Tensor]) -> None:
+    def __init__(self, dtype: str, input_sizes: Mapping[nn.Module, Tensor], skip_masked: bool) -> None:
         self.replaced: list[str] = []
         self.left: dict[str, str] = {}
         self.has_unpacked_layers = False
         self._rounds = dtype == "int8"
         self._input_sizes = input_sizes
         self._products = _LockedProducts(fastest(torch.float16) if dtype in ("auto", "int8") else getattr(torch, dtype))
-        self._encoder = SharedEncoder(CpuEncoder(self._products.team), self._products.lock)
+        self._encoder = SharedEncoder(CpuEncoder(self._products.team), self._products.lock, skip_masked)
         self._stand_ins: dict[nn.Module, nn.Module] = {}  # a module may be in several places
 
     def visit_children(self, parent: nn.Module, prefix: str) -> None:
@@ -90,6 +93,9 @@ class _Replacer:
         for name, child in children.items():
             if child not in self._stand_ins:
                 self._stand_ins[child] = self._stand_in(prefix + name, child)
+                if self._stand_ins[child] is not child:
+                    self._stand_ins[child].register_state_dict_pre_hook(_refuse_state_dict)
+                    self._stand_ins[child].register_load_state_dict_pre_hook(_refuse_state_dict)
             if self._stand_ins[child] is not child:
                 parent.register_module(name, self._stand_ins[child].train(child.training))
                 self.replaced.append(prefix + name)
@@ -122,6 +128,13 @@ class _Replacer:
         if self._rounds and may_round:
             parts = [*rounded(parts, BYTE, self._input_sizes.get(linears[0]))]
         return self._products.matrix(*parts, bias=bias)
+
+
+def _refuse_state_dict(*_: object) -> None:
+    """Or a file would be saved without these weights, and others be loaded past them."""
+    raise RuntimeError(
+        "bentobelt.accelerate has packed this module's weights, so they cannot be saved or loaded: do that before it"
+    )
 
 
 def _weight(linear: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Reading a model's weights into a decoder: what all paths share, and the tuned path."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +49,13 @@ class Job:
     spare_bytes: int  # what the weights are expected to leave free
     encode: Callable[[str], list[int]]
     progress: Progress
+    check_unchanged: Callable[[], None]  # as `Checkpoint.watch` gives it
 
     def capacity(self, token_bytes: int, spare_bytes: int) -> Capacity:
         return sizing.capacity(self.survey.context, self.options, token_bytes, spare_bytes)
 
-    def making(self, packer: Packer, on_gauge: OnGauge, layout: str) -> AbstractContextManager[MakeMatrix]:
+    @contextmanager
+    def making(self, packer: Packer, on_gauge: OnGauge, layout: str) -> Iterator[MakeMatrix]:
         """Matrices in this precision. Those that are packed for one `layout` are of no use to another."""
         precision = self.precision
         kinds = KindCheck(precision.dtype, self.options.device)
@@ -70,7 +72,9 @@ class Job:
             self.progress.advance(part.shape.numel())
 
         recipe = matrices.Recipe(precision.rounding_bits, self._fingerprint(layout), dequantize=precision.dequantizes)
-        return matrices.making(packer, recipe, measure, inspect)
+        with matrices.making(packer, recipe, measure, inspect) as make:
+            yield make
+            self.check_unchanged()  # or parts of two versions would be cached as one of them
 
     def _fingerprint(self, layout: str) -> str | None:
         """None if the packed weights are not to be cached. A model's own code may change while its files do not."""

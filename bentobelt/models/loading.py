@@ -129,7 +129,14 @@ class Loader:
     def _build(self) -> Built:
         spare_bytes = sizing.free_bytes(self._options.device) - self._weight_bytes
         job = Job(
-            self._checkpoint, self._options, self._survey, self._precision, spare_bytes, self._encode, self.progress
+            self._checkpoint,
+            self._options,
+            self._survey,
+            self._precision,
+            spare_bytes,
+            self._encode,
+            self.progress,
+            self._checkpoint.watch(),
         )
         if self._survey.description:
             return build_tuned(job, self._survey.description)

@@ -16,6 +16,7 @@ from bentobelt.models.hooks import Hooks
 # How a model's cache may be continued, best first: by any number of tokens, by one at a time, or not at all.
 FEEDS = ("chunks", "tokens", "recompute")
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+MIN_PASS = 16  # tokens that a pass may have, however few its step has
 
 
 @dataclass
@@ -23,6 +24,9 @@ class _State:
     tokens: list[int] = field(default_factory=list)
     fed: int = 0  # how many of the tokens the model has seen
     cache: Any = None
+    logits: torch.Tensor | None = None  # of the last tokens that were fed, in case their step is made again
+    adapter: Adapter | None = None
+    first_pass: int = 0  # its tokens, for a model that takes many only then
 
 
 class PlainDecoder:
@@ -57,25 +61,67 @@ class PlainDecoder:
         return self._hooks.adapter(updates, run_alone=lambda tokens: self._model(input_ids=tokens))
 
     def _advance(self, span: Span) -> list[torch.Tensor]:
-        """The logits of the span's logit rows, in pieces."""
+        """The logits of the span's logit rows, in pieces.
+
+        When a step fails, its spans come again, perhaps shorter. What the model has seen of them it cannot forget,
+        so that is kept. Only a cache that was in use at the failure is built anew, in passes no larger than the span.
+        """
         state = self._states.setdefault(span.sequence, _State())
-        if span.start < len(state.tokens) or self._feed == "recompute":
+        end = span.start + len(span.tokens)
+        first_logit_row = end - span.logit_count
+        kept = self._kept_logits(state, span)
+        if kept is None or self._feed == "recompute":
+            kept = []
             state.fed = 0
             state.cache = None
-        state.tokens[span.start :] = span.tokens
-        if not span.logit_count and self._feed != "chunks":
-            return []  # such a model takes many tokens only in its first call, so they are saved up for that
-        end = len(state.tokens)
-        first_logit_row = end - span.logit_count
-        pieces = []
+        if end > state.fed:
+            state.tokens[span.start :] = span.tokens
+        if end <= state.fed or (not span.logit_count and self._feed != "chunks"):
+            return kept  # a model that takes many tokens only in its first pass has them saved up for that
+        pieces = kept
+        state.adapter = span.adapter
+        state.logits = None
         while state.fed < end:
-            one_at_a_time = self._feed == "tokens" and state.fed > 0
-            stop = state.fed + 1 if one_at_a_time else end
+            stop = min(end, state.fed + self._pass_tokens(state, span, end))
             logit_count = stop - max(state.fed, first_logit_row)
-            logits = self._run(state, stop, logits_to_keep=max(1, logit_count))  # 0 would keep them all
+            try:
+                logits = self._run(state, stop, logits_to_keep=max(1, logit_count))  # 0 would keep them all
+            except BaseException:
+                state.fed = 0
+                state.cache = None
+                raise
             if logit_count > 0:
                 pieces.append(logits[-logit_count:])
+        state.logits = torch.cat(pieces) if pieces else None
         return pieces
+
+    def _kept_logits(self, state: _State, span: Span) -> list[torch.Tensor] | None:
+        """Of the span's logit rows that have been fed. None if what has been fed does not go with it."""
+        end = span.start + len(span.tokens)
+        fed_end = min(end, state.fed)
+        if fed_end <= span.start:
+            return []
+        if state.adapter is not span.adapter or state.tokens[span.start : fed_end] != list(
+            span.tokens[: fed_end - span.start]
+        ):
+            return None
+        first_row = end - span.logit_count
+        if first_row >= fed_end:
+            return []
+        if state.logits is None or first_row < state.fed - len(state.logits):
+            return None
+        first_kept = state.fed - len(state.logits)
+        return [state.logits[first_row - first_kept : fed_end - first_kept]]
+
+    def _pass_tokens(self, state: _State, span: Span, end: int) -> int:
+        if self._feed == "chunks":
+            return max(MIN_PASS, len(span.tokens))
+        if self._feed == "recompute":
+            return end
+        if state.fed:
+            return 1
+        state.first_pass = state.first_pass or end
+        return state.first_pass
 
     def _run(self, state: _State, stop: int, logits_to_keep: int) -> torch.Tensor:
         """Feed the model the tokens up to `stop`."""

@@ -53,14 +53,9 @@ def count_weights(config: Any, trust_remote_code: bool) -> WeightCounts | None:
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str, trust_remote_code: bool, **arguments: Any) -> Any:
     """All at once, on the CPU."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        **checkpoint.pretrained(weights=True),
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        **arguments,
+    model, report = checkpoint.load(
+        AutoModelForCausalLM, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **arguments
     )
-    model, report = loaded
     missing = sorted(report["missing_keys"])
     if missing:  # transformers would fill them with noise
         raise Unsupported(f"its files lack {len(missing)} of a causal language model's weights, such as {missing[0]}")

@@ -1,52 +1,19 @@
-"""What a first start found out, kept on disk so that the next need not find it out again."""
+"""Records of what a first start found out about a model, which hold only for the code that found it."""
 
 import functools
 import hashlib
-import json
-import os
-import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
-from bentobelt.machine import cache_folder, sources_digest
+from bentobelt.machine import sources_digest
+from bentobelt.records import Record
 
 DECIDING_SOURCES = ("checkpoints/**/*.py", "kernels/**/*.py", "models/**/*.py", "quantized.py")
 DECIDING_LIBRARIES = ("tokenizers", "torch", "transformers")
 
 
-class Record:
-    """A JSON value. It is named after the `facts` that it follows from, and after the code, so it is never stale."""
-
-    def __init__(self, kind: str, facts: Iterable[str | bytes]) -> None:
-        digest = hashlib.sha256(_code_digest())
-        for fact in facts:
-            digest.update(_checksum(fact if isinstance(fact, bytes) else os.fsencode(fact)))
-        self._file = cache_folder() / kind / digest.hexdigest()[:32]
-
-    def read(self) -> Any:
-        """None if it is missing or damaged."""
-        with suppress(OSError):
-            checksum, _, body = self._file.read_bytes().partition(b"\n")
-            if checksum == _checksum(body):
-                return json.loads(body)
-        return None
-
-    def write(self, value: Any) -> None:
-        """If the cache cannot be written to, the next start is as slow as this one."""
-        body = json.dumps(value).encode()
-        with suppress(OSError):
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._file.parent) as folder:
-                draft = Path(folder, "draft")
-                draft.write_bytes(_checksum(body) + b"\n" + body)
-                draft.replace(self._file)
-
-
-def _checksum(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest().encode()
+def record_of(kind: str, facts: Iterable[str | bytes]) -> Record:
+    return Record(kind, [_code_digest(), *facts])
 
 
 @functools.cache

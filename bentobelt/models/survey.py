@@ -11,7 +11,7 @@ from bentobelt.models import devices, families, sizing
 from bentobelt.models.description import Description
 from bentobelt.models.options import LoadOptions
 from bentobelt.models.progress import Progress
-from bentobelt.models.records import Record
+from bentobelt.models.records import record_of
 from bentobelt.models.sizing import WeightCounts
 from bentobelt.models.verdict import Verdict
 
@@ -35,7 +35,7 @@ def survey(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> 
     stored_config = checkpoint.read_json("config.json") or {}
     may_run_own_code = options.trust_remote_code and "auto_map" in stored_config
     facts = [json.dumps(stored_config), repr(checkpoint.quantization()), devices.hardware(options.device)]
-    record = Record("surveys", facts)
+    record = record_of("surveys", facts)
     if not may_run_own_code and (kept := record.read()):
         return _from_json(kept)
     found = _survey(checkpoint, options, progress)

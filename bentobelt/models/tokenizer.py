@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, brief
-from bentobelt.models.records import Record
+from bentobelt.models.records import record_of
 
 Json = dict[str, Any]
 
@@ -61,7 +61,7 @@ class PreparedTokenizer:
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokenizer:
     if trust_remote_code:  # such code may come from another repository, and change while these files do not
         return _prepare(checkpoint, trust_remote_code)
-    record = Record("tokenizers", _facts(checkpoint))
+    record = record_of("tokenizers", _facts(checkpoint))
     if kept := record.read():
         config = TokenizerConfig(**kept["config"])
         backend = Tokenizer.from_str(kept["backend"])

@@ -16,6 +16,7 @@ class Arguments:
         parameters = list(self._signature.parameters)
         self._self_name = parameters[0]
         self._row_names = tuple(method.rows) or (parameters[1],)
+        self.rows_name = self._row_names[0]
         annotated = annotations(method.function)
         hints = tuple(annotated.get(name) for name in self._row_names)
         self.rows_annotation: Any = hints[0]

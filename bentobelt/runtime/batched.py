@@ -4,14 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from adaptive_batching import Batching, QueueFull
 from adaptive_batching.batch import Batch, QueuedCall
 from adaptive_batching.calls import BatchQueue, WrongResult, as_failure
-from bentobelt.errors import BentobeltError, InvalidRequest, Overloaded, Unavailable
+from bentobelt.errors import BentobeltError, InvalidRequest, InvalidRow, Overloaded, Unavailable
 from bentobelt.runtime.arguments import arguments_of
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.declaration import Method
@@ -52,6 +51,7 @@ class BatchedLane:
         self._takes_context = method.context_parameter is not None
         if self._takes_context:
             logger.warning("%s takes a bentoml.Context, which is one caller's, so its callers share no batches", name)
+        self._batch_size = meter.batch_size
         self._last_batch_size = 0
         self._slots = [Slot(thread) for thread in slots]
         for slot in self._slots:
@@ -73,7 +73,7 @@ class BatchedLane:
             raise InvalidRequest(f"{self._name}: {error}") from None
         call.load = queued.count
         call.on_cancel(future.cancel)
-        future.add_done_callback(lambda _: self._deliver(future, call))
+        future.add_done_callback(lambda _: self._deliver(queued, call))
         for slot in self._slots:
             slot.thread.post(slot.arrived.set)
 
@@ -96,8 +96,9 @@ class BatchedLane:
         slot.task.cancel()
         slot.thread.pacing.rest(slot)
 
-    def _deliver(self, future: Future[Any], call: Call) -> None:
+    def _deliver(self, queued: QueuedCall, call: Call) -> None:
         """A future would swallow what its callback raises, and leave the caller waiting."""
+        future = queued.future
         if future.cancelled():
             return
         reader = None
@@ -109,6 +110,8 @@ class BatchedLane:
             error = failure
         if isinstance(error, WrongResult):
             error = BentobeltError(str(error))
+        elif isinstance(error, InvalidRequest) and queued.failed_row is not None:
+            error = InvalidRow(self._arguments.rows_name, queued.failed_row, str(error))
         wake([reader, call.end(error)])
 
     async def _run(self, slot: Slot) -> None:
@@ -155,7 +158,7 @@ class BatchedLane:
 
     def _measure(self, batch: Batch) -> None:
         self._last_batch_size = len(batch.rows)
-        self._meter.batch_size.observe(len(batch.rows))
+        self._batch_size.observe(len(batch.rows))
         for row in batch.rows:
             if row.place == 0:  # once for each call
                 self._meter.queue_time.observe(time.monotonic() - row.arrived)

@@ -60,6 +60,10 @@ class Call:
         self._writer: Waiter | None = None
         self._on_cancel: Callable[[], object] | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
     def put(self, item: Any) -> Waiter | None:
         with self._lock:
             if not self._ended:

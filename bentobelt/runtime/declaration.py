@@ -34,6 +34,7 @@ class Method:
     self_scheduled: bool = False
     route: bool | str = True
     rows: Sequence[str] = ()  # the arguments that are batched; by default the first
+    count_tokens: Callable[..., int] | None = None  # from the instance and a call's arguments
     legacy_axes: BatchAxes | None = None
     load: Callable[..., int] | None = None  # from a call's arguments, to how many calls it counts as
     api: Any = None  # what `bentoml.api` or `bentoml.task` made of it

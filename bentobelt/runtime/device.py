@@ -1,4 +1,4 @@
-"""The thread that owns a device, with an event loop of its own."""
+"""The thread that owns a replica on its device, with an event loop of its own."""
 
 import asyncio
 import inspect
@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 from bentobelt import machine
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 STOP_SECONDS = 5
 SETTLING_TURNS = 4  # of the loop, in which a cancelled task ends and is forgotten
+
+_own = threading.local()
+
+
+def current_thread() -> "DeviceThread | None":
+    return getattr(_own, "thread", None)
 
 
 def claim_device(device: "torch.device", threads: int) -> None:
@@ -60,7 +66,6 @@ class DeviceThread(WorkLoop):
         self.name = str(device or "a service")
         self._pinged_at: float | None = None  # while the thread owes an answer
         self._building = False
-        self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         if server:
             server.start_thread(self._main)
@@ -78,10 +83,14 @@ class DeviceThread(WorkLoop):
 
     @property
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return current_thread() is self
 
     def take_turns(self, turns: Turns) -> None:
         self._selector.turns = turns
+
+    def stepping_aside(self) -> AbstractContextManager[None]:
+        """From this thread: let the others at its place have their turns meanwhile."""
+        return self._selector.stepping_aside()
 
     def settle(self, seconds: float) -> None:
         """Wait for what has been posted or cancelled so far."""
@@ -160,8 +169,8 @@ class DeviceThread(WorkLoop):
                 return
 
     def _main(self) -> None:
-        self._thread = threading.current_thread()
-        self._thread.name = f"bentobelt-{self.device or 'service'}"
+        threading.current_thread().name = f"bentobelt-{self.device or 'service'}"
+        _own.thread = self
         try:
             self._run_until_stopped()
             self._cancel_tasks()
@@ -172,4 +181,5 @@ class DeviceThread(WorkLoop):
         finally:
             self._flush()
             self.loop.close()
+            _own.thread = None  # one that a server has lent goes on
             self._ended.set()

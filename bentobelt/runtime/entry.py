@@ -5,7 +5,7 @@ import copy
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from typing import Self
 
@@ -14,6 +14,7 @@ from bentobelt.runtime import caller
 from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.replica import Replica
 from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.runtime.usage import Usage
 from bentobelt.settings import Settings
 
 RETRY_SECONDS = 5  # after a load has failed, callers get its error for this long
@@ -52,7 +53,8 @@ class Entry:
         self.spec = spec
         self.pool: ReplicaPool | None = None  # that takes new calls
         self.retired: list[ReplicaPool] = []  # whose last calls still run
-        self.version = 1
+        self.requests = 0  # that it has served over HTTP
+        self.source: Mapping[str, str | None] = {}  # the checkpoint of its latest version
         self.is_loading = False
         self.is_removed = False
         self.failure: str | None = None  # of the latest load
@@ -80,6 +82,15 @@ class Entry:
     def adapter_names(self) -> list[str]:
         is_runnable = self.spec.adopted is None
         return list(self.settings.adapters) if is_runnable and self.spec.runnable._takes_adapters else []
+
+    @property
+    def adapter_states(self) -> dict[str, dict[str, str | None]]:
+        """By name. Until its model is loaded, only the location of each is known."""
+        instance = next((each.instance for each in self.replicas), None)
+        loaded = instance._adapter_states() if instance and self.adapter_names else {}
+        unknown = dict.fromkeys(("commit", "digest", "error"))
+        locations = self.settings.adapters
+        return {name: {"location": locations[name], **unknown, **loaded.get(name, {})} for name in self.adapter_names}
 
     @property
     def replicas(self) -> list[Replica]:
@@ -124,6 +135,7 @@ class Entry:
             pool.leases[lease.request] -= 1
             if not pool.leases[lease.request]:
                 del pool.leases[lease.request]
+                self.requests += isinstance(lease.request, Usage)
             self.last_used = self.clock()
             if pool is not self.pool and not pool.leases and self.wake_registry:
                 self.wake_registry()
@@ -133,6 +145,7 @@ class Entry:
         with self._lock:
             self.retire()
             self.pool = pool
+            self.source = pool.source
             self.failure = None
             self.is_removed = False
             self.last_used = self.clock()

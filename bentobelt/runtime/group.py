@@ -5,16 +5,18 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bentobelt.errors import StartupError, Unavailable
+from bentobelt.runtime import meters
 from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.loading import Loading, collect_garbage
 from bentobelt.runtime.loops import ServerLoop
 from bentobelt.runtime.places import Places
 from bentobelt.runtime.registry import Registry
 from bentobelt.runtime.spec import Balance
+from bentobelt.runtime.status import status_rows
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,11 @@ class RunnerGroup:
         return [entry for entry in self._entries if not entry.is_removed]
 
     @property
+    def all_entries(self) -> list[Entry]:
+        """With those that have been removed."""
+        return list(self._entries)
+
+    @property
     def is_started(self) -> bool:
         return self._registry is not None
 
@@ -62,6 +69,10 @@ class RunnerGroup:
         entry.group_settings = self.settings
         entry.clock = self._clock
         entry.spec.methods_under(entry.settings)  # which refuses what cannot be set
+
+    def add(self, entry: Entry) -> None:
+        """Before the start. After it, the registry installs one."""
+        self._entries.append(entry)
 
     def start(self, server: ServerLoop | None = None) -> None:
         """Returns when every replica is built and warm, but for those of the models that are on demand."""
@@ -89,7 +100,6 @@ class RunnerGroup:
         models = [weakref.ref(each.instance) for entry in built for each in entry.replicas]
         if self._loading:
             self._loading.close([pool for entry in self._entries for pool in entry.stop()])
-            self._loading.places.close()
         if self._server:
             self._server.release()
         if any(model() is not None for model in models):
@@ -107,22 +117,14 @@ class RunnerGroup:
 
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane of each replica, and one for each model that is not loaded."""
-        rows = []
-        for entry in self.entries:
-            replicas = entry.replicas
-            for index, replica in enumerate(replicas):
-                for row in replica.status():
-                    rows.append({"runner": entry.name, "replica": index, **row})
-            if not replicas and self.is_started:
-                row = {"method": "load", "healthy": not entry.failure, "running": 0, "waiting": {"load": entry.waiting}}
-                rows.append({"runner": entry.name, "replica": 0, **row})
-        return rows
+        return [row for entry in self._entries for row in status_rows(entry, self.is_started)]
 
     def listing(self) -> dict[str, Any]:
         """The models, and what the ledgers hold."""
         ledgers = list(self._loading.places.ledgers.values()) if self._loading else []
+        totals = meters.totals()
         return {
-            "models": [self._described(entry) for entry in self.entries],
+            "models": [self._described(entry, totals) for entry in self.entries],
             "devices": [{"name": each.device, "total_bytes": each.total, "free_bytes": each.free} for each in ledgers],
         }
 
@@ -148,21 +150,25 @@ class RunnerGroup:
         while not self._closed.wait(interval):
             self.examine(time.monotonic())
 
-    def _described(self, entry: Entry) -> dict[str, Any]:
+    def _described(self, entry: Entry, totals: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
         pools = entry.pools
         held = self._loading.held_by(pools) if self._loading else {}
         precision = next((getattr(each.instance, "precision", None) for each in entry.replicas), None)
         return {
             "name": entry.name,
             "state": self._state(entry),
-            "version": entry.version,
+            "version": entry.spec.version,
+            **dict.fromkeys(("location", "commit", "digest")),
+            **entry.source,
             "on_demand": entry.is_on_demand,
             "memory_bytes": sum(held.values()),
             "precision": precision if isinstance(precision, str) else None,
             "running": sum(len(pool.leases) for pool in pools),
             "waiting": entry.waiting,
             "adapters": entry.adapter_names,
+            "adapter_states": entry.adapter_states,
             "error": entry.failure,
+            "totals": {"requests": entry.requests, **totals.get(entry.name, {})},
         }
 
     def _state(self, entry: Entry) -> str:

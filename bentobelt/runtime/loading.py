@@ -1,10 +1,11 @@
 """Building and closing versions of models, each within what the ledgers grant it."""
 
 import gc
+import logging
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,8 +17,10 @@ from bentobelt.runtime.ledger import Need
 from bentobelt.runtime.places import Place, Places
 from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.replica import Replica
-from bentobelt.runtime.spec import Balance, RunnerSpec
+from bentobelt.runtime.spec import Balance, ModelFiles, RunnerSpec
 from bentobelt.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 UNKNOWN = Need.exactly(0)
 
@@ -65,14 +68,23 @@ class Loading:
         """Size all the models, refuse what cannot fit, and only then load those that are not on demand."""
         for entry in self.entries:
             places = self.places.of(entry.spec)
-            self.sizes[entry] = self.size(entry, entry.spec, self.places.shared_thread(places[0]))
-        residents = [entry for entry in self.entries if not entry.is_on_demand]
-        for entry in self.entries:
+            self.sizes[entry] = Sized(entry.spec, entry.settings, places, UNKNOWN, is_known=False)
+            if not entry.is_removed:
+                with _failing_alone(entry), ExitStack() as sizing:
+                    thread = self.places.new_thread(places[0])
+                    sizing.callback(thread.stop)
+                    self.sizes[entry] = self.size(entry, entry.spec, thread)
+                    if files := _model_files(entry.spec, entry.settings):
+                        entry.source = files._source(with_digest=False)
+        usable = [entry for entry in self.entries if not (entry.is_removed or entry.failure)]
+        residents = [entry for entry in usable if not entry.is_on_demand]
+        for entry in usable:
             earlier = residents[: residents.index(entry)] if entry in residents else residents
-            self._check_fit(self.sizes[entry], earlier)
-        for entry in residents:
-            sized = self.sizes[entry]
-            self.build(entry, sized, [self.places.shared_thread(place) for place in sized.places], owns_threads=False)
+            with _failing_alone(entry):
+                self._check_fit(self.sizes[entry], earlier)
+        for entry in [each for each in residents if not each.failure]:
+            with _failing_alone(entry), self.new_threads(entry.spec) as threads:
+                self.build(entry, self.sizes[entry], threads)
 
     def size(self, entry: Entry, spec: RunnerSpec, thread: DeviceThread) -> Sized:
         """It fetches no weights, and raises StartupError for what can be refused without them."""
@@ -89,7 +101,7 @@ class Loading:
         """Raises StartupError unless it fits once every model that may be unloaded for it is."""
         self._check_fit(sized, [each for each in self.entries if each is not entry and _stays(each)])
 
-    def build(self, entry: Entry, sized: Sized, threads: Sequence[DeviceThread], owns_threads: bool) -> None:
+    def build(self, entry: Entry, sized: Sized, threads: Sequence[DeviceThread]) -> None:
         """The entry's calls go to the new version once this returns. If it raises, nothing has changed."""
         spec = sized.spec
         started = self.clock()
@@ -97,8 +109,13 @@ class Loading:
         pool = ReplicaPool(spec.name, self._settings.balance or spec.balance or self._default_balance)
         entry.is_loading = True
         try:
+            files = _model_files(spec, sized.settings)
+            check_unchanged = files._watch() if files else None
             for place, thread in zip(sized.places, threads, strict=True):
                 sized = self._add_replica(pool, sized, place, thread, grants)
+            if files and check_unchanged:
+                pool.source = files._source(with_digest=True)
+                check_unchanged()
             if spec.adopted is None:
                 spec.runnable._reconcile_replicas([replica.instance for replica in pool.replicas])
         except BaseException:
@@ -106,10 +123,9 @@ class Loading:
             raise
         finally:
             entry.is_loading = False
-        if owns_threads:
-            pool.own_threads += threads
-            for place, thread in zip(sized.places, threads, strict=True):
-                self.places.join(thread, place)
+        pool.threads += threads
+        for place, thread in zip(sized.places, threads, strict=True):
+            self.places.join(thread, place)
         pool.loaded_at = self.clock()
         pool.load_seconds = pool.loaded_at - started
         self.sizes[entry] = sized
@@ -125,7 +141,10 @@ class Loading:
     def close(self, pools: Sequence[ReplicaPool]) -> None:
         replicas = [replica for pool in pools for replica in pool.replicas]
         for pool in pools:
-            pool.close()
+            try:
+                pool.close()
+            except BaseException:
+                logger.exception("%s could not be closed cleanly", pool.name)
         for replica in replicas:
             if replica.device:
                 self.places.ledger(replica.device).release(replica)
@@ -195,6 +214,22 @@ class Loading:
             held = sized.need.least if sized.is_known else max(0, machine.used_on(place.device) - before)
         self.places.ledger(place.device).hold(replica, held)
         return sized if sized.is_known else replace(sized, need=Need.exactly(held))
+
+
+def _model_files(spec: RunnerSpec, settings: Settings) -> ModelFiles | None:
+    return None if spec.adopted is not None else spec.runnable._model_files(spec, settings)
+
+
+@contextmanager
+def _failing_alone(entry: Entry) -> Iterator[None]:
+    """A model that was served before this worker started does not keep the others from starting."""
+    try:
+        yield
+    except StartupError as error:
+        if not entry.spec.is_reload:
+            raise
+        logger.error("%s could not be loaded: %s", entry.name, error)
+        entry.fail(f"{entry.name} could not be loaded: {error}")
 
 
 def _stays(entry: Entry) -> bool:

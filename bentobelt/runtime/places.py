@@ -32,7 +32,6 @@ class Places:
         self._settings = settings
         self._default_replicas = replicas
         self._server = server
-        self._shared_threads: dict[Place, DeviceThread] = {}
         self._turns: dict[Place, Turns] = defaultdict(Turns)
         self._pacings: dict[Place, Pacing] = defaultdict(lambda: Pacing(settings.target_gap_ms / 1000))
         most_replicas = max((len(self.of(spec)) for spec in specs), default=1)
@@ -55,15 +54,8 @@ class Places:
             self.ledgers[device] = Ledger(device, min(free, self._settings.max_memory or free))
         return self.ledgers[device]
 
-    def shared_thread(self, place: Place) -> DeviceThread:
-        """For the models that are loaded at the start."""
-        if place not in self._shared_threads:
-            self._shared_threads[place] = self.new_thread(place)
-            self.join(self._shared_threads[place], place)
-        return self._shared_threads[place]
-
     def new_thread(self, place: Place) -> DeviceThread:
-        """A model that comes later is built on its own, while the others go on. Its caller must stop it."""
+        """A model is built on it while the others there go on. Its caller must stop it."""
         device = None
         if place.device:
             import torch
@@ -74,11 +66,6 @@ class Places:
     def join(self, thread: DeviceThread, place: Place) -> None:
         """From now on it takes turns with the other threads there."""
         thread.take_turns(self._turns[place])
-
-    def close(self) -> None:
-        while self._shared_threads:
-            _, thread = self._shared_threads.popitem()
-            thread.stop()
 
     def _count_gpus(self) -> int:
         import torch  # here, so that the supervisor of `bentoml serve` does without it

@@ -2,7 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
+from typing import Any
 
 from bentobelt.errors import Unavailable
 from bentobelt.runtime.device import DeviceThread
@@ -13,8 +15,9 @@ from bentobelt.runtime.spec import Balance
 class ReplicaPool:
     def __init__(self, name: str, balance: Balance | None) -> None:
         self.name = name
+        self.source: Mapping[str, str | None] = {}  # the checkpoint that it was loaded from
         self.replicas: list[Replica] = []
-        self.own_threads: list[DeviceThread] = []  # which end with it
+        self.threads: list[DeviceThread] = []  # one for each replica. They end with it
         self.leases: Counter[Hashable] = Counter()  # by request. Its entry writes to this
         self.loaded_at = 0.0
         self.load_seconds = 0.0
@@ -27,12 +30,13 @@ class ReplicaPool:
             replica.wait_until_quiet(seconds)
 
     def close(self) -> None:
-        closing = self.replicas
-        self.replicas = []
-        for replica in closing:
-            replica.close()
-        while self.own_threads:
-            self.own_threads.pop().stop()
+        """Whatever one replica raises, the others are closed and the threads are stopped."""
+        with ExitStack() as closing:
+            while self.threads:
+                closing.callback(self.threads.pop().stop)
+            for replica in reversed(self.replicas):
+                closing.callback(replica.close)
+            self.replicas = []
 
     def pick(self) -> Replica:
         """From any thread. Replicas with equal loads take turns."""
@@ -47,6 +51,14 @@ class ReplicaPool:
         if self._balance == "round_robin":
             return healthy[turn]
         return min(healthy[turn:] + healthy[:turn], key=lambda replica: replica.load)
+
+    @property
+    def instance(self) -> Any:
+        """Any replica's, for what each has alike."""
+        instance = next((replica.instance for replica in self.replicas), None)
+        if instance is None:
+            raise Unavailable(f"{self.name} is unavailable: it is not running")
+        return instance
 
     @property
     def ready(self) -> bool:

@@ -5,8 +5,9 @@ import logging
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -58,6 +59,8 @@ class Registry:
 
     def install(self, entry: Entry, spec: RunnerSpec) -> None:
         """Add an entry, or give it a new version. Its files are fetched on the caller's thread."""
+        version = entry.spec.version + 1 if entry in self._entries else 1
+        spec = replace(spec, version=version, is_reload=False)
         with self._loading.new_threads(spec) as threads:
             sized = self._prepare(entry, spec, threads[0])
             self._in_turn(partial(self._install, entry, sized, threads))
@@ -89,13 +92,14 @@ class Registry:
 
     def _run(self) -> None:
         while not self._is_closed:
-            self._news.clear()
-            self._sweep()
-            if job := self._next_job():
-                self._do(job)
-                del job
-            else:
-                self._news.wait(TICK_SECONDS if any(entry.is_on_demand for entry in self._entries) else None)
+            with _logging_failure("Looking after the models"):
+                self._news.clear()
+                self._sweep()
+                if job := self._next_job():
+                    self._do(job)
+                    del job
+                    continue
+            self._news.wait(TICK_SECONDS if any(entry.is_on_demand for entry in self._entries) else None)
         while self._jobs:
             self._jobs.popleft().done.set_exception(_stopping())
 
@@ -119,26 +123,37 @@ class Registry:
             self._sweep()
             job.done.set_result(None)
             return
-        collect_garbage()  # of a model that was half built
+        with _logging_failure("Freeing a model that was half built"):
+            collect_garbage()
         job.done.set_exception(failure)
 
     def _sweep(self) -> None:
         """Retire what has been idle for long, and close what has been retired and has no calls left."""
         for entry in self._entries:
-            pool = entry.pool
-            is_idle = pool is not None and not pool.leases and entry.is_on_demand
-            if is_idle and self._clock() >= entry.last_used + entry.settings.unload_after_s:
-                entry.retire()
-            if drained := entry.take_drained():
-                freed = sum(self._loading.held_by(drained).values())
-                for pool in drained:
-                    pool.wait_until_quiet(entry.settings.drain_s)
-                with shrinking_heaps():
-                    self._loading.close(drained)
-                    del pool, drained
-                    collect_garbage()
-                which = f"the old version of {entry.name}" if entry.pool else entry.name
-                logger.info("Unloaded %s, which held %s", which, in_words(freed))
+            with _logging_failure(f"Unloading {entry.name}"):
+                self._retire_if_idle(entry)
+                self._close_drained(entry)
+
+    def _retire_if_idle(self, entry: Entry) -> None:
+        pool = entry.pool
+        is_idle = pool is not None and not pool.leases and entry.is_on_demand
+        if is_idle and self._clock() >= entry.last_used + entry.settings.unload_after_s:
+            entry.retire()
+
+    def _close_drained(self, entry: Entry) -> None:
+        drained = entry.take_drained()
+        if not drained:
+            return
+        freed = sum(self._loading.held_by(drained).values())
+        for pool in drained:
+            with _logging_failure(f"Waiting for the last calls of {entry.name}"):
+                pool.wait_until_quiet(entry.settings.drain_s)
+        with shrinking_heaps():
+            self._loading.close(drained)
+            del pool, drained
+            collect_garbage()
+        which = f"the old version of {entry.name}" if entry.pool else entry.name
+        logger.info("Unloaded %s, which held %s", which, in_words(freed))
 
     def _prepare(self, entry: Entry, spec: RunnerSpec, thread: DeviceThread) -> Sized:
         """All that needs no room, so that nobody is unloaded for a download, or for a model that is then refused."""
@@ -155,7 +170,8 @@ class Registry:
         entry.is_loading = True
         try:
             with self._loading.new_threads(entry.spec) as threads:
-                self._build(entry, self._prepare(entry, entry.spec, threads[0]), threads, is_wanted)
+                sized = self._prepare(entry, replace(entry.spec, is_reload=True), threads[0])
+                self._build(entry, sized, threads, is_wanted)
         except _Abandoned:
             return
         except BaseException as error:
@@ -182,9 +198,7 @@ class Registry:
         raise failure
 
     def _register(self, entry: Entry) -> None:
-        if entry in self._entries:
-            entry.version += 1
-        else:
+        if entry not in self._entries:
             entry.wake_registry = self._news.set
             self._entries.append(entry)
 
@@ -202,7 +216,7 @@ class Registry:
         self._loading.check_fit(entry, sized)
         needed = {device: max(enough_for(needs), sized.kept * len(needs)) for device, needs in sized.needs.items()}
         self._make_room(needed, is_wanted, replacing=entry)
-        self._loading.build(entry, sized, threads, owns_threads=True)
+        self._loading.build(entry, sized, threads)
         if self._is_closed:
             self._loading.close(entry.stop())
             raise _stopping()
@@ -211,7 +225,8 @@ class Registry:
             gc.freeze()
         pools = entry.pools[:1]
         held = sum(self._loading.held_by(pools).values())
-        logger.info("Loaded %s in %.1f s, which holds %s", entry.name, pools[0].load_seconds, in_words(held))
+        source = "".join(f", {name} {value!r}" for name, value in entry.source.items() if value)
+        logger.info("Loaded %s in %.1f s, which holds %s%s", entry.name, pools[0].load_seconds, in_words(held), source)
         if not sized.is_known:  # it may have turned out too large to stay with the others
             self._evict(dict.fromkeys(needed, 0), keeping=entry)
 
@@ -286,6 +301,15 @@ class Registry:
             free = max(0, self._loading.places.ledger(device).free)
             if size > free:
                 raise StartupError(f"it needs {in_words(size)}, and the models leave {in_words(free)} on {device}")
+
+
+@contextmanager
+def _logging_failure(work: str) -> Iterator[None]:
+    """If this thread ended, every later load and change would wait for ever."""
+    try:
+        yield
+    except BaseException:
+        logger.exception("%s has failed", work)
 
 
 def _has_callers(entry: Entry) -> bool:

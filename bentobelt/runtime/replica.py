@@ -9,6 +9,7 @@ from bentobelt.errors import Unavailable
 from bentobelt.runtime import caller
 from bentobelt.runtime.batched import BatchedLane
 from bentobelt.runtime.call import Call
+from bentobelt.runtime.charge import counts_tokens
 from bentobelt.runtime.declaration import Method, hook_names, run_hooks
 from bentobelt.runtime.dependencies import Relayed, dependency_names
 from bentobelt.runtime.device import DeviceThread
@@ -48,7 +49,7 @@ class Replica:
         self._spec = spec
         self._name = spec.name
         self._drain_seconds = settings.drain_s
-        self._slots: dict[str, Sequence[WorkLoop]] = {}  # by method
+        self._threads: dict[str, frozenset[WorkLoop]] = {}  # by method
         self._thread = thread
         self._own_threads: list[DeviceThread] = []  # of a thread-safe Runnable
         self._stepped: SteppedLane | None = None
@@ -82,9 +83,13 @@ class Replica:
         for thread in (self._thread, *self._own_threads):
             thread.settle(seconds)
 
+    def threads_of(self, method_name: str) -> frozenset[WorkLoop]:
+        """Those that could run a call of this method."""
+        return self._threads[method_name]
+
     def would_wait_for_itself(self, method_name: str) -> bool:
         """Whether the calling thread is one that a call of this method could need."""
-        return any(isinstance(slot, DeviceThread) and slot.is_current for slot in set(self._slots[method_name]))
+        return any(isinstance(slot, DeviceThread) and slot.is_current for slot in self.threads_of(method_name))
 
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane. The one that self-scheduled methods share goes by the name `step`."""
@@ -127,8 +132,11 @@ class Replica:
 
     def _open_lanes(self, instance: Runnable, methods: Mapping[str, Method], max_waiting: int) -> None:
         for name, method in methods.items():
-            slots = self._slots[name] = self._slots_of(method, methods)
+            slots = self._slots_of(method, methods)
+            self._threads[name] = frozenset(slots)
             meter = Meter(self._name, name)
+            if counts_tokens(name, method, is_adopted=bool(self._spec.adopted)):
+                meter.prompt_tokens.inc(0)
             full_name = f"{self._name}.{name}"
             if method.self_scheduled:
                 self.lanes[name] = self._stepped_lane(instance)
@@ -157,7 +165,7 @@ class Replica:
             return
         try:
             self._thread.submit(lambda: run_hooks(instance, "shutdown")).result(self._drain_seconds)
-        except Exception:
+        except BaseException:  # as the hook has raised it
             logger.exception("A shutdown hook of %s has failed, or has not ended within drain_s", self._name)
 
     def _stepped_lane(self, instance: Runnable) -> SteppedLane:
@@ -183,7 +191,8 @@ async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings,
     """In two halves, so that the Runnable's `__init__` finds these attributes set."""
     runnable: type[Runnable] = spec.runnable
     instance = runnable.__new__(runnable)
-    vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name, _grant=grant)
+    vars(instance).update(device=thread.device, threads=thread.threads, settings=settings, name=spec.name)
+    vars(instance).update(_grant=grant, _is_reload=spec.is_reload)
     built = threading.Event()
     caller.built.set(built)
     if thread.server:

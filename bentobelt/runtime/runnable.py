@@ -13,7 +13,7 @@ import bentoml.legacy
 from adaptive_batching import Batching
 from bentobelt.runtime.declaration import MARK, Method, is_api, is_legacy
 from bentobelt.runtime.ledger import Need
-from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.runtime.spec import ModelFiles, RunnerSpec
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +34,7 @@ def method(
     rows: Sequence[str] = (),
     self_scheduled: bool = False,
     route: bool | str = True,
+    count_tokens: Callable[..., int] | None = None,
 ) -> Callable[[Function], Function]: ...
 def method(function: Any = None, /, **options: Any) -> Any:
     """Serve this method, which may be plain, a generator, async or an async generator.
@@ -43,6 +44,8 @@ def method(function: Any = None, /, **options: Any) -> Any:
     rows: the names of the arguments that hold rows, side by side, if not just the first. Any other stays whole.
     self_scheduled: start every call at once, and leave it to the Runnable's `step` to queue and advance them.
     route: whether the service gives it an HTTP route, or that route's path.
+    count_tokens: from the instance and a call's arguments to its input's tokens, for keys' limits and the metrics.
+        It runs on any thread, before the call is queued.
     """
 
     here = inspect.currentframe()
@@ -83,6 +86,7 @@ class Runnable(bentoml.legacy.Runnable):
     name: str
     precision: str  # of its weights, for the list of models, if it cares to say
     _grant: int | None = None  # the bytes that the ledger lets it take
+    _is_reload = False  # as its spec says
     _takes_adapters: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -110,6 +114,15 @@ class Runnable(bentoml.legacy.Runnable):
         """The memory of a replica that is yet to be built. None if it must be measured."""
         size = sum(files._expected_bytes(device.type) for files in spec.model_files.values())
         return Need.exactly(size) if size else None
+
+    @classmethod
+    def _model_files(cls, spec: RunnerSpec, settings: "Settings") -> ModelFiles | None:
+        """The checkpoint that it loads, if that is known."""
+        return next(iter(spec.model_files.values()), None)
+
+    def _adapter_states(self) -> Mapping[str, Mapping[str, str | None]]:
+        """By name, the source of each adapter, and the `error` of one that could not be loaded. From any thread."""
+        return {}
 
     def _held_bytes(self) -> int | None:
         """If it knows better than `_need` did."""

@@ -1,20 +1,15 @@
-"""The handle on a Runnable's replicas, and the four ways to call a method."""
+"""The handle on a Runnable's replicas."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-from bentobelt.runtime.call import END, Call
 from bentobelt.runtime.declaration import methods
-from bentobelt.runtime.entry import Entry, Lease
+from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.meters import Meter
-from bentobelt.runtime.pipelines import stage
-from bentobelt.runtime.pool import ReplicaPool
 from bentobelt.runtime.replica import Replica
 from bentobelt.runtime.runnable import Runnable
+from bentobelt.runtime.runner_method import RunnerMethod
 from bentobelt.runtime.spec import Balance, RunnerSpec
-from bentobelt.runtime.tracing import CallTrace
 from bentobelt.settings import Settings
 
 
@@ -85,69 +80,3 @@ class Runner:
 def entry_of(runner: Runner) -> Entry:
     """For a group to start. It is no attribute, since a Runner's public names belong to its Runnable's methods."""
     return runner._entry
-
-
-class RunnerMethod:
-    """A stream starts when it is first read. Closing it, or cancelling an async call, cancels the work."""
-
-    def __init__(self, entry: Entry, name: str) -> None:
-        self._entry = entry
-        self._name = name
-        self._method = entry.spec.methods[name]
-        self._full_name = f"{entry.name}.{name}"
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        with self._lease(streaming=False) as lease, self._call(lease.wait(), args, kwargs) as call:
-            result = call.read()
-            call.read()  # the end, by which the call's slot is free
-            return result
-
-    async def async_run(self, *args: Any, **kwargs: Any) -> Any:
-        with self._lease(streaming=False) as lease, self._call(await lease.async_wait(), args, kwargs) as call:
-            result = await call.async_read()
-            await call.async_read()
-            return result
-
-    def stream(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
-        with self._lease(streaming=True) as lease, self._call(lease.wait(), args, kwargs) as call:
-            while (item := call.read()) is not END:
-                yield item
-
-    async def async_stream(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        with self._lease(streaming=True) as lease, self._call(await lease.async_wait(), args, kwargs) as call:
-            while (item := await call.async_read()) is not END:
-                yield item
-
-    @contextmanager
-    def _lease(self, streaming: bool) -> Iterator[Lease]:
-        """Spans a call, with any wait for its model to be loaded."""
-        if streaming != self._method.streams:
-            verbs = "stream or async_stream" if self._method.streams else "run or async_run"
-            raise TypeError(f"call {self._full_name} with {verbs}")
-        try:
-            with stage(self._full_name), self._entry.lease() as lease:
-                yield lease
-        except Exception as error:
-            Meter(self._entry.name, self._name).error(error)
-            raise
-
-    @contextmanager
-    def _call(self, pool: ReplicaPool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
-        """Submit a call to a replica, and cancel whatever is left of it when its caller is done."""
-        call = Call(self._method, args, kwargs, CallTrace.if_traced(self._full_name))
-        replica = None
-        failure = None
-        try:
-            replica = pool.pick()
-            replica.submit(self._name, call)
-            yield call
-        except Exception as error:
-            failure = error
-            raise
-        finally:
-            call.cancel()
-            if replica:
-                replica.forget(call)
-            if call.trace:
-                call.trace.end(failure)
-            del failure  # whose traceback holds this frame

@@ -1,6 +1,6 @@
 """What a Runner was asked to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -21,11 +21,15 @@ class OwnSettings(Protocol):
 class ModelFiles(Protocol):
     """An argument that is a `bentobelt.Model`."""
 
-    def _afresh(self) -> Self: ...
+    def _afresh(self, follows_links: bool = False) -> Self: ...
 
     def _expected_bytes(self, device_type: str) -> int: ...
 
     def _fetch_weights(self) -> None: ...
+
+    def _source(self, with_digest: bool) -> Mapping[str, str | None]: ...
+
+    def _watch(self) -> Callable[[], None]: ...
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,17 @@ class RunnerSpec:
     adopted: Sequence[Any] | None = None
     memory: int | None = None  # the bytes of one replica
     changed_settings: Mapping[str, Any] = field(default_factory=dict)  # while it was served
+    version: int = 1
+    is_reload: bool = False  # it has been served as it is, so a part that has since been damaged fails alone
 
     @property
     def model_files(self) -> dict[str, ModelFiles]:
         return {name: value for name, value in self.init.items() if isinstance(value, ModelFiles)}
 
     def afresh(self) -> "RunnerSpec":
-        """With nothing remembered of its files, which may have changed since it was last loaded."""
-        return replace(self, init={**self.init, **{name: each._afresh() for name, each in self.model_files.items()}})
+        """With nothing remembered of its files, which may have changed. Only a new version follows a link anew."""
+        files = {name: each._afresh(follows_links=not self.is_reload) for name, each in self.model_files.items()}
+        return replace(self, init={**self.init, **files})
 
     def settings_within(self, groups: Settings) -> Settings:
         """An argument such as a Model can bring settings of its own."""

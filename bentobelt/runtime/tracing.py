@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ class CallTrace:
         self._wait = self.tracer.start_span(f"{name} wait", start_time=self._created)
         self._run: trace.Span | None = None
         self._has_ended = False
+        self._tokens: Counter[str] = Counter()
 
     @classmethod
     def if_traced(cls, name: str) -> "CallTrace | None":
@@ -43,11 +45,20 @@ class CallTrace:
                 self._run = self.tracer.start_span(f"{self._name} run", self.parent, start_time=began)
             return self._run
 
+    def count(self, prompt_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Under the names of OpenTelemetry's conventions."""
+        with self._lock:
+            self._tokens.update(
+                {"gen_ai.usage.input_tokens": prompt_tokens, "gen_ai.usage.output_tokens": output_tokens}
+            )
+
     def end(self, error: BaseException | None) -> None:
         """Only its type is told, since its text may quote the caller."""
         with self._lock:
             self._has_ended = True
+            tokens = +self._tokens
         last = self._run or self._wait
+        last.set_attributes(tokens)
         if error:
             last.set_status(trace.StatusCode.ERROR, type(error).__name__)
         last.end()

@@ -3,6 +3,8 @@
 import selectors
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -46,6 +48,18 @@ class TurnTaking(selectors.DefaultSelector):
             turns.take()
             self._taken = turns
         return events
+
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """For a callback that blocks until another loop has done something."""
+        turns = self._taken
+        self._give()
+        try:
+            yield
+        finally:
+            if turns:
+                turns.take()
+                self._taken = turns
 
     def close(self) -> None:
         self._give()

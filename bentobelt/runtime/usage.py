@@ -33,7 +33,7 @@ class TokenLimit:
     def spend(self, tokens: int) -> None:
         with self._lock:
             self._refill()
-            self._left -= tokens
+            self._left = min(self._size, self._left - tokens)  # which are negative if they are given back
 
     def _refill(self) -> None:
         now = self._clock()

@@ -15,7 +15,9 @@ from starlette.routing import Route
 from bentobelt.runtime import tracing
 from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.runnable import GUARD
-from bentobelt.serving.admin import Changes, admin_routes
+from bentobelt.serving import logs
+from bentobelt.serving.admin import admin_routes
+from bentobelt.serving.changes import Changes
 from bentobelt.serving.gate import Gate
 from bentobelt.serving.keys import own_key
 from bentobelt.serving.lifecycle import Lifecycle
@@ -34,6 +36,7 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
     """`inner` is a class with the members that `own_members` gives."""
 
     observation: Starlette
+    own_settings: Settings
     opens_spec = False
     opens_on_live_page = False
     batchable_routes: frozenset[str] = frozenset()
@@ -46,6 +49,7 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         return schema
 
     def to_asgi(self, is_main: bool = True) -> Any:
+        logs.configure(self.own_settings)
         paths = settle_paths(self, self.observation, self.opens_spec)
         try:
             app = super().to_asgi(is_main)
@@ -74,6 +78,7 @@ def assemble(
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         """BentoML enters it once the instance has its clients, and leaves it before the shutdown hooks."""
         instance = bentoml.get_current_service()
+        changes.restore(inner.__name__)
         if settings.api_keys or settings.named_keys:
             instance.to_async.default_headers["X-API-Key"] = key_for_itself
         async with around(instance):
@@ -87,8 +92,9 @@ def assemble(
     if own_class := arguments.get("service_class"):
         arguments["service_class"] = type(own_class.__name__, (Assembled, own_class), {})
     service: Assembled = bentoml.service(**{"service_class": Assembled, **arguments})(inner)
+    service.own_settings = settings
     service.observation = observation_app(lifecycle, lifespan)
-    service.observation.routes.extend(admin_routes(lifecycle, changes))
+    service.observation.routes.extend(admin_routes(lifecycle, changes, inner.__name__))
     service.mount_asgi_app(service.observation)
     service.mount_apps.insert(0, service.mount_apps.pop())  # so that the other apps' lifespans lie within its own
     if settings.cors_origins:
@@ -126,10 +132,14 @@ def own_members(lifecycle: Lifecycle, users_class: type = object) -> dict[str, A
         text += prometheus_client.generate_latest(gauges).decode()
         return str(await ask(instance, "__metrics__", text, default=text))
 
+    def deploy() -> None:
+        logs.configure(lifecycle.settings)
+        supervise()
+
     return {
         GUARD: None,
         "_lifecycle": lifecycle,
-        "_supervise": bentoml.on_deployment(lambda: supervise()),
+        "_supervise": bentoml.on_deployment(deploy),
         "__is_ready__": is_ready,
         "__is_alive__": is_alive,
         "__metrics__": with_gauges,

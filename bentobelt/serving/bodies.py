@@ -96,11 +96,13 @@ class BodyReader:
             body = await self._receive(receive, declared, self._upload_limit if is_upload else self._limit, account)
         if deadline.cancelled_caught:
             raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
-        if JSON_START.match(body):
-            await self._check_json(body)
+        await self.check_json(body)
         return body
 
-    async def _check_json(self, body: bytes) -> None:
+    async def check_json(self, body: bytes) -> None:
+        """If it is JSON at all."""
+        if not JSON_START.match(body):
+            return
         self._limit.check(len(body))
         allowances = math.ceil(self._limit.size / ALLOWANCE_BYTES)
         if len(body) > INLINE_CHECK_BYTES:

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,7 +26,10 @@ current: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 class Exchange:
     """BentoML turns an error in a native stream into a clean end, so native routes leave theirs in `error`."""
 
-    def __init__(self, scope: Scope, send: Send, request_id: str) -> None:
+    def __init__(
+        self, scope: Scope, send: Send, request_id: str, check_json: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        self.check_json = check_json  # against the limits, for JSON that comes inside a body
         self.id = request_id
         self.key = NO_KEY
         self.usage = Usage()

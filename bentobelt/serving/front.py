@@ -16,8 +16,8 @@ from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runnable import GUARD
 from bentobelt.runtime.spec import Balance
-from bentobelt.serving.admin import Changes
 from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
+from bentobelt.serving.changes import Changes
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.routes import native_endpoints
 from bentobelt.serving.yielding import give_way

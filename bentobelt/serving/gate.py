@@ -58,7 +58,7 @@ class Gate:
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         """However the request ends, its reply is concluded and it is recorded."""
         headers = Headers(scope=scope)
-        exchange = Exchange(scope, send, _request_id(headers))
+        exchange = Exchange(scope, send, _request_id(headers), self._bodies.check_json)
         exchange.awaits_endpoint = scope["method"] == "POST" and _path(scope) in self._paths.methods
         exchanges.current.set(exchange)
         tracing.tracer.set(self._tracer)

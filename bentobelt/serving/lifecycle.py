@@ -61,7 +61,6 @@ class Lifecycle:
         loop = asyncio.get_running_loop()
         self._refusal = None
         self._loaded = asyncio.Event()
-        logging.getLogger("bentobelt").setLevel(logging.INFO)
         # A step takes the GIL a few times, and waits this long for a busy thread each time.
         sys.setswitchinterval(0.001)
         threading.Thread(target=self._load, args=(loop, self._loaded), name="bentobelt-loading", daemon=True).start()
@@ -102,7 +101,9 @@ class Lifecycle:
             logger.info("Ready: %s", names)
         except BaseException as error:
             self._refusal = NOT_LOADED
-            if isinstance(error, StartupError):
+            if isinstance(error, StartupError) and self.settings.log_format == "json":
+                logger.error("%s", error)
+            elif isinstance(error, StartupError):
                 print(f"bentobelt: {error}", file=sys.stderr, flush=True)
             else:
                 logger.exception("The model could not be loaded")

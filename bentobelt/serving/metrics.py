@@ -11,6 +11,9 @@ from bentobelt.runtime.meters import LABELS, SECONDS
 REQUESTS = Counter("bentobelt_requests", "HTTP requests", ("route", "status"))
 KEY_REQUESTS = Counter("bentobelt_key_requests", "Requests, by the name of their key", ("key", "model", "status"))
 KEY_TOKENS = Counter("bentobelt_key_tokens", "Tokens, by the name of their key", ("key", "model", "kind"))
+REQUEST_TIME = Histogram(
+    "bentobelt_request_seconds", "From a request's arrival to the end of its reply", ("route", "model"), buckets=SECONDS
+)
 STAGES = Histogram(
     "bentobelt_stage_seconds", "A pipeline's time in each runner's method", ("route", "stage"), buckets=SECONDS
 )

@@ -4,7 +4,7 @@ import logging
 import time
 
 from bentobelt.runtime.usage import Usage
-from bentobelt.serving import metrics
+from bentobelt.serving import logs, metrics
 from bentobelt.serving.exchange import Exchange
 
 logger = logging.getLogger(__name__)
@@ -23,13 +23,34 @@ def record(exchange: Exchange, verb: str, path: str, route: str) -> None:
             metrics.KEY_TOKENS.labels(key, tally.model, "output").inc(tally.output_tokens)
     if key and not tallies:
         metrics.KEY_REQUESTS.labels(key, "", exchange.status).inc()
-    milliseconds = 1000 * (time.monotonic() - usage.started)
-    parts = [f"{verb} {path[:200]!a} {exchange.status} in {milliseconds:.0f} ms"]
+    seconds = time.monotonic() - usage.started
+    for model in [tally.model for tally in tallies] or [""]:
+        metrics.REQUEST_TIME.labels(route, model).observe(seconds)
+    if logger.isEnabledFor(logging.INFO):
+        _log(exchange, verb, path[:200], 1000 * seconds)
+
+
+def _log(exchange: Exchange, verb: str, path: str, milliseconds: float) -> None:
+    usage = exchange.usage
+    key = exchange.key.name
+    tallies = list(usage.tallies.values())
+    fields = {
+        "request_id": exchange.id,
+        "method": verb,
+        "path": path,
+        "status": exchange.status,
+        "duration_ms": round(milliseconds, 1),
+        "key": key or None,
+        "models": [tally.model for tally in tallies],
+        "prompt_tokens": sum(tally.prompt_tokens for tally in tallies),
+        "output_tokens": sum(tally.output_tokens for tally in tallies),
+    }
+    parts = [f"{verb} {path!a} {exchange.status} in {milliseconds:.0f} ms"]
     if not exchange.finished:
         parts.append("cut short")
     if key:
         parts.append(f"key {key}")
-    logger.info("Request %s: %s", exchange.id, ", ".join(parts + _described(usage)))
+    logger.info("Request %s: %s", exchange.id, ", ".join(parts + _described(usage)), extra={logs.FIELDS: fields})
 
 
 def _described(usage: Usage) -> list[str]:

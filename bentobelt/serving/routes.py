@@ -17,7 +17,7 @@ from pydantic import ConfigDict, ValidationError
 from bentobelt.errors import InvalidRequest, StartupError
 from bentobelt.runtime.declaration import CONTEXT_NAMES, Method
 from bentobelt.runtime.entry import Entry
-from bentobelt.runtime.runner import RunnerMethod
+from bentobelt.runtime.runner_method import RunnerMethod
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import values
 from bentobelt.serving.endpoints import Endpoint
@@ -148,6 +148,7 @@ def _strict(inputs: Any, module: str) -> Any:
     async def from_http_request(cls: Any, request: Any, serde: Any) -> Any:
         try:
             await _refuse_addresses(request, cls)
+            await _check_form(request, cls)
             return await serde.parse_request(request, cls)
         except (ValidationError, BentoMLException, MemoryError):
             raise
@@ -173,6 +174,21 @@ async def _refuse_addresses(request: Any, inputs: Any) -> None:
         for name in names:
             if not form or any(isinstance(value, str) for value in form.getlist(name)):
                 raise InvalidRequest(f"{name} must be uploaded, in a form", name)
+
+
+async def _check_form(request: Any, inputs: Any) -> None:
+    """BentoML reads each field of a form as JSON, unless it is for a file."""
+    exchange = exchanges.current.get()
+    if not (exchange and request.headers.get("content-type", "").startswith("multipart/form-data")):
+        return
+    for name, value in (await request.form()).multi_items():
+        if name in inputs.multipart_fields:
+            continue
+        if isinstance(value, str):
+            await exchange.check_json(value.encode())
+        else:
+            await exchange.check_json(await value.read())
+            await value.seek(0)
 
 
 def _signature(function: Callable[..., Any], add_self: bool) -> inspect.Signature:

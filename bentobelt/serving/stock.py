@@ -18,11 +18,11 @@ from bentobelt.errors import StartupError
 from bentobelt.runtime.declaration import APP_LISTS, MARK, Method, is_api, methods, run_hooks
 from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.runner import RunnerMethod
+from bentobelt.runtime.runner_method import RunnerMethod
 from bentobelt.runtime.spec import Balance, RunnerSpec
-from bentobelt.serving.admin import Changes
 from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
 from bentobelt.serving.carrying import carrying
+from bentobelt.serving.changes import Changes
 from bentobelt.serving.endpoints import Endpoint
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.routes import awaitable, describe

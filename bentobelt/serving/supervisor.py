@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import psutil
 
+from bentobelt import server_state
+
 VARIABLE = "_BENTOBELT_SUPERVISOR"
 POLL_SECONDS = 0.25
 
@@ -18,10 +20,12 @@ def supervise() -> None:
 
     def stop(*_: object) -> None:
         atexit.register(os._exit, 1)  # a stop by SIGTERM would exit with 0
+        atexit.register(delete_state)  # the last is run first
         signal.raise_signal(signal.SIGTERM)
 
     with suppress(ValueError):  # not the main thread
         signal.signal(signal.SIGUSR2, stop)
+        delete_state = server_state.create()
         os.environ[VARIABLE] = str(os.getpid())
 
 

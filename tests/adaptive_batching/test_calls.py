@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from adaptive_batching import QueueFull
-from adaptive_batching.calls import Batch, WrongResult
+from adaptive_batching import Batching, QueueFull
+from adaptive_batching.calls import Batch, BatchQueue, WrongResult
 from tests.adaptive_batching.bench import Bench
 
 
@@ -115,3 +115,12 @@ def test_every_call_gets_its_own_rows_once_and_no_limit_is_passed(seed):
     for batch in bench.batches:
         assert len(batch) in batching.get("sizes", range(1, most + 1))
         assert len(batch) == 1 or len(batch) * max(map(len, batch)) <= batching.get("max_padded", math.inf)
+
+
+def test_an_exception_in_a_rows_place_fails_that_call_alone_and_nothing_runs_again():
+    error = ValueError("odd")
+    queue = BatchQueue("f", Batching(max_size=4), max_waiting=9)
+    good, bad = queue.submit([0], {}), queue.submit([2, 1, 4, 6, 8], {})
+    batch = queue.take()
+    queue.finish(batch, [error if row % 2 else -row for row in batch.inputs()])
+    assert (good.result(), bad.exception(), queue.take()) == ([0], error, math.inf)

@@ -189,6 +189,50 @@ def test_max_tokens_is_a_cap_only_for_messages(claude, gpt):
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
 
 
+def test_a_streamed_response_whose_prompt_is_too_long_fails_as_codex_expects(gpt):
+    events = list(gpt.responses.create(model="m", input="?" * 2 * CONTEXT, stream=True))
+    assert [event.type for event in events] == ["response.created", "response.in_progress", "response.failed"]
+    assert (events[-1].response.status, events[-1].response.error.code) == ("failed", "context_length_exceeded")
+
+
+def test_tools_that_an_item_adds_can_be_called(gpt):
+    added = {"type": "additional_tools", "role": "developer", "tools": [FUNCTION | {"parameters": CLOSED}]}
+    options = {
+        "model": "m",
+        "tool_choice": "required",
+        "max_output_tokens": 200,
+        "extra_body": {"thinking_token_budget": 0},
+    }
+    for items in ([added, *ASK], [added, *ASK, added]):
+        reply = gpt.responses.create(input=items, parallel_tool_calls=False, **options)
+        assert [(item.name, json.loads(item.arguments)) for item in reply.output if item.type == "function_call"] == [
+            ("weather", {"city": "Oslo"})
+        ]
+
+
+@pytest.mark.parametrize("what", ["an image", "a file"])
+def test_an_image_or_a_file_in_a_tools_result_becomes_a_note(http, what):
+    def chat(part):
+        call = {"id": "1", "function": {"name": "look", "arguments": "{}"}}
+        turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": [part]}]
+        return http.post("/tokenize", json={"messages": ASK + turns}).json()["tokens"]
+
+    def responses(part):
+        call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+        items = [*ASK, call, {"type": "function_call_output", "call_id": "1", "output": [part]}]
+        return http.post("/v1/responses", json={"input": items, "max_output_tokens": 1}).json()["usage"]["input_tokens"]
+
+    def messages(part):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]}
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [part]}]}
+        return http.post("/v1/messages/count_tokens", json={"messages": [*ASK, call, result]}).json()["input_tokens"]
+
+    note = {"type": "text", "text": f"[The tool returned {what}, which is left out: this model reads only text.]"}
+    types = ("image_url", "input_image", "image") if what == "an image" else ("file", "input_file", "document")
+    for prompt, kind in zip((chat, responses, messages), types, strict=True):
+        assert prompt({"type": kind, "source": {"type": "base64", "data": "AAAA"}}) == prompt(note)
+
+
 def test_the_anthropic_clients_tool_runner_goes_on_without_a_thread(claude):
     @anthropic.beta_tool
     def sky() -> str:

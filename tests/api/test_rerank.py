@@ -24,8 +24,9 @@ def test_every_shape_gives_the_same_scores(server):
     assert logits.sigmoid().tolist() == pytest.approx([score for _, score in expected], rel=1e-5)
 
 
-def test_a_cut_that_cannot_be_made_and_a_body_that_claims_to_be_an_upload_are_refused(server):
-    refusal = post(server, "/v2/rerank", documents=TEXTS, max_tokens_per_doc=3)
-    assert refusal.json()["error"]["param"] == "max_tokens_per_doc"
-    upload = httpx.post(f"{server.url}/rerank", content=b"[" * 999, headers={"content-type": "image/png"})
-    assert "must be JSON" in upload.json()["error"]["message"]
+def test_json_that_claims_to_be_an_upload_has_the_limits_of_json(server):
+    for route in ("/rerank", "/score"):
+        upload = httpx.post(server.url + route, content=b" " + b"[" * 999, headers={"content-type": "image/png"})
+        assert "limit of 64" in upload.json()["error"]["message"]
+    assert "limit of 64" in httpx.post(f"{server.url}/score", files={"pairs": ("a", b"[" * 999)}).text
+    assert httpx.post(f"{server.url}/score", files={"pairs": ("a", b'[["a", "b"]]')}).status_code == 200

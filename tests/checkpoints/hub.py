@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.folders, self.statuses, self.asked = {}, {}, []
         self.lists = False  # a mirror does not
         self.sent_whole = []
+        self.error_headers = {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -39,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.asked.append(name)
         status = self.server.statuses.get(name) or (200 if folder and (folder / name).is_file() else 404)
         if status != 200:
-            self.reply(status, b"")
+            self.reply(status, b"", self.server.error_headers)
             return
         content = (folder / name).read_bytes()
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": commit}

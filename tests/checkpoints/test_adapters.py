@@ -103,7 +103,7 @@ def test_the_digest_follows_what_it_computes_and_not_how_it_is_saved(folder):
     ],
 )
 def test_a_base_is_known_by_its_name_whatever_its_quantization(base, served, fits):
-    files = AdapterFiles("mine", None, {"base_model_name_or_path": base})
+    files = AdapterFiles("mine", None, {"base_model_name_or_path": base}, "folder")
     if fits:
         files.check_base(served)
     else:

@@ -39,13 +39,32 @@ def test_only_a_404_means_that_there_is_no_such_file(hub, name, status):
     assert (Checkpoint(NAME).file(name) is None) == (name == "modules.json")
 
 
+@pytest.mark.parametrize("code", [None, "RepoNotFound", "RevisionNotFound"])
+def test_a_404_for_the_whole_repository_is_a_failure_and_leaves_no_mark(hub, tmp_path, code):
+    checkpoint = Checkpoint(NAME)
+    assert checkpoint.file("config.json")
+    folder = hub.folders.pop(MAIN)
+    hub.error_headers = {"X-Error-Code": code} if code else {}
+    with pytest.raises(StartupError, match=r"cannot fetch generation_config\.json"):
+        checkpoint.file("generation_config.json")
+    hub.folders[MAIN] = folder
+    assert checkpoint.file("generation_config.json")
+    assert not list(tmp_path.rglob(".no_exist/*/*"))
+
+
+def test_a_mirrors_404_for_one_file_is_not_kept(hub):
+    hub.statuses["chat_template.jinja"] = 404
+    assert Checkpoint(NAME).file("chat_template.jinja") is None
+    hub.statuses.clear()
+    assert Checkpoint(NAME).file("chat_template.jinja")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("noted", [True, False])
-def test_a_model_that_was_fetched_before_starts_with_the_hub_gone(hub, tmp_path, noted):
+def test_a_model_that_was_fetched_before_starts_with_the_hub_gone(hub, noted):
+    if noted:  # as the hub's own 404s are, by its library
+        hub.error_headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": MAIN}
     expected = tokens(NAME)
-    if not noted:  # as in a cache that another program filled
-        for note in (tmp_path / "cache").rglob(".no_exist/*/*"):
-            note.unlink()
     hub.stop()
     assert find(NAME).task == "generation"
     assert tokens(NAME) == expected

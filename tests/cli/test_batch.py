@@ -39,7 +39,7 @@ def test_a_batch_of_jsonl_may_mix_routes_and_bad_lines(served, tmp_path):
     ]
     (tmp_path / "in").write_text("\n".join(lines))
     done = run("batch", tmp_path / "in", "-o", tmp_path / "out", "--url", served.url, "--api-key", "key")
-    assert "1 of them errors" in done.stderr
+    assert (done.returncode, "1 of them errors" in done.stderr) == (1, True)
     assert [record["response"]["status_code"] for record in records(tmp_path / "out")] == [200, 400, 200]
 
 

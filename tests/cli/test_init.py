@@ -1,13 +1,22 @@
 import os
+import tomllib
 
 import httpx
 import pytest
+import yaml
 
 from benchmarks import servers
 from tests.cli.commands import run
-from tests.names import EMBEDDER
+from tests.names import EMBEDDER, WHISPER
 
 pytestmark = pytest.mark.slow
+
+
+def test_a_projects_bentofile_lists_what_speech_and_images_need(tmp_path):
+    assert run("init", tmp_path, "--model", WHISPER).returncode == 0
+    extras = tomllib.loads((servers.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    listed = yaml.safe_load((tmp_path / "bentofile.yaml").read_text())["python"]["packages"]
+    assert {*extras["audio"], *extras["images"]} <= set(listed)
 
 
 def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):

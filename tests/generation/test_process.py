@@ -63,9 +63,9 @@ def test_it_answers_pauses_and_cancels_as_in_this_process_and_its_death_is_notic
 
         adapted(models.build("llama"), tmp_path / "adapter")
         weights = AdapterFiles.find("a", str(tmp_path / "adapter")).read()
-        replica.run(lambda model: model._set_adapter("a", weights))
+        replica.run(lambda model: model._set_adapter("a", weights, {}))
         with pytest.raises(bentobelt.StartupError, match="no such linear layer"):
-            replica.run(lambda model: model._set_adapter("a", replace(weights, updates={"x": None})))
+            replica.run(lambda model: model._set_adapter("a", replace(weights, updates={"x": None}), {}))
         pair = [Request([5, 6], 9, SamplingParams(temperature=0), adapter=name) for name in ("a", None)]
         assert operator.ne(*answers(apart, pair))
 

@@ -79,6 +79,40 @@ def test_a_texts_states_are_bit_equal_in_any_batch(kind, heads, attention, dtype
         assert all(torch.equal(found, alone[index]) for found, index in zip(together, chosen, strict=True))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_masked_positions_keep_their_states_wherever_they_are_unless_they_may_be_skipped(kind):
+    model = encoder(kind)
+    mask = torch.ones(4, 40, dtype=torch.long)
+    mask[0, 9:] = mask[1, :35] = mask[2, 3:30:2] = 0
+    inputs = {"input_ids": torch.randint(3, 99, mask.shape), "attention_mask": mask}
+    expected = model(**inputs).last_hidden_state
+    for skips, wanted in ((False, expected), (True, expected * mask[..., None])):
+        accelerated = copy.deepcopy(model)
+        bentobelt.accelerate(accelerated, "float32", skip_masked=skips)
+        torch.testing.assert_close(accelerated(**inputs).last_hidden_state, wanted, atol=1e-4, rtol=0)
+
+
+def test_a_text_that_is_masked_whole_attends_to_nothing():
+    model = encoder()
+    inputs = {"input_ids": torch.randint(3, 99, (2, 5)), "attention_mask": torch.tensor([[0] * 5, [1] * 5])}
+    expected = model(**inputs).last_hidden_state
+    bentobelt.accelerate(model, "float32")
+    torch.testing.assert_close(model(**inputs).last_hidden_state, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("config", [{}, {"hidden_act": "relu"}])
+def test_an_accelerated_model_is_neither_saved_without_its_weights_nor_loaded_past_them(tmp_path, config):
+    model = encoder(**config)
+    weights = model.state_dict()
+    model.save_pretrained(tmp_path)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    bentobelt.accelerate(model)
+    for attempt in (lambda: model.save_pretrained(tmp_path), lambda: model.load_state_dict(weights, strict=False)):
+        with pytest.raises(RuntimeError, match="cannot be saved or loaded"):
+            attempt()
+    assert (tmp_path / "model.safetensors").read_bytes() == saved
+
+
 def test_what_a_packed_layer_cannot_do_is_refused():
     model = encoder()
     bentobelt.accelerate(model)

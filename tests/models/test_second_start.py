@@ -1,6 +1,7 @@
 """What a first start keeps in the cache."""
 
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,8 @@ import sys
 import pytest
 import torch
 
+from bentobelt import records
 from bentobelt.kernels.cpu import shelf
-from bentobelt.models import records
 from tests import tiny
 from tests.models.checks import loaded
 
@@ -63,9 +64,16 @@ def test_a_damaged_cache_is_rebuilt(damage, cache, start, tmp_path):
 
 def test_changed_weights_are_packed_again(cache, start, tmp_path):
     model = tiny.build("llama")
-    before, _ = start(tiny.save(model, tmp_path / "model"), "float32")
+
+    def logits():
+        folder = tiny.save(model, tmp_path / "model")
+        for file in folder.iterdir():  # as in a reproducible image
+            os.utime(file, (1, 1))
+        return start(folder, "float32")[0]
+
+    before = logits()
     model.lm_head.weight *= 2
-    after, _ = start(tiny.save(model, tmp_path / "model"), "float32")
+    after = logits()
     torch.testing.assert_close(after, 2 * before)
 
 
@@ -79,7 +87,11 @@ def test_a_full_disk_costs_only_the_next_start(cache, start, tmp_path, monkeypat
 
 
 def test_the_least_recently_used_weights_make_way(cache, start, tmp_path, monkeypatch):
-    folders = [tiny.save(tiny.build("llama"), tmp_path / name) for name in "abc"]
+    model = tiny.build("llama")
+    folders = []
+    for name in "abc":
+        model.lm_head.weight *= 2
+        folders.append(tiny.save(model, tmp_path / name))
     start(folders[0], "auto")
     (file,) = cache.glob("weights/*")
     monkeypatch.setattr(shelf, "MAX_BYTES", 2.5 * file.stat().st_size)
@@ -90,6 +102,16 @@ def test_the_least_recently_used_weights_make_way(cache, start, tmp_path, monkey
         [],
         ["Packing"],
     ]
+
+
+def test_a_model_over_the_caches_limit_and_the_others_leave_each_other_be(cache, start, tmp_path, monkeypatch):
+    small, other = (tiny.save(tiny.build("llama", rms_norm_eps=eps), tmp_path / str(eps)) for eps in (1e-5, 1e-6))
+    large = tiny.save(tiny.build("llama", num_hidden_layers=16), tmp_path / "large")
+    start(small, "auto")
+    (file,) = cache.glob("weights/*")
+    monkeypatch.setattr(shelf, "MAX_BYTES", 2.5 * file.stat().st_size)
+    assert ["Packing" in start(each, "auto")[1] for each in (large, other, small, large)] == [True, True, False, False]
+    assert max(each.stat().st_size for each in cache.glob("weights/*")) > shelf.MAX_BYTES
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_an_output_that_was_cut_short_is_resumed_with_the_same_ids(server, tmp_p
 
     result = CliRunner().invoke(main, ["batch", str(BATCH / source), *flags, "-o", str(out), "--url", server.url])
 
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == (job == "requests"), result.output  # some of which fail
     assert f"{done} were done before" in result.output
     resumed = out.read_bytes().splitlines(keepends=True)
     assert resumed[:done] == records[:done]  # a reply has a random id, so one that was redone would differ

@@ -1,4 +1,4 @@
-"""A project that the release's `bentobelt init` wrote, upgraded as docs/deployment.md says, builds and serves."""
+"""A project that a release's `bentobelt init` wrote, upgraded as docs/deployment.md says, builds and serves."""
 
 import math
 import os
@@ -17,13 +17,13 @@ from tests.names import EMBEDDER, RERANKER, SMOLLM
 
 pytestmark = pytest.mark.slow
 
-PROJECT = Path(__file__).parent / "ead571f" / "project"
+PROJECTS = sorted(Path(__file__).parent.glob("*/project"))
 
 
-def upgraded_project(folder):
+def upgraded_project(released, folder):
     result = CliRunner().invoke(main, ["init", str(folder / "new")])
     assert result.exit_code == 0, result.output
-    project = shutil.copytree(PROJECT, folder / "project")
+    project = shutil.copytree(released, folder / "project")
     for package in ("bentobelt", "adaptive_batching"):
         shutil.copytree(folder / "new" / package, project / package)
     return project
@@ -38,10 +38,11 @@ def build(project, home):
     return home / "bentos" / "bentobelt" / "upgraded" / "src"
 
 
-def test_the_upgraded_project_builds_and_its_old_runners_answer(tmp_path):
-    source = build(upgraded_project(tmp_path), tmp_path / "home")
-    for old in (PROJECT / "service.py", PROJECT / "bentobelt.yaml", *PROJECT.glob("runners/*.py")):
-        assert (source / old.relative_to(PROJECT)).read_bytes() == old.read_bytes()
+@pytest.mark.parametrize("released", PROJECTS, ids=lambda path: path.parent.name)
+def test_the_upgraded_project_builds_and_its_old_runners_answer(tmp_path, released):
+    source = build(upgraded_project(released, tmp_path), tmp_path / "home")
+    for old in (released / "service.py", released / "bentobelt.yaml", *released.glob("runners/*.py")):
+        assert (source / old.relative_to(released)).read_bytes() == old.read_bytes()
 
     # The Bento's source comes first on the path, so that the checkout's `runners` cannot stand in for the old ones.
     with servers.bentoml(

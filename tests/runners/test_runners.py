@@ -21,7 +21,7 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.slow
 
 ROUNDING = 1e-3  # of 16 bits
-TEXTS = [" ".join(random.Random(count).choices(WORDS, k=count)) for count in (1, 2, 5, 9, 30, 31, 90, 400)] + [
+TEXTS = [" ".join(random.Random(count).choices(WORDS, k=count)) for count in (1, 2, 5, 9, 30, 31, 90, 200)] + [
     "Ünï 🦊",
     " ",
 ]

@@ -15,7 +15,7 @@ from runners.embedding import Embedding
 from tests import tiny
 
 TEXTS = ["the name", "of the user is", "and the assistant says: " * 20]
-EXACT = bentobelt.Settings(dtype="float32")
+EXACT = bentobelt.Settings(dtype="float32", truncate=True)
 PROMPTS = {"prompts": {"query": "the tool: ", "passage": "then: "}}
 
 

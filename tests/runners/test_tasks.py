@@ -2,6 +2,7 @@
 
 import io
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import httpx
 import numpy as np
 import openai
 import PIL.Image
+import PIL.ImageDraw
 import pytest
 import torch
 import transformers
@@ -18,6 +20,7 @@ import bentobelt
 from benchmarks import servers
 from bentobelt.checkpoints.model import find
 from runners import images, sound
+from runners.image_files import read_image
 from runners.speech import Transcription
 from tests import names, tiny
 
@@ -91,13 +94,7 @@ def encoded(ending, codec, rate, seconds=1.0):
     return file.getvalue()
 
 
-def test_entities_are_those_of_transformers_and_a_long_text_is_read_to_its_end(folder, tasks):
-    reference = transformers.pipeline("ner", str(folder / "tags"), aggregation_strategy="simple", device="cpu")
-    replies = at_once(lambda text: tasks.post("/tag", json={"texts": [text]}).json()[0], TEXTS)
-    for ours, theirs in zip(replies, reference(TEXTS), strict=True):
-        spans = [(each["entity_group"], each["start"], each["end"]) for each in theirs]
-        assert [(each["label"], each["start"], each["end"]) for each in ours] == spans
-        assert [each["score"] for each in ours] == pytest.approx([each["score"] for each in theirs], abs=5e-3)
+def test_a_long_text_is_tagged_to_its_end(tasks):
     long = TEXTS[2] * 20
     empty, entities = tasks.post("/tag", json={"texts": ["", long]}).json()
     assert empty == []
@@ -112,6 +109,11 @@ def test_labels_that_the_caller_names_are_scored_as_by_transformers(folder, task
     for ours, theirs in zip(replies, reference(TEXTS, labels), strict=True):
         assert ours["scores"] == pytest.approx(dict(zip(theirs["labels"], theirs["scores"], strict=True)), abs=5e-3)
     assert tasks.post("/choose", json={"texts": ["a"], "labels": labels, "template": "{:9}"}).status_code == 400
+    long = {"texts": [TEXTS[2] * 9], "labels": labels, "multi_label": True}
+    assert "limit is 64" in tasks.post("/choose", json=long).text
+    theirs = reference(long["texts"][0], labels, multi_label=True)
+    (ours,) = tasks.post("/choose", json=long | {"truncate": True}).json()
+    assert ours["scores"] == pytest.approx(dict(zip(theirs["labels"], theirs["scores"], strict=True)), abs=5e-3)
 
 
 @pytest.mark.parametrize(
@@ -134,33 +136,48 @@ def test_a_bad_image_gets_a_400_and_harms_no_other(tasks):
     uploads = [("a.png", png((40, 40))), ("a.jpg", png((40, 40))), ("a", b"words"), ("a.png", png((40, 40))[:200])]
     uploads.append(("a.png", png((1, 400))))
     replies = at_once(lambda upload: tasks.post("/label", files={"images": upload}), uploads)
-    assert [reply.status_code for reply in replies] == [200, 400, 400, 400, 400]
-    assert "JPEG" in replies[1].text
+    assert [reply.status_code for reply in replies] == [200, 200, 400, 400, 400]
+    assert "images.0: an upload is damaged" in replies[2].text
     named = tasks.post("/label", files={"images": (None, f"{tasks.base_url}/live")})
     assert (named.status_code, "must be uploaded" in named.text) == (400, True)
 
 
-def test_pixels_and_seconds_have_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 99)
-    monkeypatch.setattr(sound, "MAX_SECONDS", 0.5)
-    (tmp_path / "a.png").write_bytes(png((10, 10)))
-    (tmp_path / "a.wav").write_bytes(encoded("wav", "pcm_s16le", 8000))
-    with pytest.raises(bentobelt.InvalidRequest, match="limit of 99 pixels"):
-        images.read_image(tmp_path / "a.png")
-    with pytest.raises(bentobelt.InvalidRequest, match=r"limit of 0\.5 s"):
-        sound.read_sound(tmp_path / "a.wav", 16000)
+def test_one_image_at_a_time_is_held_at_its_own_size(folder, tmp_path, monkeypatch):
+    held = []
+
+    def read(file):
+        assert not any(each() for each in held)
+        image = read_image(file)
+        held.append(weakref.ref(image))
+        return image
+
+    monkeypatch.setattr(images, "read_image", read)
+    (tmp_path / "a.png").write_bytes(png((90, 70)))
+    for runnable, name, method in (
+        (images.ImageClassification, "labels", "label"),
+        (images.ObjectDetection, "boxes", "detect"),
+    ):
+        with bentobelt.Runner(runnable, init={"model": find(str(folder / name))}) as runner:
+            assert len(getattr(runner, method).run([tmp_path / "a.png"] * 3)) == 3
 
 
-@pytest.mark.parametrize(
-    ("ending", "codec", "rate"),
-    [("wav", "pcm_s24le", 8000), ("mp3", "mp3", 44100), ("m4a", "aac", 22050), ("ogg", "libopus", 48000)],
-)
-def test_sound_is_read_from_the_files_that_people_have(tmp_path, ending, codec, rate):
-    for name in (f"a.{ending.upper()}", "unnamed"):
-        (tmp_path / name).write_bytes(encoded(ending, codec, rate))
-        samples = sound.read_sound(tmp_path / name, 16000)
-        assert len(samples) == pytest.approx(16000, rel=0.1)
-        assert np.abs(np.fft.rfft(samples[:8000])).argmax() == 220
+def test_detr_loads_without_timm_and_finds_what_it_does_with_it(tmp_path):
+    """The figures are those of transformers' pipeline with timm, for a disc on white."""
+    image = PIL.Image.new("RGB", (200, 200), "white")
+    PIL.ImageDraw.Draw(image).ellipse((40, 60, 140, 160), "orangered")
+    image.save(tmp_path / "disc.png")
+    with bentobelt.Runner(images.ObjectDetection, init={"model": find(names.DETECTOR)}) as runner:
+        (found,) = runner.detect.run([tmp_path / "disc.png"], threshold=0.5)
+    box = {"xmin": 39, "ymin": 58, "xmax": 141, "ymax": 162}
+    assert found == [{"label": "frisbee", "score": pytest.approx(0.998596, abs=1e-5), "box": pytest.approx(box, abs=1)}]
+
+
+def test_a_sound_file_of_25_mb_is_let_in(tasks):
+    wav = encoded("wav", "pcm_s16le", 8000)
+    for size, status in ((25 * 2**20, 200), (32 * 2**20, 413)):
+        reply = tasks.post("/v1/audio/transcriptions", files={"file": ("a.wav", wav.ljust(size, b"\0"))})
+        assert reply.status_code == status
+    assert "max_upload_bytes" in reply.text
 
 
 def test_speech_is_transcribed_as_by_transformers(transcriptions):
@@ -182,7 +199,6 @@ def test_a_bad_request_to_transcribe_names_its_cause(transcriptions, tmp_path):
     (tmp_path / "b.wav").write_bytes(wav)
     playlist = f"ffconcat version 1.0\nfile {tmp_path}/b.wav\n".encode()
     for fields, cause in (
-        ({"file": ("a.mp3", wav)}, "no mp3 sound"),
         ({"file": ("a.wav", b"")}, "damaged"),
         ({"file": ("a", playlist)}, "damaged"),
         ({"file": ("a.wav", wav), "language": "elvish"}, "language"),

@@ -6,15 +6,20 @@ import pytest
 from bentobelt import Runner, Settings, Unavailable
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runner import entry_of
-from tests.runtime.runnables import Model, Raiser
+from tests.runtime.runnables import Model, Raiser, occupy
 from tests.waiting import eventually
 
 
-def test_runnables_on_one_device_share_its_thread():
-    runners = [Runner(Model, name=name) for name in "ab"]
+def test_runnables_on_one_device_take_turns(callers):
+    first, second = runners = [Runner(Model, name=name) for name in "ab"]
     group = RunnerGroup([entry_of(runner) for runner in runners], Settings())
     group.start()
-    assert len({runner.note.run(0) for runner in runners}) == 1
+    release, _ = occupy(first, callers)
+    behind = callers.submit(second.note.run, 0)
+    eventually(lambda: second._replicas[0]._thread._selector.turns._line)
+    assert not behind.done()
+    release.set()
+    assert behind.result()
     group.close()
 
 

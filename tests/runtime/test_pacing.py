@@ -9,7 +9,7 @@ def test_batches_are_cut_only_while_a_stream_is_open_on_their_device():
         assert set(runner.sizes.run([0] * 64)) == {64}
         stream = runner.endless.stream()
         next(stream)
-        assert set(runner.sizes.run([0] * 64)) == {1}
+        assert runner.sizes.run([0] * 64)[0] == 1  # later ones follow what the first has cost
         stream.close()
         eventually(lambda: set(runner.sizes.run([0] * 64)) == {64})
 

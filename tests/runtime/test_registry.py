@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 import threading
 import weakref
 from dataclasses import replace
@@ -14,6 +15,7 @@ from bentobelt.runtime import caller
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runner import entry_of
 from bentobelt.runtime.usage import Usage
+from bentobelt.serving.metrics import Gauges
 from tests.waiting import eventually
 
 MB = 10**6
@@ -253,3 +255,43 @@ def test_no_call_fails_or_goes_back_a_version_while_versions_change(serve, calle
     done.set()
     assert all(seen and seen == sorted(seen) for seen in (each.result() for each in calling))
     assert a.which.run() == 3
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        "bentobelt.runtime.registry.collect_garbage",
+        "bentobelt.runtime.replica.Replica.wait_until_quiet",
+        "bentobelt.runtime.replica.Replica._run_shutdown_hooks",
+    ],
+)
+def test_a_failure_while_a_model_is_unloaded_is_logged_and_models_still_come_and_go(
+    serve, monkeypatch, caplog, failing
+):
+    group, a = serve({"a": 60}, on_demand=True)
+    a.which.run()
+    with monkeypatch.context() as patched:
+        patched.setattr(failing, lambda *_: sys.exit("no luck"))
+        group.registry.unload(entry_of(a))
+    assert "no luck" in caplog.text
+    assert group.listing()["devices"][0]["free_bytes"] == 100 * MB
+    swap(group, a, "new")
+    assert a.which.run() == "new"
+
+
+@pytest.mark.parametrize("change", ["replace", "unload", "remove"])
+def test_the_calls_of_a_version_that_drains_are_still_shown(serve, change):
+    def running():
+        gauges = {family.name: family for family in Gauges(group.status()).collect()}
+        return [sample.value for sample in gauges["bentobelt_running"].samples if sample.labels["method"] == "endless"]
+
+    group, a = serve({"a": 1})
+    streams = [a.endless.stream() for _ in range(3)]
+    next(streams[0])
+    next(streams[1])
+    if change == "replace":
+        swap(group, a, "new")
+        next(streams[2])
+    else:
+        getattr(group.registry, change)(entry_of(a))
+    assert running() == [3 if change == "replace" else 2]

@@ -45,7 +45,11 @@ def served(files):
         "model": str(files / "one" / "chat"),
         "adapters": {"poet": str(files / "poet")},
         "extra_models": [{"model": EMBEDDER, "name": "embedder", "on_demand": True}],
-        "named_keys": {"team": "team-key", "trial": {"key": "trial-key", "tokens_per_minute": 10}},
+        "named_keys": {
+            "team": "team-key",
+            "trial": {"key": "trial-key", "tokens_per_minute": 10},
+            "flood": {"key": "flood-key", "tokens_per_minute": 60},
+        },
         "admin_key": "admin-key",
         "trust_remote_code": True,
     }
@@ -160,3 +164,19 @@ def test_a_key_is_counted_by_name_and_held_to_its_limit(http, served):
     assert 'bentobelt_key_requests_total{key="trial",model="poet",status="200"} 1.0' in metrics
     assert complete(http, "chat").status_code == 200
     assert "-key" not in served.log + metrics
+
+
+def test_a_flood_on_a_runners_own_route_is_held_to_the_limit_and_shows_in_the_metrics(http):
+    def embed(_):
+        return http.post("/embed", json={"texts": ["a " * 99]}, headers={"x-api-key": "flood-key"}).status_code
+
+    with ThreadPoolExecutor(30) as pool:
+        assert sorted(pool.map(embed, range(30))) == [200] + [429] * 29
+    for line in (
+        'bentobelt_key_tokens_total{key="flood",kind="prompt",model="embedder"} 101.0',
+        'bentobelt_prompt_tokens_total{method="embed",runner="embedder"}',
+        'bentobelt_request_seconds_count{model="embedder",route="/embed"}',
+    ):
+        eventually(lambda line=line: line in http.get("/metrics").text)
+    card = http.get("/v1/models/embedder").json()
+    assert (card["location"], len(card["commit"]), card["digest"]) == (EMBEDDER, 40, None)

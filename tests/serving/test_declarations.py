@@ -182,7 +182,7 @@ def test_a_traced_request_has_spans_for_its_wait_and_its_run_and_none_for_its_it
         def negate(self, numbers: list[int]) -> list[int]:
             return [-number for number in numbers]
 
-        @bentobelt.method
+        @bentobelt.method(count_tokens=lambda self: 4)
         def count(self) -> Iterator[str]:
             yield from "abcdef"
 
@@ -195,6 +195,7 @@ def test_a_traced_request_has_spans_for_its_wait_and_its_run_and_none_for_its_it
         assert (wait.name, run.name) == ("Traced.count wait", "Traced.count run")
         assert wait.parent.span_id == run.parent.span_id == request.context.span_id
         assert wait.end_time == run.start_time
+        assert run.attributes == {"gen_ai.usage.input_tokens": 4, "gen_ai.usage.output_tokens": 6}
         exporter.clear()
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(lambda number: http.post("/negate", json={"numbers": [number]}), range(3)))
@@ -204,3 +205,22 @@ def test_a_traced_request_has_spans_for_its_wait_and_its_run_and_none_for_its_it
     assert len({span.context.trace_id for span in runs}) == batch.attributes["rows"] == 3
     assert {link.context.span_id for link in batch.links} == {span.context.span_id for span in runs}
     assert {link.context.span_id for span in runs for link in span.links} == {batch.context.span_id}
+
+
+def test_a_generations_span_has_its_tokens(tiny):
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    runner = bentobelt.Runner(bentobelt.LanguageModel, init={"model": str(tiny)}, name="m")
+    with serving(bentobelt.service(runner, app=bentobelt.openai_app([runner])), provider) as http:
+        http.post("/v1/completions", json={"prompt": [5, 6, 7], "max_tokens": 9, "ignore_eos": True})
+    (run,) = (span for span in exporter.get_finished_spans() if span.name == "m.outputs run")
+    assert run.attributes == {"gen_ai.usage.input_tokens": 3, "gen_ai.usage.output_tokens": 9}
+
+
+def test_a_path_prefix_and_an_uploads_type_do_not_lift_the_limits_on_json():
+    runner = bentobelt.Runner(Doubler)
+    with serving(bentobelt.service(runner, app=bentobelt.openai_app([runner]), path_prefix="/api")) as http:
+        for route in ("/v1/completions", "/api/v1/completions", "/api/double"):
+            reply = http.post(route, content=b"[" * 99, headers={"content-type": "application/octet-stream"})
+            assert (reply.status_code, "limit of 64" in reply.text) == (400, True)

@@ -10,9 +10,11 @@ import psutil
 import pytest
 from selenium import webdriver
 from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
 
 from benchmarks import servers
 from tests import tiny as models
+from tests.names import EMBEDDER
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -37,6 +39,26 @@ window.fetch = (url, options) => {
   };
   return Promise.resolve(new Response(new ReadableStream({ start })));
 };
+"""
+# The least contrast of any text, by WCAG's formula, with what lies behind it and every opacity above it.
+CONTRAST = """
+const channels = (colour) => [...colour.match(/[\\d.]+/g).map(Number), 1].slice(0, 4);
+const over = (under, ink, share = 1) => under.map((each, i) => each + (ink[i] - each) * ink[3] * share);
+const linear = (value) => (value / 255 <= 0.04045 ? value / 255 / 12.92 : ((value / 255 + 0.055) / 1.055) ** 2.4);
+const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
+const ratios = [];
+for (const node of document.querySelectorAll("body :not(option, :disabled)")) {
+  const hasText = [...node.childNodes].some((each) => each.nodeType === Node.TEXT_NODE && each.data.trim());
+  if (!node.checkVisibility() || !(hasText || node.placeholder || node.tagName === "CANVAS")) continue;
+  const layers = [];
+  for (let each = node; each; each = each.parentElement) layers.unshift(getComputedStyle(each));
+  const page = matchMedia("(prefers-color-scheme: dark)").matches ? [18, 18, 18] : [255, 255, 255];
+  const ground = layers.reduce((under, style) => over(under, channels(style.backgroundColor)), page);
+  const opacity = layers.reduce((share, style) => share * style.opacity, 1);
+  const ink = over(ground, channels(getComputedStyle(node, node.placeholder ? "::placeholder" : null).color), opacity);
+  ratios.push([Math.max(light(ink), light(ground)) / Math.min(light(ink), light(ground)), node.outerHTML.slice(0, 60)]);
+}
+return ratios.sort((a, b) => a[0] - b[0])[0];
 """
 
 
@@ -70,7 +92,8 @@ def served(tmp_path_factory):
     model.generation_config.max_new_tokens = 2
     for part in (model, tokenizer):
         part.save_pretrained(folder)
-    settings = {"MODEL": folder, "NAME": "<i>model</i>", "API_KEYS": "key", "ADMIN_KEY": "admin", "MAX_CONTEXT": 96}
+    chat = json.dumps([{"model": str(folder), "name": "<i>model</i>"}])
+    settings = {"MODEL": EMBEDDER, "EXTRA_MODELS": chat, "API_KEYS": "key", "ADMIN_KEY": "admin", "MAX_CONTEXT": 96}
     with servers.bentoml(**{f"BENTOBELT_{name}": value for name, value in settings.items()}) as server:
         server.folder = folder
         yield server
@@ -96,6 +119,12 @@ class Page:
 
     def emit(self, **delta):
         self.run("emit(arguments[0])", {"choices": [{"delta": delta}]})
+
+    def choose(self, name):
+        Select(self["#model"]).select_by_value(name)
+
+    def plots(self):
+        return self.run("return [...document.querySelectorAll(':not([hidden]) > canvas')].map((c) => c.parentNode.id)")
 
     def history(self):
         return [message["content"] for message in self.run("return sent.at(-1).messages")]
@@ -130,7 +159,7 @@ def test_several_lines_are_sent_code_is_set_apart_and_html_stays_text(page):
     assert page.texts(".assistant code") == ["x", MARKUP] * 2
     assert "`" not in page["#log"].text
     assert (page.browser.title, page.texts("img, b, u, i")) == ("bentobelt", [])
-    name, state, memory, precision, _ = page.texts("#models td")
+    name, state, memory, precision, *_ = page.texts("#models tr:nth-child(3) td")
     assert (name, state, memory[-2:], precision) == ("<i>model</i>", "loaded", "MB", "float32")
     assert "max_running" in page.texts("#reasons dd")[0]
 
@@ -185,22 +214,98 @@ def test_the_view_follows_an_answer_only_for_a_reader_at_its_end_and_errors_stay
     assert page.run("return document.querySelector('#remark').getBoundingClientRect().bottom < innerHeight")
 
 
-def test_no_rate_is_negative_when_counters_start_anew(page):
-    rates = page.browser.execute_async_script("""
+def test_rates_come_from_counters_and_no_line_crosses_an_outage_or_a_restart(page):
+    runs = page.browser.execute_async_script("""
         const { Samples } = await import("/live/samples.js");
         const samples = new Samples();
-        [[50, "a"], [70, "a"], [90, "b"], [4, "b"], [9, "b"]].forEach(([output_tokens, run], seconds) => {
-          samples.add([{ output_tokens, waiting: {} }], run, seconds);
-        });
+        const add = (time, output_tokens, run) => samples.add({ name: "m", totals: { output_tokens } }, [], run, time);
+        [[0, 50, "a"], [1, 70, "a"], [3, 90, "a"], [4, 4, "b"], [5, 9, "b"]].forEach((each) => add(...each));
+        samples.interrupt();
+        [[7, 99, "b"], [8, 100, "b"], [60, 900, "b"], [61, 902, "b"]].forEach((each) => add(...each));
         arguments[0](samples.series("speed")[0][1]);
     """)
-    assert rates == [0, 20, 0, 0, 5]
+    assert runs == [[[1, 20], [3, 10]], [[5, 5]], [[8, 1]], [[61, 2]]]
+    assert page.texts("#speed .axis span") == ["90 s ago", "45 s ago", "now"]
 
 
-def test_the_list_of_models_follows_the_server_and_a_frozen_one_is_told_from_one_that_has_gone(page, served):
-    fields = {"model": str(served.folder), "name": "second"}
-    httpx.post(f"{served.url}/admin/add", json=fields, headers={"x-api-key": "admin"}, timeout=120).raise_for_status()
-    eventually(lambda: page.texts("#model option") == ["<i>model</i>", "second"])
+def test_the_chat_model_is_chosen_first_and_an_embedder_shows_its_own_plots_and_its_load(page, served):
+    def is_busy():
+        body = {"input": ["a cat"] * 3}
+        httpx.post(f"{served.url}/v1/embeddings", json=body, headers={"x-api-key": "key"}).raise_for_status()
+        ended, _, prompt, mean = (
+            text.split()[-1] for text in page.texts("#requests output span, #speed output span, #batch output span")
+        )
+        return mean == "3" and not {"0", "unknown"} & {ended, prompt}
+
+    assert page["#model"].get_property("value") == "<i>model</i>"
+    assert page.plots() == ["requests", "speed", "batch", "cache", "queue"]
+    page.choose(EMBEDDER)
+    eventually(lambda: page.plots() == ["requests", "speed", "batch", "queue"])
+    eventually(is_busy)
+    eventually(lambda: int(page.texts("#models tr:first-child td")[-1]) > 0)
+    page.choose("<i>model</i>")
+    eventually(page["#chat"].is_displayed)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_a_contrast_of_four_and_a_half(page, scheme):
+    for letter in "abc":
+        page.ask_and_wait(letter * 30)
+    page.ask_and_wait("d" * 99)
+    page.browser.execute_cdp_cmd(
+        "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+    )
+    for prepare in ("", "document.querySelector('#panels').classList.add('stale');"):
+        ratio, faintest = page.run(prepare + CONTRAST)
+        assert ratio >= 4.5, faintest
+
+
+def test_the_table_of_models_can_be_read_on_a_phone(page):
+    size = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": True}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    try:
+        boxes = page.run(
+            "return [...document.querySelectorAll('#models td')].map((each) => each.getBoundingClientRect())"
+        )
+        assert max(box["right"] for box in boxes) <= 360 == page.run("return document.documentElement.scrollWidth")
+        assert boxes[0]["width"] > 250
+    finally:
+        page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def change(served, action, **fields):
+    httpx.post(
+        f"{served.url}/admin/{action}", json=fields, headers={"x-api-key": "admin"}, timeout=120
+    ).raise_for_status()
+
+
+def test_a_removed_models_conversation_goes_to_no_other_unasked(page, served):
+    change(served, "add", model=str(served.folder), name="second")
+    eventually(lambda: page.texts("#model option") == [EMBEDDER, "<i>model</i>", "second"])
+    page.choose("second")
+    page.ask_and_wait("private")
+    change(served, "remove", name="second")
+    eventually(lambda: "second is no longer served" in page["#remark"].text)
+    page.ask("more")
+    assert (page.history(), page.texts("#model option:checked")) == (["private"], ["second (removed)"])
+    page.choose("<i>model</i>")
+    eventually(lambda: page["#remark"].text == "From here on, <i>model</i> answers.")
+    page.ask_and_wait()
+    assert (page.run("return sent.at(-1).model"), page.history()[-1]) == ("<i>model</i>", "more")
+
+
+def test_the_message_of_an_outage_goes_when_the_server_is_back(page):
+    page.browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*"]})
+    try:
+        page.ask_and_wait("anyone?")
+        eventually(lambda: all("cannot be reached" in text for text in page.texts("#notice, #remark")))
+        assert page.texts("#cache output") == ["held unknown"]
+    finally:
+        page.browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": []})
+    eventually(lambda: page.texts("#notice, #remark") == ["", ""])
+
+
+def test_a_frozen_server_is_told_from_one_that_has_gone(page, served):
     workers = psutil.Process(served.process.pid).children()
     try:
         for worker in workers:

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from bentobelt.conversation.messages import Call, Message
 from bentobelt.generation.options import Name
-from bentobelt.generation.turn_fields import VendorsOwn, as_turns, by_type, text_of
+from bentobelt.generation.turn_fields import Attachment, VendorsOwn, as_turns, by_type, text_of
 from bentobelt.generation.validation import Fields, Hint
 
 VENDOR_BLOCKS = r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result"
@@ -106,10 +106,21 @@ class ToolUse(Block):
     caller: Hint = None
 
 
+def _attached(block: Any) -> Any:
+    """A document that is not plain text, such as a PDF, is as an image."""
+    source = block.get("source") if isinstance(block, dict) and block.get("type") == "document" else None
+    return {"type": "file"} if isinstance(source, dict) and source.get("type") != "text" else block
+
+
+ResultBlock = Annotated[
+    TextLike | Attachment, by_type({**TEXTS, "image": Attachment, "file": Attachment}), BeforeValidator(_attached)
+]
+
+
 class ToolResult(Block):
     type: Literal["tool_result"]
     tool_use_id: Name
-    content: str | Annotated[list[Annotated[TextLike, by_type(TEXTS)]], Field(fail_fast=True)] = ""
+    content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] = ""
     is_error: bool = False
 
 

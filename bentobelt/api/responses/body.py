@@ -7,7 +7,7 @@ from pydantic import Field, StrictInt, field_validator, model_validator
 
 from bentobelt.api.body import Body
 from bentobelt.api.responses import tools
-from bentobelt.api.responses.items import AnyItem, MessageItem
+from bentobelt.api.responses.items import AdditionalTools, AnyItem, MessageItem
 from bentobelt.api.responses.tools import AllowedTools, AnyTool, ChosenTool, Offered, full_name
 from bentobelt.conversation.messages import Conversation, Effort, Ending, Message, Thinking, ToolChoice
 from bentobelt.generation.options import Name, Options, SamplingOptions, ServiceTier
@@ -76,8 +76,9 @@ class ResponsesBody(SamplingOptions, OpenAIHints, Body):
 
     @cached_property
     def offered(self) -> dict[str, Offered]:
-        """By the names that the model knows."""
-        return {each.tool.name: each for each in tools.offered(self.tools)}
+        """By the names that the model knows. A tool that an item declares again is as it was declared last."""
+        added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]
+        return {each.tool.name: each for each in tools.offered([*self.tools, *added])}
 
     def conversation(self) -> Conversation:
         return Conversation(
@@ -102,7 +103,7 @@ class ResponsesBody(SamplingOptions, OpenAIHints, Body):
         messages = [Message("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
             return [*messages, Message("user", self.input)]
-        return messages + [item.neutral() for item in self.input if not isinstance(item, VendorsOwn)]
+        return messages + [item.neutral() for item in self.input if not isinstance(item, VendorsOwn | AdditionalTools)]
 
     def _ends_unfinished(self) -> bool:
         last = self.input[-1] if self.input else None
@@ -132,5 +133,6 @@ class ResponsesBody(SamplingOptions, OpenAIHints, Body):
             raise ValueError("input is empty")
         if "message.output_text.logprobs" in self.include:
             raise ValueError("include: logprobs are given only at /v1/chat/completions")
-        check_tools([each.tool.name for each in tools.offered(self.tools)], self._choice())
+        own = [each.tool.name for each in tools.offered(self.tools)]
+        check_tools([*own, *(self.offered.keys() - own)], self._choice())
         return self

@@ -1,13 +1,13 @@
 """The items of a request's input."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from bentobelt.api.responses.tools import CUSTOM_KEY, full_name
+from bentobelt.api.responses.tools import CUSTOM_KEY, AnyTool, full_name
 from bentobelt.conversation.messages import Call, Message
 from bentobelt.generation.options import Name
-from bentobelt.generation.turn_fields import VendorsOwn, by_type, call, text_of
+from bentobelt.generation.turn_fields import MAX_TOOLS, Attachment, VendorsOwn, by_type, call, text_of
 from bentobelt.generation.validation import Fields, Hint
 
 VENDOR_ITEMS = r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)_\w+"
@@ -28,6 +28,12 @@ class RefusalPart(Fields):
 
 
 Parts = Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
+OUTPUT_PARTS: dict[str | None, type[BaseModel]] = {
+    **dict.fromkeys(get_args(TextPart.model_fields["type"].annotation), TextPart),
+    **dict.fromkeys(("input_image", "input_file", "input_audio"), Attachment),
+    "refusal": RefusalPart,
+}
+OutputPart = Annotated[TextPart | RefusalPart | Attachment, by_type(OUTPUT_PARTS)]
 
 
 class Item(Fields):
@@ -84,7 +90,7 @@ class CustomCall(CallItem):
 class CallOutput(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Name | None = None
-    output: str | Parts
+    output: str | Annotated[list[OutputPart], Field(fail_fast=True)]
     name: Hint = None
     namespace: Hint = None
     caller: Hint = None
@@ -93,16 +99,25 @@ class CallOutput(Item):
         return Message("tool", text_of(self.output), call_id=self.call_id)
 
 
+class AdditionalTools(Item):
+    """They are offered with the request's own, wherever the item stands."""
+
+    type: Literal["additional_tools"]
+    role: Hint = None
+    tools: list[AnyTool] = Field(max_length=MAX_TOOLS)
+
+
 KINDS: dict[str | None, type[Fields]] = {
     None: MessageItem,
     "message": MessageItem,
     "reasoning": ReasoningItem,
+    "additional_tools": AdditionalTools,
     "function_call": FunctionCall,
     "custom_tool_call": CustomCall,
     "function_call_output": CallOutput,
     "custom_tool_call_output": CallOutput,
 }
 AnyItem = Annotated[
-    MessageItem | ReasoningItem | FunctionCall | CustomCall | CallOutput | VendorsOwn,
+    MessageItem | ReasoningItem | FunctionCall | CustomCall | CallOutput | AdditionalTools | VendorsOwn,
     by_type(KINDS, vendors=VENDOR_ITEMS, advice={"item_reference": "send each item whole, as with store=false"}),
 ]

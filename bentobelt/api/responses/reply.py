@@ -9,7 +9,7 @@ from starlette.responses import Response
 from bentobelt.api.blocks import Block, BlockWriter, Json, Kind, encoded
 from bentobelt.api.responses.body import ResponsesBody
 from bentobelt.api.responses.tools import CUSTOM_KEY, CustomTool, FunctionTool
-from bentobelt.errors import InvalidRequest
+from bentobelt.errors import InvalidRequest, PromptTooLong
 from bentobelt.generation.completion import new_id
 from bentobelt.generation.turn_fields import as_much_as_parses
 from bentobelt.serving import replies
@@ -33,20 +33,7 @@ class ResponseWriter(BlockWriter):
             raise
         self._offered = body.offered
         self._numbers = itertools.count()
-        self._head = {
-            "id": new_id("resp"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            **body.model_dump(include=ECHOED),
-            "tools": [tool.model_dump(by_alias=True, exclude_none=True) for tool in body.tools],
-            "text": body.text.model_dump(by_alias=True, exclude_unset=True),
-            "reasoning": {"effort": body.reasoning.effort},
-            "metadata": body.metadata or {},
-            "store": False,
-            "error": None,
-            "incomplete_details": None,
-        }
+        self._head = _head(body, model)
 
     def whole(self) -> Response:
         return Response(encoded(self._final()), media_type="application/json")
@@ -129,6 +116,34 @@ class ResponseWriter(BlockWriter):
 
     def _is_custom(self, block: Block) -> bool:
         return block.kind == "call" and isinstance(self._offered[block.name].declared, CustomTool)
+
+
+def refusal_events(body: ResponsesBody, model: str, error: PromptTooLong) -> bytes:
+    """As OpenAI streams it, and the only form in which Codex knows that it must shorten its history."""
+    response: Json = _head(body, model) | {"status": "in_progress", "output": [], "usage": None}
+    failed = response | {"status": "failed", "error": {"code": error.code, "message": str(error)}}
+    steps = {"response.created": response, "response.in_progress": response, "response.failed": failed}
+    return b"".join(
+        replies.event(encoded({"type": step, "response": steps[step], "sequence_number": number}), step)
+        for number, step in enumerate(steps)
+    )
+
+
+def _head(body: ResponsesBody, model: str) -> Json:
+    return {
+        "id": new_id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        **body.model_dump(include=ECHOED),
+        "tools": [tool.model_dump(by_alias=True, exclude_none=True) for tool in body.tools],
+        "text": body.text.model_dump(by_alias=True, exclude_unset=True),
+        "reasoning": {"effort": body.reasoning.effort},
+        "metadata": body.metadata or {},
+        "store": False,
+        "error": None,
+        "incomplete_details": None,
+    }
 
 
 def _status(block: Block) -> str:

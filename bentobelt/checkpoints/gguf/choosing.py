@@ -11,8 +11,9 @@ import huggingface_hub
 from bentobelt.checkpoints import repository
 from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.names import Reference
-from bentobelt.checkpoints.repository import Folder, Repository
+from bentobelt.checkpoints.repository import Folder, Repository, Snapshot
 from bentobelt.errors import StartupError
+from bentobelt.records import Record
 
 
 class Chosen(NamedTuple):
@@ -52,15 +53,22 @@ def _in_folder(location: str, folder: Folder, choice: str) -> Chosen:
 
 
 def _cached(reference: Reference, revision: str | None) -> Chosen | None:
-    """Only if all its files are there."""
+    """Only if all its files are there. A near match counts only if the hub was seen to have no better one."""
     snapshot = repository.cached_snapshot(reference.repository, revision)
     if snapshot is None:
         return None
     cached = Folder(snapshot.folder)
-    found = names.matching(reference.choice, cached.names())
+    if listed := _listing_record(snapshot).read():
+        found = names.matching(reference.choice, listed)
+    else:
+        found = names.matching_exactly(reference.choice, cached.names())
     if len(found) == 1 and all(map(cached.file, names.shard_names(found[0]))):
         return Chosen(snapshot, names.shard_names(found[0]))
     return None
+
+
+def _listing_record(snapshot: Snapshot) -> Record:
+    return Record("listings", [str(snapshot.folder)])
 
 
 def _on_hub(location: str, reference: Reference, revision: str | None) -> Chosen:
@@ -68,7 +76,9 @@ def _on_hub(location: str, reference: Reference, revision: str | None) -> Chosen
     listing = repository.list_hub(hub_id, revision)
     if listing:
         name = _pick(location, reference.choice, listing.names)
-        return Chosen(repository.snapshot_at(hub_id, revision, listing.commit), names.shard_names(name))
+        snapshot = repository.snapshot_at(hub_id, revision, listing.commit)
+        _listing_record(snapshot).write(listing.names)
+        return Chosen(snapshot, names.shard_names(name))
     guesses = [reference.choice]
     if not names.is_gguf(reference.choice):
         guesses = names.conventional_names(hub_id, reference.choice)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bentobelt.checkpoints.digests import stamp
 from bentobelt.checkpoints.gguf.cache import cached_files
 from bentobelt.checkpoints.gguf.choosing import Chosen, choose
 from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
-from bentobelt.checkpoints.repository import Repository, Snapshot, fingerprint
+from bentobelt.checkpoints.repository import Repository, Snapshot
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
 
@@ -54,7 +55,7 @@ class GgufFiles:
     def stored_bytes(self) -> int:
         return sum(self._index.shard_sizes)
 
-    def weight_files(self) -> list[Path]:
+    def fetch_weights(self) -> list[Path]:
         files = []
         for name, size in zip(self._chosen.names, self._index.shard_sizes, strict=True):
             file = self.repository.file(name)
@@ -71,17 +72,17 @@ class GgufFiles:
         """So that `path` names the copy, as `location` names this."""
         is_file_name = Path(self.location).is_file()
         folder = path.parent if is_file_name else Path(str(path).removesuffix(self.reference.choice).rstrip(":"))
-        for name, file in zip(self._chosen.names, self.weight_files(), strict=True):
+        for name, file in zip(self._chosen.names, self.fetch_weights(), strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
 
-    def fingerprint(self) -> str:
-        return fingerprint(self.weight_files())
+    def descriptions(self) -> list[Path]:
+        return []
 
     def open_weights(self) -> AbstractContextManager[Weights]:
         from bentobelt.checkpoints.gguf.reader import open_weights  # it imports torch
 
-        return open_weights(self.location, self.weight_files(), self._index)
+        return open_weights(self.location, self.fetch_weights(), self._index)
 
     @functools.cached_property
     def _chosen(self) -> Chosen:
@@ -101,7 +102,7 @@ class GgufFiles:
             return repr((self.repository.hub_id, self.repository.commit, self._chosen.names))
         for name in self._chosen.names:
             self._size(name)
-        return fingerprint(self.repository.folder / name for name in self._chosen.names)
+        return stamp(self.repository.folder / name for name in self._chosen.names)
 
     def _convert(self) -> dict[str, str]:
         from bentobelt.checkpoints.gguf.conversion import convert

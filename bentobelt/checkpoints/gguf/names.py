@@ -64,14 +64,17 @@ def models_among(names: Iterable[str]) -> list[str]:
     return sorted(models)
 
 
-def matching(choice: str, names: Collection[str]) -> list[str]:
-    """The models that fit it best. Case does not matter, unless only it tells two files apart."""
+def matching_exactly(choice: str, names: Collection[str]) -> list[str]:
+    """The models with this name or tag. Case does not matter, unless only it tells two files apart."""
     if is_gguf(choice):
         return [name for name in names if name == choice] or [name for name in names if name.lower() == choice.lower()]
-    models = models_among(names)
-    tagged = [name for name in models if _tag(name).lower() == choice.lower()]
+    return [name for name in models_among(names) if _tag(name).lower() == choice.lower()]
+
+
+def matching(choice: str, names: Collection[str]) -> list[str]:
+    """The models that fit it best, of all that there are: failing a tag, any word of a name will do."""
     word = re.compile(rf"(^|[-._/]){re.escape(choice)}[-./]", re.IGNORECASE)
-    return tagged or [name for name in models if word.search(name)]
+    return matching_exactly(choice, names) or [name for name in models_among(names) if word.search(name)]
 
 
 def choices(names: Iterable[str]) -> str:

@@ -52,11 +52,14 @@ def _yarn(metadata: Metadata, stretch: float, original: int, attention_factor: f
         raise metadata.refusal("rope.scaling.yarn_ext_factor")
     growth = 0.1 * math.log(stretch)
     usual = (1 + growth) / (1 + growth * metadata.number("rope.scaling.yarn_log_multiplier", 0))
+    # llama.cpp does not read this for these architectures. Its converter also fills it from a config's `attn_factor`,
+    # which transformers does not read.
+    metadata.ignore("rope.scaling.yarn_attn_factor")
     return {
         "rope_type": "yarn",
         "factor": stretch,
         "original_max_position_embeddings": original,
-        "attention_factor": attention_factor * metadata.number("rope.scaling.yarn_attn_factor", usual),
+        "attention_factor": attention_factor * usual,
         "beta_fast": metadata.number("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": metadata.number("rope.scaling.yarn_beta_slow", 1.0),
         "truncate": metadata.flag("rope.scaling.yarn_truncate", True),

@@ -3,6 +3,7 @@
 Which modules are quantized is not read from here. Configs name them in many ways, and the tensors show it.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -47,7 +48,7 @@ COMPRESSED_BITS = {"int": (2, 3, 4, 5, 6, 7, 8), "float": (4, 8)}
 FUSED_TRANSFORMS = ("weight_input", "weight_output")  # these are already in the weights
 REORDERINGS = ("group", "dynamic", True)  # with any other `actorder`, the columns are stored in order
 GPTQ_BITS = (2, 3, 4, 8)
-GPTQ_ZERO_SHIFTS = {"gptq": 1, "gptq_v2": 0}
+GPTQ_FORMATS = ("gptq", "gptq_v2")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Scheme:
     bits: tuple[int, ...] = ()  # and one of these, if it is of integers
     needs_zero_points: bool = False  # every matrix of integers has them
     needs_column_groups: bool = False  # every matrix with several groups says which columns are in each
-    zero_shift: int = 0  # a stored zero point is this much too low
+    has_lowered_zeros: bool = False  # as in GPTQ's first version
+    is_early_gptqmodel: bool = False  # written by GPTQModel before 7.0, which lowered those of 3 bits in its own way
     has_fp8: bool = False
 
 
@@ -108,7 +110,7 @@ def _gptq(described: Json) -> Scheme:
     version = _word(described.get("checkpoint_format") or described.get("format") or "gptq")
     if described.get("is_marlin_format"):
         version = "marlin"
-    _require("GPTQ", "format", version, tuple(GPTQ_ZERO_SHIFTS))
+    _require("GPTQ", "format", version, GPTQ_FORMATS)
     _require("GPTQ", "pack_dtype", described.get("pack_dtype") or "int32", ("int32",))
     _forbid("GPTQ", described, "rotation", "adapter")
     general: Json = {"bits": described.get("w_bit"), "group_size": -1} | described
@@ -123,7 +125,8 @@ def _gptq(described: Json) -> Scheme:
         bits=tuple(int(variant["bits"]) for variant in variants),
         needs_zero_points=True,
         needs_column_groups=all(variant.get("desc_act") for variant in variants),
-        zero_shift=GPTQ_ZERO_SHIFTS[version],
+        has_lowered_zeros=version == "gptq",
+        is_early_gptqmodel=bool(re.search(r"gptqmodel:[0-6]\.", str((described.get("meta") or {}).get("quantizer")))),
     )
 
 

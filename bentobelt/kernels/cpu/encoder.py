@@ -1,4 +1,4 @@
-"""A layer of BERT's kind as one program, which runs on the real tokens of a padded batch and on nothing else."""
+"""A layer of BERT's kind as one program, which attends within each text of a padded batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,16 +45,25 @@ class _Program(NamedTuple):
     ops: NDArray[np.void]
 
 
-def pieces(is_real: NDArray[np.bool_]) -> list[Piece]:
-    """From [texts, positions]."""
-    rows = np.flatnonzero(is_real).astype(np.int32)
+def pieces(is_seen: NDArray[np.bool_], skips_masked: bool) -> list[Piece]:
+    """From [texts, positions]. A text's tokens that are seen come first, and its run's `position` counts them."""
+    texts, positions = is_seen.shape
+    seen = is_seen.sum(1)
+    if skips_masked:
+        rows = np.flatnonzero(is_seen)
+        seen = lengths = seen[seen > 0]
+    else:
+        rows = (np.argsort(~is_seen, axis=1, kind="stable") + positions * np.arange(texts)[:, None]).ravel()
+        lengths = np.full(texts, positions)
     found = []
-    for lengths in _groups([length for length in is_real.sum(1).tolist() if length]):
-        runs = np.zeros(len(lengths), program.RUN)
-        runs["rows"] = lengths
-        runs["first_row"] = np.cumsum(lengths) - lengths
-        found.append(Piece(rows[: sum(lengths)], runs))
-        rows = rows[sum(lengths) :]
+    for group in _groups(lengths.tolist()):
+        runs = np.zeros(len(group), program.RUN)
+        runs["rows"] = group
+        runs["first_row"] = np.cumsum(group) - group
+        runs["position"] = seen[: len(group)]
+        found.append(Piece(rows[: sum(group)].astype(np.int32), runs))
+        rows = rows[sum(group) :]
+        seen = seen[len(group) :]
     return found
 
 
@@ -83,9 +92,9 @@ class CpuEncoder:
     def run(
         self, layer: EncoderLayer, x: torch.Tensor, batch: list[Piece], position_bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """x is [texts * positions, width], and so is the result, whose padding is zero. Both are contiguous float32.
+        """x is [texts * positions, width], and so is the result, which is zero in rows that no piece has.
 
-        `position_bias` is [heads, positions, positions], and is added to the scores.
+        Both are contiguous float32. `position_bias` is [heads, positions, positions], and is added to the scores.
         """
         if x.shape[1] != layer.qkv.inputs:  # the kernels check no bounds
             raise ValueError(f"rows of {x.shape[1]} do not fit a layer of width {layer.qkv.inputs}")

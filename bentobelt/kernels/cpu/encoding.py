@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bentobelt.kernels.cpu.attention import scores_stride, softmax
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, TALL, WIDTH, kernel, round_up
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, TALL, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.program import RUN_BYTES, run_at, step_at
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints
 from bentobelt.kernels.cpu.storing import padded
@@ -87,15 +87,26 @@ def _lay_out_values(op: Any, source: int, length: int, values: int) -> None:
 
 
 @kernel
-def _add_position_bias(op: Any, head: int, query: int, length: int, address: int) -> None:
+def _add_position_bias(op: Any, head: int, first_row: int, query: int, length: int, address: int) -> None:
+    """By the tokens' places in the padded batch, since a mask may leave holes."""
     scores = floats(address)
-    bias = floats(op.position_bias + (head * op.bias_side + query) * op.bias_side * FLOAT_BYTES)
+    places = ints(step_at(op.step).logit_rows + first_row * INT_BYTES)
+    start = places[0] - places[0] % op.bias_side  # of the text
+    bias = floats(op.position_bias + (head * op.bias_side + places[query] - start) * op.bias_side * FLOAT_BYTES)
     for i in range(length):
-        scores[i] += bias[i] / op.scale
+        scores[i] += bias[places[i] - start] / op.scale
 
 
 @kernel
-def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: int) -> None:
+def _attend_to_nothing(op: Any, first_row: int, rows: int, head: int) -> None:
+    for row in range(first_row, first_row + rows):
+        result = floats(op.out + row * op.out_stride + head * op.dim * FLOAT_BYTES)
+        for i in range(op.dim):
+            result[i] = 0
+
+
+@kernel
+def _attend_for_head(op: Any, first_row: int, rows: int, length: int, head: int, scratch: int) -> None:
     kind = np.int64(FLOAT32)  # for a constant, Numba would compile `multiply` a second time
     head_bytes = op.dim * FLOAT_BYTES
     queries = op.x + first_row * op.x_stride + head * head_bytes
@@ -108,8 +119,8 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
     totals = sums.address + QUERIES * sums.stride
     scores = Input(totals + padded(QUERIES) * FLOAT_BYTES, scores_stride(length))
 
-    for first in range(0, length, QUERIES):
-        count = min(QUERIES, length - first)
+    for first in range(0, rows, QUERIES):
+        count = min(QUERIES, rows - first)
         for block in range(padded(length) // WIDTH):
             panel = whole_panel(op, keys + block * op.dim * LINE_BYTES, op.dim, ahead=0)
             out = Output(scores.address + block * LINE_BYTES, scores.stride, REPLACE)
@@ -117,7 +128,7 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
         for query in range(count):
             own = scores.address + query * scores.stride
             if op.position_bias:
-                _add_position_bias(op, head, first + query, length, own)
+                _add_position_bias(op, head, first_row, first + query, length, own)
             floats(totals)[query] = softmax(op, head, own, np.int64(0), length, length)
         for block in range(padded(op.dim) // WIDTH):
             panel = whole_panel(op, values + block * length * LINE_BYTES, length, ahead=0)
@@ -132,12 +143,15 @@ def _attend_for_head(op: Any, first_row: int, length: int, head: int, scratch: i
 
 @kernel
 def attend_within(op: Any, first: int, last: int, scratch: int) -> None:
-    """Every row of a run sees all of that run. x is queries, keys and values side by side. A task is a run and a head.
+    """Every row of a run sees the first `position` rows of that run. x is queries, keys and values side by side.
 
-    Scores sum in order of dim, and outputs in order of position.
+    A task is a run and a head. Scores sum in order of dim, and outputs in order of position.
     """
     runs = step_at(op.step).runs
     for task in range(first, last):
         index, head = divmod(task, op.heads)
         run = run_at(runs + index * RUN_BYTES)
-        _attend_for_head(op, np.int64(run.first_row), np.int64(run.rows), head, scratch)
+        if run.position:
+            _attend_for_head(op, np.int64(run.first_row), np.int64(run.rows), np.int64(run.position), head, scratch)
+        else:
+            _attend_to_nothing(op, np.int64(run.first_row), np.int64(run.rows), head)

@@ -5,6 +5,7 @@ A file is the matrices' arrays, an index in JSON, the index's length, and a chec
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import mmap
@@ -32,7 +33,7 @@ from bentobelt.quantized import Transform
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 64 * 10**9  # of all files; the least recently used make way
+MAX_BYTES = 64 * 10**9  # of all files but one that is larger by itself; the least recently used make way
 SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 WORD_BYTES = 8
@@ -96,8 +97,6 @@ def _write(file: Path, matrices: dict[str, Matrix]) -> None:
     file.unlink(missing_ok=True)
     size = sum(section.panels.nbytes for matrix in matrices.values() for section in matrix.sections)
     _make_room(file.parent, size)
-    if shutil.disk_usage(file.parent).free < size + SPARE_BYTES:
-        raise OSError(f"the disk of {file.parent} has no room for {size / 1e9:.1f} GB")
     with tempfile.TemporaryDirectory(dir=file.parent) as folder, Path(folder, file.name).open("w+b") as opened:
         writer = _Writer(opened)
         index = json.dumps({name: writer.matrix(matrix) for name, matrix in matrices.items()}).encode()
@@ -110,15 +109,29 @@ def _write(file: Path, matrices: dict[str, Matrix]) -> None:
 
 
 def _make_room(folder: Path, size: int) -> None:
+    """Raises OSError if the disk is too full. No file that is still in use makes way for one that is not written."""
+    _delete_unused(folder)
+    files = sorted((path for path in folder.iterdir() if path.is_file()), key=os.path.getmtime, reverse=True)
+    sizes = {path: path.stat().st_size for path in files}
+    if size > MAX_BYTES:
+        leaving = [path for path in files if sizes[path] > MAX_BYTES]
+    else:
+        counted = [path for path in files if sizes[path] <= MAX_BYTES]
+        totals = itertools.accumulate(sizes[path] for path in counted)
+        leaving = [path for path, total in zip(counted, totals, strict=True) if size + total > MAX_BYTES]
+    if shutil.disk_usage(folder).free + sum(sizes[path] for path in leaving) < size + SPARE_BYTES:
+        raise OSError(f"the disk of {folder} has no room for {size / 1e9:.1f} GB")
+    for path in leaving:
+        path.unlink(missing_ok=True)
+
+
+def _delete_unused(folder: Path) -> None:
     """A folder in there is that of a writer, which may have been killed."""
-    for path in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True):
-        found = path.stat()
-        size += found.st_size
-        unused_seconds = time.time() - found.st_mtime
-        if path.is_dir():
-            if unused_seconds > 3600:
-                shutil.rmtree(path, ignore_errors=True)
-        elif size > MAX_BYTES or unused_seconds > MAX_UNUSED_SECONDS:
+    for path in folder.iterdir():
+        unused_seconds = time.time() - path.stat().st_mtime
+        if path.is_dir() and unused_seconds > 3600:
+            shutil.rmtree(path, ignore_errors=True)
+        elif unused_seconds > MAX_UNUSED_SECONDS:
             path.unlink(missing_ok=True)
 
 

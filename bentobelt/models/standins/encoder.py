@@ -1,4 +1,4 @@
-"""The stand-in for a whole layer of BERT's kind on a CPU. It takes and gives padded batches, and skips the padding."""
+"""The stand-in for a whole layer of BERT's kind on a CPU. It takes and gives padded batches."""
 
 import functools
 import threading
@@ -59,6 +59,7 @@ ANATOMIES = {  # by transformers' folder and class
         takes_position_bias=True,
     ),
 }
+HIDING_BIAS = -1000  # added to a score, this or less leaves a key no weight
 JoinLinears = Callable[[list[Any]], Matrix]  # those that take one input, as one matrix with their biases
 
 
@@ -78,14 +79,16 @@ def anatomy_of(layer: nn.Module) -> Anatomy | None:
 class SharedEncoder:
     """What the layers of one model have in common. Any thread may use it."""
 
-    def __init__(self, kernels: CpuEncoder, lock: threading.Lock) -> None:
+    def __init__(self, kernels: CpuEncoder, lock: threading.Lock, skips_masked: bool) -> None:
+        self._skips_masked = skips_masked
+        self._last = threading.local()  # a mask and its pieces, since every layer gets the same one
         self._kernels = kernels
         self._lock = lock
 
     def run(self, layer: EncoderLayer, states: Tensor, mask: Tensor | None, position_bias: Tensor | None) -> Tensor:
         texts, positions, width = states.shape
         x = states.detach().float().reshape(-1, width).contiguous()
-        batch = _batch(mask, texts, positions)
+        batch = self._batch(mask, texts, positions)
         if position_bias is not None:
             if position_bias.shape[1:] != (layer.heads, positions, positions):  # the kernels check no bounds
                 raise ValueError(f"a position bias of the shape {list(position_bias.shape)} does not fit this layer")
@@ -93,6 +96,25 @@ class SharedEncoder:
         with self._lock:
             out = self._kernels.run(layer, x, batch, position_bias)
         return out.view(states.shape).to(states.dtype)
+
+    def _batch(self, mask: Tensor | None, texts: int, positions: int) -> list[Piece]:
+        """`mask` is [texts, 1, queries, keys]: true or zero where a key is seen."""
+        if mask is None:
+            return pieces(np.ones((texts, positions), bool), self._skips_masked)
+        last = self._last
+        known = getattr(last, "mask", None)
+        if known is None or known() is not mask:
+            sees = mask.numpy() if mask.dtype == torch.bool else mask.float().numpy() == 0
+            if sees.ndim != 4 or not (sees == sees[:, :1, :1]).all():
+                raise ValueError(
+                    "an accelerated encoder takes a mask of padding, but not one that differs between tokens"
+                )
+            if mask.dtype != torch.bool and (mask[:, :1, :1].float().numpy()[~sees[:, :1, :1]] > HIDING_BIAS).any():
+                raise ValueError("an accelerated encoder takes a mask that hides tokens, but not one that weighs them")
+            last.pieces = pieces(np.broadcast_to(sees[:, 0, 0], (texts, positions)), self._skips_masked)
+            last.mask = weakref.ref(mask)
+        found: list[Piece] = last.pieces
+        return found
 
 
 class PackedLayer(nn.Module):
@@ -127,21 +149,3 @@ def packed_class(original: type) -> type[PackedLayer]:
 
 def _norm(norm: Any) -> Norm:
     return Norm(norm.weight.detach().float().clone(), norm.bias.detach().float().clone(), norm.eps)
-
-
-_last = threading.local()  # a mask and its pieces, since every layer gets the same one
-
-
-def _batch(mask: Tensor | None, texts: int, positions: int) -> list[Piece]:
-    """`mask` is [texts, 1, queries, keys]: true or zero where a key is seen."""
-    if mask is None:
-        return pieces(np.ones((texts, positions), bool))
-    known = getattr(_last, "mask", None)
-    if known is None or known() is not mask:
-        sees = mask.numpy() if mask.dtype == torch.bool else mask.float().numpy() == 0
-        if sees.ndim != 4 or not (sees == sees[:, :1, :1]).all():
-            raise ValueError("an accelerated encoder takes a mask of padding, but not one that differs between tokens")
-        _last.pieces = pieces(np.broadcast_to(sees[:, 0, 0], (texts, positions)))
-        _last.mask = weakref.ref(mask)
-    found: list[Piece] = _last.pieces
-    return found

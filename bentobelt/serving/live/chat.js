@@ -6,11 +6,32 @@ import { Transcript, keepingPlace } from "./transcript.js";
 
 const transcript = new Transcript();
 let answering = null; // what stops the answer that is on its way
+let followed = { name: "", checkpoint: "", isGone: false }; // the model that is chosen
+
+export const hasConversation = () => transcript.turns.length > 0;
+
+// Says so when a conversation's model has gone, or another answers in its place. `model` is from /status/models.
+export function followModel(name, model) {
+  const source = model?.adapter_states[name] ?? model;
+  const checkpoint = source?.commit ?? source?.digest ?? (name === followed.name ? followed.checkpoint : "");
+  const before = followed;
+  followed = { name, checkpoint, isGone: !model };
+  $("#send").disabled = Boolean(answering) || followed.isGone;
+  if (!hasConversation()) return;
+  if (followed.isGone) remark(`${name} is no longer served. Choose another model to go on, or start anew.`, "error");
+  else if (name !== before.name || before.isGone) remark(`From here on, ${name} answers.`);
+  else if (before.checkpoint && checkpoint !== before.checkpoint) remark(`From here on, a new version of ${name} answers.`);
+}
+
+// The server answers again.
+export function forgetOutage() {
+  if ($("#remark").classList.contains("outage")) remark("");
+}
 
 export function startChat() {
   $("#composer").onsubmit = (event) => {
     event.preventDefault();
-    if (!answering && $("#message").value.trim()) ask($("#message").value);
+    if (!$("#send").disabled && $("#message").value.trim()) ask($("#message").value);
   };
   $("#message").onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -40,7 +61,7 @@ async function ask(question) {
   } catch (error) {
     const wasStopped = error.name === "AbortError";
     note = wasStopped ? "Stopped." : "Broken off.";
-    if (!wasStopped) remark(error.message, "error");
+    if (!wasStopped) remark(error.message, error.kind === "refused" && error.status < 502 ? "error" : "error outage");
   }
   if (turn.answer) transcript.update(turn, { note });
   else takeBack(turn, dropped);
@@ -83,7 +104,7 @@ function takeBack(turn, dropped) {
 
 function setAnswering(stopper) {
   answering = stopper;
-  $("#send").disabled = Boolean(stopper);
+  $("#send").disabled = Boolean(stopper) || followed.isGone;
   $("#stop").disabled = !stopper;
 }
 

@@ -1,6 +1,6 @@
 // Asks the server once a second how it is, and says so.
 
-import { startChat } from "./chat.js";
+import { followModel, forgetOutage, hasConversation, startChat } from "./chat.js";
 import { $ } from "./dom.js";
 import { chosenModel, showModels } from "./models.js";
 import { drawPlots } from "./plots.js";
@@ -8,18 +8,22 @@ import { Samples } from "./samples.js";
 import { getJson, hasKey, setKey } from "./server.js";
 
 const POLL_MS = 1000;
-let samples = new Samples();
+const samples = new Samples();
+const now = () => performance.now() / 1000;
 
 async function refresh() {
   const listing = await getJson("status/models");
-  await showModels(listing);
+  await showModels(listing, hasConversation());
   const model = chosenModel(listing);
   const rows = (await getJson("status")).filter((row) => row.runner === model?.name);
-  samples.add(rows, JSON.stringify([listing.run, model?.name, model?.version]), performance.now() / 1000);
-  drawPlots(samples);
+  if (model) samples.add(model, rows, listing.run, now());
+  else samples.interrupt();
   if (listing.loading) return "The server is starting.";
-  if (!model) return "The server has no models.";
-  if (model.error) return model.error;
+  forgetOutage();
+  followModel($("#model").value, model);
+  if (!model) return listing.models.length ? "This model is no longer served." : "The server has no models.";
+  const error = model.error ?? model.adapter_states[$("#model").value]?.error;
+  if (error) return error;
   return rows.every((row) => row.healthy) ? "" : "A replica of this model is stuck or dead.";
 }
 
@@ -36,7 +40,9 @@ async function poll() {
   } catch (error) {
     $("#notice").textContent = trouble(error);
     $("#panels").classList.add("stale");
+    samples.interrupt();
   }
+  drawPlots(samples, now());
   setTimeout(poll, POLL_MS);
 }
 
@@ -45,9 +51,6 @@ $("#key-form").onsubmit = (event) => {
   event.preventDefault();
   setKey($("#key").value);
   $("#notice").textContent = "Trying the key.";
-};
-$("#model").onchange = () => {
-  samples = new Samples();
 };
 startChat();
 poll();

@@ -1,6 +1,6 @@
 import pytest
 
-from adaptive_batching.tokens.sequence import Caller
+from adaptive_batching.tokens.sequence import Caller, Tier
 from tests.adaptive_batching.tokens.simulation import Simulation
 
 
@@ -38,3 +38,17 @@ def test_a_full_queue_turns_away_its_heaviest_caller():
     simulation.finish()
     assert other in simulation.finished
     assert len(simulation.refused) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "tier", "is_stream_ended"),
+    [("other", Tier.BULK, False), ("own", Tier.BULK, False), ("other", Tier.LIVE, False), ("own", Tier.LIVE, True)],
+)
+def test_a_paused_stream_gives_its_place_only_to_its_own_callers_live_requests(key, tier, is_stream_ended):
+    simulation = Simulation(max_running=2, max_waiting=32)
+    stream = simulation.add(5, 50, caller=Caller("own"))
+    simulation.step()
+    simulation.scheduler.pause(stream)
+    for _ in range(40):
+        simulation.add(5, 1, caller=Caller(key), tier=tier)
+    assert (len(simulation.refused), stream in simulation.refused) == (7, is_stream_ended)

@@ -57,6 +57,9 @@ def test_rope_scaling_is_kept(scaling, tmp_path):
     model = writer.build(rope_parameters=rope)
     values = {"llama.rope.scaling.type": scaling, "llama.rope.scaling.factor": 4.0}
     values["llama.rope.scaling.original_context_length"] = 128
+    if scaling == "yarn":  # as in DeepSeek-R1-0528-Qwen3-8B, where llama.cpp and transformers both take 1.139
+        values["llama.rope.scaling.yarn_attn_factor"] = 0.878
+        assert model.model.rotary_emb.attention_scaling == pytest.approx(1.139, abs=1e-3)
     assert_matches(loaded(writer.write(model, tmp_path / "model.gguf", values=values)).decoder, model)
 
 

@@ -73,6 +73,27 @@ def test_a_type_on_the_hub_is_fetched_alone_and_then_starts_offline(hub, file, t
     assert answer(f"{NAME}:Q8_0") == expected
 
 
+@pytest.mark.parametrize("is_listing_kept", [True, False])
+def test_a_cached_file_of_a_like_name_does_not_stand_in_for_the_one_asked_for(
+    hub, file, tmp_path, monkeypatch, is_listing_kept
+):
+    hub.lists = True
+    folder = hub.folders[MAIN] = tmp_path / "published"
+    folder.mkdir()
+    for name in ("tiny-UD-Q4_K_M.gguf", "tiny-Q4_K_M.gguf", "tiny-UD-Q8_0.gguf"):
+        shutil.copy(file, folder / name)
+
+    def fetched(choice):
+        return Checkpoint(f"{NAME}:{choice}").fetch_weights()[0].name
+
+    assert fetched("UD-Q4_K_M") == "tiny-UD-Q4_K_M.gguf"
+    if not is_listing_kept:
+        monkeypatch.setattr("bentobelt.records.cache_folder", lambda: tmp_path / "empty")
+    assert (fetched("Q4_K_M"), fetched("Q8_0")) == ("tiny-Q4_K_M.gguf", "tiny-UD-Q8_0.gguf")
+    hub.stop()
+    assert fetched("Q8_0") == "tiny-UD-Q8_0.gguf"
+
+
 def test_a_file_on_the_hub_that_cannot_fit_is_refused_by_its_header(hub, tmp_path, monkeypatch):
     folder = hub.folders[MAIN] = tmp_path / "published"
     folder.mkdir()

@@ -11,6 +11,7 @@ from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from bentobelt.checkpoints.safetensors import gptq
 from bentobelt.checkpoints.safetensors.codes import unpack
 from bentobelt.checkpoints.safetensors.reader import open_weights
 from bentobelt.checkpoints.safetensors.schemes import read_scheme
@@ -103,6 +104,7 @@ def test_compressed_tensors_columns_may_belong_to_groups_in_any_order(tmp_path):
     [
         {"group_size": -1},
         {"sym": False, "desc_act": True},
+        {"sym": False, "quantizer": "gptqmodel:2.2.0"},
         {"sym": False, "checkpoint_format": "gptq_v2"},
         {"group_size": 64, "desc_act": True},  # the last group of a row of 96 is short
     ],
@@ -119,6 +121,11 @@ def test_matrices_with_the_same_order_can_be_joined(tmp_path):
     found = read_all(writers.rewritten(writers.build(), tmp_path, *writers.gptq(desc_act=True)))
     assert found[f"{QUERY}.weight"].transform
     assert len(join_alike([found[f"{QUERY}.weight"], found["model.layers.0.self_attn.k_proj.weight"]])) == 1
+
+
+def test_a_gptq_zero_point_of_0_has_borrowed_from_its_neighbour():
+    stored = torch.tensor([[0x98765430 - 0x11111111 - 2**32]], dtype=torch.int32)
+    assert gptq._raised_zeros(stored, 4, 8, False).tolist() == [[0, 3, 4, 5, 6, 7, 8, 9]]
 
 
 def test_groups_too_small_for_the_kernels_become_floats(tmp_path):

@@ -42,9 +42,9 @@ def test_floats_and_other_methods_have_no_scheme(described):
 
 def test_gptqs_own_file_tells_the_version_if_the_config_does_not():
     files = {"config.json": {"quantization_config": GPTQ}}
-    assert read_scheme(files.get).zero_shift == 1
+    assert read_scheme(files.get).has_lowered_zeros
     files["quantize_config.json"] = {"checkpoint_format": "gptq_v2"}
-    assert read_scheme(files.get).zero_shift == 0
+    assert not read_scheme(files.get).has_lowered_zeros
 
 
 def test_gptq_may_give_some_modules_other_bits_and_groups():

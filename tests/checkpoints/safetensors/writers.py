@@ -104,7 +104,7 @@ def pack(codes, bits):
     return pack_to_int32((codes - 2 ** (bits - 1)).to(torch.int8), bits)
 
 
-def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq"):
+def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq", quantizer=None):
     """The arguments of `rewritten` that follow the folder."""
 
     def write(weight):
@@ -113,12 +113,23 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gpt
         if desc_act:
             groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
         codes, scales, zeros, weight = _integers(weight, bits, groups, sym)
-        if checkpoint_format == "gptq":
-            zeros = (zeros - 1) % 2**bits
-        stored = {"qweight": pack(codes, bits).T, "qzeros": pack(zeros.T, bits), "scales": scales.T}
+        words = pack(zeros.T, bits)
+        if checkpoint_format == "gptq" and bits != 3:  # a 1 in each code's place, taken from the whole word
+            words = words - pack(torch.ones_like(zeros.T), bits)
+        elif quantizer:  # which has those of three words in reverse
+            words = words - pack(torch.ones(1, 32), bits).flip(1).repeat(1, words.shape[1])[:, : words.shape[1]]
+        elif checkpoint_format == "gptq":
+            words = pack((zeros.T - 1) % 2**bits, bits)
+        stored = {"qweight": pack(codes, bits).T, "qzeros": words, "scales": scales.T}
         return stored | {"g_idx": groups.int()}, weight
 
-    described = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
+    described = {
+        "bits": bits,
+        "group_size": group_size,
+        "sym": sym,
+        "desc_act": desc_act,
+        "meta": {"quantizer": [quantizer]},
+    }
     return write, described | {"quant_method": "gptq", "checkpoint_format": checkpoint_format}
 
 
