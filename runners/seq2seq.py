@@ -1,7 +1,7 @@
 """`model.generate` as a stream that takes turns and can be cancelled. For models such as flan-t5-small."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ class Seq2Seq(bentobelt.Runnable):
 
     @bentobelt.method(concurrency=4, count_tokens=count_tokens)
     def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1, le=1024)] = 256) -> Iterator[str]:
-        """The model's answer, a word at a time."""
+        """The model's answer, a word at a time. If its files ask for beams, it is known only at the end."""
         from transformers import TextStreamer
 
         inputs = self.tokenizer(prompt, return_tensors="pt").to(self.device)
@@ -33,6 +33,16 @@ class Seq2Seq(bentobelt.Runnable):
                     emit(text)
 
             streamer = Streamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
-            self.network.generate(**inputs, streamer=streamer, max_new_tokens=max_tokens, num_beams=1)
+            self.network.generate(**inputs, streamer=streamer, max_new_tokens=max_tokens)
 
-        yield from bentobelt.stream_callbacks(generate)
+        def search(emit: Callable[[str], None]) -> None:
+            def take_turns(_: Any, scores: Any) -> Any:
+                emit("")
+                return scores
+
+            tokens = self.network.generate(**inputs, logits_processor=[take_turns], max_new_tokens=max_tokens)
+            emit(self.tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+        yield from bentobelt.stream_callbacks(
+            search if (self.network.generation_config.num_beams or 1) > 1 else generate
+        )

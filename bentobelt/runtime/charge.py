@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bentobelt.errors import InvalidRequest, Overloaded, Unavailable
+from bentobelt.errors import InvalidRequest, InvalidRow, Overloaded, Unavailable
 from bentobelt.runtime import caller
 from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.meters import Meter
@@ -66,7 +66,8 @@ class Charge:
             self._correct(sum(reported))
 
     def end(self, error: BaseException | None, trace: CallTrace | None) -> None:
-        if isinstance(error, NOT_RUN) and not self._output_tokens:
+        """A call with a bad row stays charged, since the rows before it may have run."""
+        if isinstance(error, NOT_RUN) and not isinstance(error, InvalidRow) and not self._output_tokens:
             self._correct(0)
         self._meter.prompt_tokens.inc(self._prompt_tokens)
         if trace:

@@ -15,6 +15,7 @@ import transformers
 import bentobelt
 from bentobelt.cli.bench import WORDS
 from runners.embedding import Embedding
+from runners.seq2seq import Seq2Seq
 from tests import names
 from tests.waiting import eventually
 
@@ -145,3 +146,19 @@ def test_an_empty_document_is_ranked_with_the_rest(server):
     assert [each["relevance_score"] for each in results] == pytest.approx(
         reference.predict([(query, each) for each in documents])[::-1].tolist(), abs=ROUNDING
     )
+
+
+def test_a_models_own_beams_are_searched(tmp_path):
+    prompt = "translate English to German: The house is wonderful, but the garden needs a lot of work."
+    tokenizer = transformers.AutoTokenizer.from_pretrained(names.FLAN)
+    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(names.FLAN)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    greedy, searched = (
+        tokenizer.decode(network.generate(**inputs, num_beams=beams, max_new_tokens=24)[0], skip_special_tokens=True)
+        for beams in (1, 4)
+    )
+    network.generation_config.num_beams = 4
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path)
+    with bentobelt.Runner(Seq2Seq, init={"model": bentobelt.Model("m", str(tmp_path), "seq2seq")}) as runner:
+        assert "".join(runner.stream.stream(prompt, 24)) == searched != greedy

@@ -54,13 +54,15 @@ def test_calls_that_come_together_are_counted_as_they_are_let_in(callers, name):
     assert meters.totals()[runner.name]["prompt_tokens"] == 602
 
 
-def test_a_refused_call_costs_nothing_and_a_streams_items_count_as_output():
+def test_a_call_that_is_refused_whole_costs_nothing_and_a_streams_items_count_as_output():
     gate = threading.Event()
     gate.set()
-    limit = TokenLimit(5, clock=lambda: 0)
+    limit = TokenLimit(8, clock=lambda: 0)
     with Runner(Counted, init={"gate": gate}) as runner:
+        with pytest.raises(InvalidRequest, match="unexpected keyword"):
+            charged(limit, lambda: runner.embed.run(["good " * 9], unknown=1))
         with pytest.raises(InvalidRequest, match=r"texts\.1: it is bad"):
-            charged(limit, lambda: runner.tag.run(["good " * 9, "bad"]))
+            charged(limit, lambda: runner.tag.run(["good", "bad"]))
         assert charged(limit, lambda: list(runner.repeat.stream("a b"))) == (2, 4)
         with pytest.raises(RateLimited):
             charged(limit, lambda: runner.tag.run(["a"]))
