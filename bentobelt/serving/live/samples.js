@@ -26,7 +26,7 @@ export class Samples {
     }
     const uses = rows.map((row) => row.cache_use).filter((use) => use !== undefined);
     const lines = {
-      requests: { ...rates({ "ended/s": "requests" }), running: model.running },
+      requests: { ...rates({ "ended/s": "requests" }), running: rows.reduce((sum, row) => sum + row.running, 0) },
       speed: rates({ output: "output_tokens", prompt: "prompt_tokens" }),
       batch: "batches" in totals ? { mean: follows ? gain("batched_rows") / Math.max(1, gain("batches")) : null } : {},
       cache: uses.length ? { held: 100 * Math.max(...uses) } : {},
