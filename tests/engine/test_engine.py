@@ -62,7 +62,7 @@ def test_the_other_paths_survive_preemption_too(kind, tmp_path):
 
 
 def test_sequences_join_and_leave_at_any_step(tiny):
-    engine, (first, second) = models.engine(tiny), requests(40, 9)
+    engine, (first, second) = models.engine(tiny), requests(40, 5)
     engine.add(first)
     assert engine.step().sequences == 1
     engine.add(second)

@@ -1,6 +1,7 @@
 """Drafts by a small model with the same tokenizer."""
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from bentobelt.kernels.transfers import Fence
 from bentobelt.models.loading import LoadedModel
 
 MAX_DEPTH = 8
+WARM_UP_TOKENS = 16
 ANY_TOKEN = (Source.DRAFT_MODEL, "any")  # the kind of a guess that is yet to be made
 FIRST_BELIEF = 0.6
 CONFIDENCES = (0.0, 0.2, 0.35, 0.5, 0.7, 0.9)  # a guess is of the kind of the highest of these that it reaches
@@ -46,8 +48,10 @@ class DraftModel:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """While every block is free."""
-        for index, length in enumerate((1, 1, 16)):
-            self._forward([Span(-1, [0] * length, 0, [0], logit_count=1)])
+        capacity = self._model.capacity
+        for index, length in enumerate((1, 1, min(WARM_UP_TOKENS, capacity.context))):
+            blocks = list(range(math.ceil(length / capacity.block_size)))
+            self._forward([Span(-1, [0] * length, 0, blocks, logit_count=1)])
             if index == 0:  # it pays for what is done only once
                 self._cost.reset()
 
