@@ -20,7 +20,7 @@ class QueuedCall:
     table: Table | None  # None if its rows can be read in two ways: it then runs whole and alone, as one row
     options: Mapping[str, Any]
     origin: Any = None  # for whoever queued it
-    runs_alone: bool = False
+    key: Any = None  # it shares batches only with calls that have an equal one
     future: Future[Any] = field(default_factory=Future)
     results: dict[int, Place] = field(default_factory=dict)  # by row
     failed_row: int | None = None  # in whose place the function has returned an exception
@@ -104,9 +104,9 @@ class Batch:
                 self._indexes.append(column.index)
         return joined.value
 
-    def cut(self, results: Any, annotation: Any) -> dict[QueuedCall, dict[int, Place]]:
+    def cut(self, results: Any, annotation: Any, can_retry: bool) -> dict[QueuedCall, dict[int, Place]]:
         """Each call's results, by its rows. They are copies, since models reuse their buffers."""
-        table = self._relabelled(read(results, annotation, self.size))
+        table = self._relabelled(read(results, annotation, self.size), can_retry)
         positions: dict[QueuedCall, list[int]] = {}
         for position, row in enumerate(self.rows):
             positions.setdefault(row.call, []).append(position)
@@ -132,14 +132,20 @@ class Batch:
     def _filled_rows(self) -> list[Row]:
         return self.rows + self.rows[-1:] * (self.size - len(self.rows))
 
-    def _relabelled(self, table: Table) -> Table:
+    def _relabelled(self, table: Table, can_retry: bool) -> Table:
         columns = []
         for column in table.columns:
             if labels.is_labelled(column):
-                if len(self.rows) > 1 and not self.is_one_whole_call and labels.is_reordered(column, self._indexes):
-                    raise Reordered
-                if len(self.calls) > 1 and labels.may_be_sorted(column, self._indexes):
+                if self._is_reordered(column, can_retry):
                     raise Reordered
                 column = labels.renumbered(column, [row.place for row in self._filled_rows()])
             columns.append(column)
         return replace(table, columns=columns)
+
+    def _is_reordered(self, column: Any, can_retry: bool) -> bool:
+        """With no second run to settle a doubt, only results that would surely reach the wrong caller count."""
+        if len(self.calls) > 1:
+            is_in_doubt = can_retry and labels.may_be_sorted(column, self._indexes)
+            return is_in_doubt or labels.is_reordered(column, self._indexes)
+        is_split = len(self.rows) > 1 and not self.is_one_whole_call
+        return can_retry and is_split and labels.is_reordered(column, self._indexes)

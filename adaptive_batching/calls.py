@@ -102,11 +102,11 @@ class BatchQueue:
             return call.future
         lengths = self._lengths(call)
         unique = object()  # which is equal to no other
-        layout = unique if call.table is None or call.runs_alone else call.table.layout
+        layout = unique if call.table is None else call.table.layout
         with self._lock:
             if len(self._waiting) >= self._max_waiting:
                 raise QueueFull(f"the queue of {self._name} is full: {self._max_waiting} calls are waiting")
-            self._policy.add(call, (layout, dict(sorted(call.options.items()))), lengths, self._clock())
+            self._policy.add(call, (layout, call.key, dict(sorted(call.options.items()))), lengths, self._clock())
             self._calls.add(call)
             self._waiting.add(call)
         call.future.add_done_callback(lambda _: self._forget(call))
@@ -132,12 +132,14 @@ class BatchQueue:
             if first.table is None:
                 _resolve(first, batch.uncut(results, self._returns))
                 return
-            shares = batch.cut(_without_failures(batch, results), self._returns)
+            shares = batch.cut(_without_failures(batch, results), self._returns, self._batching.retry)
         except Ambiguous:
-            self._run_at_another_size(batch, results)
+            self._settle_ambiguity(batch, results)
             return
         except Reordered:
-            if len(batch.calls) > 1:
+            if not self._batching.retry:
+                self.reject(batch, WrongResult(f"{self._name} must return its results in the order of its rows"))
+            elif len(batch.calls) > 1:
                 self._part_callers(batch)
             else:
                 self._halve(batch)
@@ -151,6 +153,8 @@ class BatchQueue:
             self._policy.finished(batch.rows, now - batch.started, len(self._calls), now)
             for call, share in shares.items():
                 call.results |= share
+                if len(call.results) % self._batching.max_rows == 0 or len(call.results) == call.count:
+                    self._policy.queue_next_piece(call, now)
             complete = [call for call in shares if len(call.results) == call.count]
         for call in complete:
             try:
@@ -159,16 +163,22 @@ class BatchQueue:
                 _reject(call, WrongResult(f"{self._name} gave results that cannot be joined: {error}"))
 
     def fail(self, batch: Batch, error: BaseException) -> None:
-        """Run the batch again in halves, until the call at fault is alone."""
-        calls = batch.calls
-        if is_out_of_memory(error) and len(batch.rows) > 1:
+        """Run the batch again in halves, until the call at fault is alone. Without `retry`, all its calls fail."""
+        is_too_large = is_out_of_memory(error) and len(batch.rows) > 1
+        if is_too_large:
             with self._lock:
                 self._policy.out_of_memory(batch.rows)
+        if self._batching.retry and is_too_large:
             self._halve(batch)
-        elif len(calls) > 1:
+        elif self._batching.retry and len(batch.calls) > 1:
             self._part_callers(batch)
         else:
-            _reject(calls[0], error)
+            self.reject(batch, error)
+
+    def reject(self, batch: Batch, error: BaseException) -> None:
+        """Fail all its calls, with no second run."""
+        for call in batch.calls:
+            _reject(call, error)
 
     def _lengths(self, call: QueuedCall) -> list[int]:
         length = self._batching.length
@@ -202,6 +212,14 @@ class BatchQueue:
         with self._lock:
             self._retries.append(_Retry(batch.rows[:middle]))
             self._retries.append(_Retry(batch.rows[middle:]))
+
+    def _settle_ambiguity(self, batch: Batch, results: Any) -> None:
+        if self._batching.retry:
+            self._run_at_another_size(batch, results)
+        elif batch.is_one_whole_call:
+            _resolve(batch.calls[0], results)
+        else:
+            self.reject(batch, WrongResult(f"{self._name} returned {TWO_WAYS}: {ANNOTATE}"))
 
     def _run_at_another_size(self, batch: Batch, results: Any) -> None:
         """A tuple of columns can be mistaken for a tuple of rows only in a batch that is as long as the tuple."""
@@ -242,8 +260,9 @@ class BatchQueue:
 
 
 def _without_failures(batch: Batch, results: Any) -> Any:
-    """An exception in a row's place, in a list, fails that row's call and no other."""
-    if not isinstance(results, list) or len(results) != batch.size:
+    """An exception in a row's place fails that row's call and no other."""
+    holds_objects = getattr(results, "ndim", 0) == 1 and str(getattr(results, "dtype", "")) == "object"
+    if not (isinstance(results, list | tuple) or holds_objects) or len(results) != batch.size:
         return results
     failures = [
         (row, result) for row, result in zip(batch.rows, results, strict=False) if isinstance(result, Exception)
@@ -252,7 +271,9 @@ def _without_failures(batch: Batch, results: Any) -> Any:
         if not row.call.future.done():
             row.call.failed_row = row.place
             _reject(row.call, as_failure(error))
-    return [None if isinstance(result, Exception) else result for result in results] if failures else results
+    if holds_objects or not failures:
+        return results
+    return [None if isinstance(result, Exception) else result for result in results]
 
 
 def _resolve(call: QueuedCall, result: Any) -> None:

@@ -1,7 +1,8 @@
 """Which rows form the next batch, and whether to wait for more. Plain data in, a plan out."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Batching:
     max_padded: the most that rows times the longest length may come to. A single row always runs.
     sizes: the only batch sizes that the function sees. The last row is repeated to fill up.
     flush_after_ms: instead of adapting, run when a batch is full or nothing has arrived for this long.
+    retry: run a batch that fails again in halves, to find the call at fault. If False, no row is run twice.
+    keep_order: give the function a call's rows together and in order. A call over max_size runs piece after piece.
     """
 
     max_size: int = 32
@@ -36,6 +39,8 @@ class Batching:
     max_padded: int | None = None
     sizes: Sequence[int] = ()
     flush_after_ms: float | None = None
+    retry: bool = True
+    keep_order: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_size", "target_latency_ms", "max_padded", "flush_after_ms"):
@@ -48,6 +53,10 @@ class Batching:
             raise ValueError("max_padded needs a length function")
         if not all(0 < size <= self.max_size for size in self.sizes):
             raise ValueError(f"sizes must be between 1 and max_size ({self.max_size}), not {self.sizes}")
+
+    @property
+    def max_rows(self) -> int:
+        return max(self.sizes, default=self.max_size)
 
     def filled(self, rows: int) -> int:
         """How many rows the function is given for this many real ones."""
@@ -74,9 +83,10 @@ class Policy:
 
     def __init__(self, batching: Batching) -> None:
         self._batching = batching
-        self._max_rows = max(batching.sizes, default=batching.max_size)
+        self._max_rows = batching.max_rows
         self._max_wait = batching.max_wait_ms / 1000
         self._groups: list[_Group] = []
+        self._pieces: dict[Any, tuple[Any, Iterator[list[Row]]]] = {}  # by call, its key and those yet to be queued
         self._cost = CostModel(1)
         self._area_that_fits = math.inf  # in memory
         self._large_batches_since_cut = 0
@@ -92,13 +102,25 @@ class Policy:
         gap = min(now - max(self._last_arrival, self._last_result), 2 * self._max_wait)
         self._arrival_gap += 0.1 * (gap - self._arrival_gap)
         self._last_arrival = now
-        group = next((group for group in self._groups if same(group.key, key)), None)
-        if group is None:
-            group = _Group(key)
-            self._groups.append(group)
-        group.rows += [Row(call, place, max(1, length), now) for place, length in enumerate(lengths)]
+        rows = [Row(call, place, max(1, length), now) for place, length in enumerate(lengths)]
+        if self._batching.keep_order and len(rows) > self._max_rows:
+            starts = range(0, len(rows), self._max_rows)
+            self._pieces[call] = key, (rows[start : start + self._max_rows] for start in starts)
+            self.queue_next_piece(call, now)
+        else:
+            self._enqueue(key, rows)
+
+    def queue_next_piece(self, call: Any, now: float) -> None:
+        """Under `keep_order`, once the piece before has run."""
+        if call in self._pieces:
+            key, pieces = self._pieces[call]
+            if piece := next(pieces, None):
+                self._enqueue(key, [row._replace(arrived=now) for row in piece])
+            else:
+                del self._pieces[call]
 
     def remove(self, call: Any) -> None:
+        self._pieces.pop(call, None)
         for group in self._groups:
             group.rows = [row for row in group.rows if row.call is not call]
         self._groups = [group for group in self._groups if group.rows]
@@ -139,6 +161,13 @@ class Policy:
     @property
     def _knows_fixed_cost(self) -> bool:
         return self._cost.shapes > 1
+
+    def _enqueue(self, key: Any, rows: list[Row]) -> None:
+        group = next((group for group in self._groups if same(group.key, key)), None)
+        if group is None:
+            group = _Group(key)
+            self._groups.append(group)
+        group.rows += rows
 
     def _area(self, rows: list[Row]) -> int:
         return self._batching.filled(len(rows)) * max(row.length for row in rows)
@@ -188,24 +217,35 @@ class Policy:
         return due
 
     def _take(self, group: _Group, max_area: float) -> list[Row]:
-        candidates = group.rows[: max(LOOKAHEAD, self._max_rows)]
+        candidates = self._units(group.rows, max(LOOKAHEAD, self._max_rows))
         chosen = set(self._choose(candidates, max_area))
-        group.rows[: len(candidates)] = [row for index, row in enumerate(candidates) if index not in chosen]
+        left = [row for index, unit in enumerate(candidates) if index not in chosen for row in unit]
+        group.rows[: sum(map(len, candidates))] = left
         if not group.rows:
             self._groups.remove(group)
-        return [candidates[index] for index in sorted(chosen)]
+        return [row for index in sorted(chosen) for row in candidates[index]]
 
-    def _choose(self, rows: list[Row], max_area: float) -> Sequence[int]:
-        """The indices of the rows for the next batch."""
-        if len(rows) == 1:
+    def _units(self, rows: list[Row], count: int) -> list[list[Row]]:
+        """The oldest `count` of what cannot be split: rows, or under `keep_order` the rows of a call."""
+        if not self._batching.keep_order:
+            return [[row] for row in rows[:count]]
+        by_call = itertools.groupby(rows, lambda row: id(row.call))
+        return [list(own) for _, own in itertools.islice(by_call, count)]
+
+    def _choose(self, units: list[list[Row]], max_area: float) -> Sequence[int]:
+        """The indices of the units for the next batch."""
+        if len(units) == 1:
             return [0]
-        counts = range(1, min(self._max_rows, len(rows)) + 1)
-        filled = np.array([self._batching.filled(count) for count in counts])
+        sizes = np.array([len(unit) for unit in units])
+        most_rows = min(self._max_rows, int(sizes.sum()))
+        filled = np.array([self._batching.filled(count) for count in range(most_rows + 1)])
         if not self._batching.length:
-            return range(_counts_within(filled, max_area))
-        order = sorted(range(len(rows)), key=lambda index: rows[index].length)
-        lengths = [rows[index].length for index in order]
-        batches = _cheapest_batches(lengths, filled, max_area, self._overhead(shortest=lengths[0]))
+            counts = sizes.cumsum()
+            return range(_counts_within(filled[counts[counts <= most_rows]], max_area))
+        longest = [max(row.length for row in unit) for unit in units]
+        order = sorted(range(len(units)), key=longest.__getitem__)
+        lengths = [longest[index] for index in order]
+        batches = _cheapest_batches(lengths, sizes[order], filled, max_area, self._overhead(shortest=lengths[0]))
         oldest = order.index(0)
         return next(order[batch.start : batch.stop] for batch in batches if oldest in batch)
 
@@ -218,16 +258,24 @@ class Policy:
 
 
 def _counts_within(areas: np.ndarray, max_area: float) -> int:
-    """How many rows fit, given the area of one row, of two, and so on. The least area always does."""
+    """How many units fit, given the area of one, of two, and so on. The least area always does."""
     return int(areas.searchsorted(max(max_area, areas[0]), "right"))
 
 
-def _cheapest_batches(lengths: list[int], filled: np.ndarray, max_area: float, overhead: float) -> list[range]:
-    """Cut these rising lengths into the stretches that cost least in all. n rows are filled up to `filled[n - 1]`."""
-    least_cost = np.zeros(len(lengths) + 1)  # of the first i rows
-    last_count = [0]  # the rows in the last batch, when the first i rows cost least
+def _cheapest_batches(
+    lengths: list[int], sizes: np.ndarray, filled: np.ndarray, max_area: float, overhead: float
+) -> list[range]:
+    """Cut units of these rising lengths, and these numbers of rows, into the batches that cost least in all.
+
+    n rows are filled up to `filled[n]`, and no batch has more than that allows for.
+    """
+    rows_before = np.concatenate([[0], sizes.cumsum()])
+    earliest_starts = rows_before.searchsorted(rows_before - (len(filled) - 1)).tolist()
+    least_cost = np.zeros(len(lengths) + 1)  # of the first i units
+    last_count = [0]  # the units in the last batch, when the first i units cost least
     for end, longest in enumerate(lengths, 1):
-        areas = filled[:end] * longest
+        counts = rows_before[end] - rows_before[earliest_starts[end] : end][::-1]
+        areas = filled[counts] * longest
         areas = areas[: _counts_within(areas, max_area)]
         costs_before = least_cost[end - len(areas) : end][::-1]
         costs = costs_before + areas

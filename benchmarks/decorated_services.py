@@ -1,16 +1,18 @@
-"""Two services as BentoML's users write them. DECORATOR names the package whose `service` they get."""
+"""Services as BentoML's users write them. DECORATOR names the package whose `service` they get."""
 
 import importlib
 import os
+import time
 
 import bentoml
 import numpy as np
 import PIL.Image
 
 service = importlib.import_module(os.environ["DECORATOR"]).service
+CONFIG = {"http": {"host": "127.0.0.1"}, "workers": int(os.environ.get("WORKERS", 1))}
 
 
-@service(http={"host": "127.0.0.1"})
+@service(**CONFIG)
 class MiniLM:
     def __init__(self) -> None:
         from sentence_transformers import SentenceTransformer
@@ -22,7 +24,7 @@ class MiniLM:
         return self.model.encode(texts)
 
 
-@service(http={"host": "127.0.0.1"})
+@service(**CONFIG)
 class ResNet:
     def __init__(self) -> None:
         from transformers import pipeline
@@ -32,3 +34,15 @@ class ResNet:
     @bentoml.api(batchable=True, max_batch_size=16, route="/embed")
     def label(self, images: list[PIL.Image.Image]) -> list[str]:
         return [labels[0]["label"] for labels in self.pipeline(images, batch_size=len(images))]
+
+
+@service(**CONFIG)
+class Python:
+    @bentoml.api
+    def embed(self, texts: list[str]) -> int:
+        """20 ms of a core, with the GIL held."""
+        end = time.thread_time() + 0.020
+        total = 0
+        while time.thread_time() < end:
+            total += sum(number * number for number in range(500))
+        return total

@@ -45,16 +45,17 @@ def run_replica(layout: Layout, step_seconds: float, sequences: int, all_ready: 
     def run_steps(count: int) -> None:
         while count:
             if isinstance(engine, RemoteEngine):
-                engine._connection.poll(None)
+                engine.reports.wait()
             report = engine.step()
             if report and report.outputs:
                 count -= 1
 
     run_steps(FIRST_STEPS)
     started = time.monotonic()
-    used_before = time.thread_time()
+    used_before = time.process_time()
     run_steps(STEPS)
-    return Figures(STEPS * step_seconds / (time.monotonic() - started), (time.thread_time() - used_before) / STEPS)
+    used = (time.process_time() - used_before) / layout.replicas
+    return Figures(STEPS * step_seconds / (time.monotonic() - started), used / STEPS)
 
 
 def main() -> None:

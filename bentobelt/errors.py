@@ -97,6 +97,10 @@ class Unavailable(BentobeltError):
     code = "unavailable"
 
 
+class WorkerLost(Unavailable):
+    """The worker process that had the call has ended. The call may have run in part."""
+
+
 class TimedOut(BentobeltError, TimeoutError):
     """The request made no progress within its deadline."""
 

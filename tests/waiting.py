@@ -1,5 +1,7 @@
 import time
 
+import psutil
+
 
 def eventually(condition):
     """For what another thread or process does in its own time. The limit only turns a hang into a failure."""
@@ -8,3 +10,10 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from adaptive_batching import Batching, QueueFull
 from adaptive_batching.batch import Batch, QueuedCall
 from adaptive_batching.calls import BatchQueue, WrongResult, as_failure
-from bentobelt.errors import BentobeltError, InvalidRequest, InvalidRow, Overloaded, Unavailable
+from bentobelt.errors import BentobeltError, InvalidRequest, InvalidRow, Overloaded, Unavailable, WorkerLost
 from bentobelt.runtime.arguments import arguments_of
 from bentobelt.runtime.call import Call, wake
 from bentobelt.runtime.declaration import Method
@@ -49,7 +49,8 @@ class BatchedLane:
             name, method.batch or Batching(), max_waiting, returns=self._arguments.result_annotation
         )
         self._takes_context = method.context_parameter is not None
-        if self._takes_context:
+        self._batch_key = method.batch_key or (object if self._takes_context else lambda: None)
+        if self._takes_context and not method.batch_key:
             logger.warning("%s takes a bentoml.Context, which is one caller's, so its callers share no batches", name)
         self._batch_size = meter.batch_size
         self._last_batch_size = 0
@@ -61,7 +62,7 @@ class BatchedLane:
         try:
             rows, options = self._arguments.split(call.args, call.kwargs)
             table = self._queue.read(rows, self._arguments.rows_annotation)
-            queued = QueuedCall(rows, table, options, origin=call, runs_alone=self._takes_context)
+            queued = QueuedCall(rows, table, options, origin=call, key=self._batch_key())
             if queued.count > MAX_ROWS:
                 raise TypeError(f"a call may have {MAX_ROWS} rows at most")
             future = self._queue.enqueue(queued)
@@ -133,10 +134,14 @@ class BatchedLane:
     async def _run_batch(self, batch: Batch) -> None:
         self._measure(batch)
         calls: list[Call] = [queued.origin for queued in batch.calls]
+        around = self._method.around_batch
         try:
-            with batch_span(self._name, [call.trace for call in calls if call.trace], len(batch.rows)):
-                if self._takes_context:
-                    results = await asyncio.create_task(self._results(batch), context=calls[0].context)
+            with (
+                batch_span(self._name, [call.trace for call in calls if call.trace], len(batch.rows)),
+                around([call.context for call in calls]) if around else nullcontext(),
+            ):
+                if self._takes_context or around:
+                    results = await asyncio.create_task(self._results(batch), context=calls[0].context.copy())
                 else:
                     results = await self._results(batch)
             self._queue.finish(batch, self._arguments.to_rows(results))
@@ -145,6 +150,8 @@ class BatchedLane:
             if task and task.cancelling():  # the thread is stopping
                 raise
             self._queue.fail(batch, Unavailable("the call was cancelled inside the replica"))
+        except WorkerLost as error:  # a second run could take the next worker with it
+            self._queue.reject(batch, error)
         except BaseException as error:
             self._queue.fail(batch, as_failure(error))
 
@@ -161,4 +168,4 @@ class BatchedLane:
         self._batch_size.observe(len(batch.rows))
         for row in batch.rows:
             if row.place == 0:  # once for each call
-                self._meter.queue_time.observe(time.monotonic() - row.arrived)
+                self._meter.began(row.arrived)

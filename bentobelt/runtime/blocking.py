@@ -19,7 +19,7 @@ _needs: dict[WorkLoop, Set[WorkLoop]] = {}  # of each thread that is blocked now
 def check_not_circular(name: str, threads: Set[WorkLoop]) -> None:
     """For any call that is about to be made, and that these threads could run."""
     callers = _callers.get()
-    if callers and all(each in callers and not callers[each].has_ended for each in threads):
+    if callers and threads and all(each in callers and not callers[each].has_ended for each in threads):
         raise _deadlock(name)
 
 

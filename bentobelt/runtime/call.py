@@ -52,6 +52,7 @@ class Call:
         self.created = time.monotonic()
         self.cancelled = False
         self.load = method.load(*args, **kwargs) if method.load else 1  # what it weighs for `least_loaded`
+        self.on_read: Callable[[], object] | None = None  # for each item that is taken, in the reader's thread
         self._lock = threading.Lock()
         self._items: deque[Any] = deque()
         self._ended = False
@@ -63,6 +64,11 @@ class Call:
     @property
     def has_ended(self) -> bool:
         return self._ended
+
+    @property
+    def has_news(self) -> bool:
+        """So that `read` would not wait."""
+        return bool(self._items) or self._ended
 
     def put(self, item: Any) -> Waiter | None:
         with self._lock:
@@ -78,7 +84,7 @@ class Call:
     async def room(self) -> None:
         """Wait until the reader has caught up enough for another item."""
         with self._lock:
-            if len(self._items) < BUFFERED_ITEMS or self.cancelled:
+            if self._has_room() or self.cancelled:
                 return
             writer = asyncio.get_running_loop().create_future()
             self._writer = writer
@@ -106,19 +112,29 @@ class Call:
         if action:
             action()
 
-    def read(self) -> Any:
-        """The next item, or END."""
+    def wait(self) -> None:
+        """Until it has news."""
         while (waiter := self._reader_if_empty(threading.Event)) is not None:
             waiter.wait()
+
+    async def async_wait(self) -> None:
+        create_future = asyncio.get_running_loop().create_future
+        while (waiter := self._reader_if_empty(create_future)) is not None:
+            await waiter
+
+    def read(self) -> Any:
+        """The next item, or END."""
+        self.wait()
         return self._take()
 
     async def async_read(self) -> Any:
-        create_future = asyncio.get_running_loop().create_future
         if self._items:
             await asyncio.sleep(0)  # a fast stream must not keep the event loop to itself
-        while (waiter := self._reader_if_empty(create_future)) is not None:
-            await waiter
+        await self.async_wait()
         return self._take()
+
+    def _has_room(self) -> bool:
+        return len(self._items) < BUFFERED_ITEMS if self.method.reads_ahead else self._reader is not None
 
     def _end(self, error: BaseException | None) -> Waiter | None:
         if not self._ended:
@@ -139,7 +155,11 @@ class Call:
                 self._reader = None
             else:
                 self._reader = create_waiter()
-            return self._reader
+            reader = self._reader
+            writer = self._take_writer()
+        if writer:
+            wake([writer])
+        return reader
 
     def _take(self) -> Any:
         with self._lock:
@@ -148,8 +168,16 @@ class Call:
                     raise self._error
                 return END
             item = self._items.popleft()
-            writer = self._writer
-            self._writer = None
+            writer = self._take_writer()
         if writer:
             wake([writer])
+        if self.on_read:
+            self.on_read()
         return item
+
+    def _take_writer(self) -> Waiter | None:
+        writer = self._writer
+        if writer is None or not self._has_room():
+            return None
+        self._writer = None
+        return writer

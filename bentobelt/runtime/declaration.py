@@ -3,6 +3,8 @@
 import inspect
 import typing
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import Context
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +28,9 @@ class BatchAxes(NamedTuple):
     outputs: int
 
 
+AroundBatch = Callable[[Sequence[Context]], AbstractContextManager[None]]  # given the contexts of its calls
+
+
 @dataclass(frozen=True)
 class Method:
     function: Callable[..., Any]
@@ -38,6 +43,15 @@ class Method:
     legacy_axes: BatchAxes | None = None
     load: Callable[..., int] | None = None  # from a call's arguments, to how many calls it counts as
     api: Any = None  # what `bentoml.api` or `bentoml.task` made of it
+    retry: bool = False  # if it is `batchable=True`
+    cancellable: bool | None = None
+    sets_concurrency: bool = False  # on a plain class, where it is otherwise BentoML's
+    reads_ahead: bool = True  # its stream goes on before the last item has been dealt with
+    # Whether it needs one of the threads that a plain class's methods share: for as long as its caller waits for a
+    # reply, or after that, as a task and a generator do.
+    shares_threads: Literal["before_reply", "after_reply"] | None = None
+    batch_key: Callable[[], Any] | None = None  # only calls for which this is equal share a batch
+    around_batch: AroundBatch | None = None  # with this, a batch runs in the context of its first call
 
     def __post_init__(self) -> None:
         name = self.function.__qualname__
@@ -51,6 +65,8 @@ class Method:
             self._check_rows()
         elif self.rows:
             raise TypeError(f"{name}: rows names what is batched, so it needs batch=Batching(...)")
+        if self.retry and self.batch:
+            raise TypeError(f"{name}: retry is for batchable=True, and a Batching has a retry of its own")
         if self.self_scheduled and (self.batch or not self.is_async or self.concurrency != 1):
             raise TypeError(f"{name}: a self-scheduled method is async, with no batch or concurrency")
 
@@ -105,6 +121,8 @@ def methods(owner: type) -> dict[str, Method]:
                 found[name] = _from_api(member)
             elif inspect.isfunction(member):
                 marked = getattr(member, MARK, None) or found.get(name)
+                if marked and marked.retry:
+                    raise TypeError(f"{member.__qualname__}: retry is for a method with batchable=True")
                 if marked:
                     found[name] = replace(marked, function=member)
     return found
@@ -124,19 +142,26 @@ async def run_hooks(instance: object, moment: Literal["startup", "shutdown"]) ->
 
 
 def _from_legacy(member: Any) -> Method:
-    if not member.config.batchable:
-        return Method(member.func)
-    batch = Batching(max_size=LEGACY_MAX_BATCH_SIZE)
-    return Method(member.func, batch=batch, legacy_axes=BatchAxes(*member.config.batch_dim))
+    method = replace(getattr(member.func, MARK, None) or Method(member.func), function=member.func)
+    if not _is_left_to_batch(method, member.config.batchable):
+        return method
+    batch = Batching(max_size=LEGACY_MAX_BATCH_SIZE, retry=method.retry, keep_order=not method.retry)
+    return replace(method, retry=False, batch=batch, legacy_axes=BatchAxes(*member.config.batch_dim))
+
+
+def _is_left_to_batch(method: Method, batchable: bool) -> bool:
+    """If our decorator is on it too, that has the last word on batching."""
+    if method.retry and not batchable:
+        raise TypeError(f"{method.function.__qualname__}: retry is for a method with batchable=True")
+    return batchable and not method.batch
 
 
 def _from_api(api: Any) -> Method:
-    """If our decorator is on it too, that has the last word on batching."""
     marked: Method = getattr(api.func, MARK, None) or Method(api.func)
     if marked.route is not True:
         raise TypeError(f"{api.func.__qualname__}: give its route to bentoml.api, and not to bentobelt.method")
     method = replace(marked, function=api.func, api=api)
-    if method.batch or not api.batchable:
+    if not _is_left_to_batch(method, api.batchable):
         return method
     parameters = [name for name in inspect.signature(api.func).parameters if name != api.ctx_param]
     rows = parameters[1:2]
@@ -145,9 +170,11 @@ def _from_api(api: Any) -> Method:
         max_size=api.max_batch_size,
         target_latency_ms=api.max_latency_ms,
         length=_text_length if holds_texts else None,
+        retry=method.retry,
+        keep_order=not method.retry,
     )
     axes = BatchAxes(*api.batch_dim)
-    return replace(method, batch=batch, rows=rows, legacy_axes=axes if any(axes) else None)
+    return replace(method, retry=False, batch=batch, rows=rows, legacy_axes=axes if any(axes) else None)
 
 
 def _is_list_of_texts(hint: Any) -> bool:

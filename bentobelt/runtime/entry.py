@@ -111,9 +111,9 @@ class Entry:
         with self._lock:
             return next(iter(self._waiting.values()), None)
 
-    def lease(self) -> Lease:
+    def lease(self, is_counted: bool = True) -> Lease:
         """All the calls that one request has under way go to the same version."""
-        usage = caller.usage.get()
+        usage = caller.usage.get() if is_counted else None
         if usage:
             usage.tally(self.name)
         lease = Lease(self, usage)

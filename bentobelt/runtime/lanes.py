@@ -5,7 +5,6 @@ A slot is room for one call, or one batch, in progress. A method has `concurrenc
 
 import asyncio
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing, closing
@@ -90,6 +89,10 @@ async def _outcome(instance: Any, call: Call, thread: WorkLoop, put: Put) -> Bas
     return None
 
 
+def queue_full(name: str, max_waiting: int) -> Overloaded:
+    return Overloaded(f"the queue of {name} is full: {max_waiting} calls are waiting (max_waiting)")
+
+
 class LimitedLane:
     """As many calls at once as there are slots. A slot is free when its work ends, not when its caller leaves."""
 
@@ -108,9 +111,7 @@ class LimitedLane:
         with self._lock:
             if not self._free_slots:
                 if len(self._waiting) >= self._max_waiting:
-                    raise Overloaded(
-                        f"the queue of {self._name} is full: {self._max_waiting} calls are waiting (max_waiting)"
-                    )
+                    raise queue_full(self._name, self._max_waiting)
                 self._waiting[call] = None
                 return
             slot = self._free_slots.pop()
@@ -130,21 +131,15 @@ class LimitedLane:
         slot.spawn(self._serve(call, slot), call.context)
 
     async def _serve(self, call: Call, slot: WorkLoop) -> None:
-        last_item_at: float | None = None
+        time_item = self._meter.item_timer(call.created) if call.method.streams else None
 
         def put(item: Any) -> None:
-            nonlocal last_item_at
             reader = call.put(item)
-            if call.method.streams:
-                now = time.monotonic()
-                if last_item_at is None:
-                    self._meter.first_item.observe(now - call.created)
-                else:
-                    self._meter.gap.observe(now - last_item_at)
-                last_item_at = now
+            if time_item:
+                time_item()
             wake([reader])
 
-        self._meter.queue_time.observe(time.monotonic() - call.created)
+        self._meter.began(call.created)
         if call.trace:
             call.trace.begin()
         error = await _outcome(self._instance, call, slot, put)

@@ -34,6 +34,9 @@ class Ledger:
     def free(self) -> int:
         return self.total - sum(list(self._held.values()))
 
+    def holds(self, holder: Hashable) -> bool:
+        return holder in self._held
+
     def held_by(self, holder: Hashable) -> int:
         return self._held.get(holder, 0)
 

@@ -16,6 +16,8 @@ from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.ledger import Need
 from bentobelt.runtime.places import Place, Places
 from bentobelt.runtime.pool import ReplicaPool
+from bentobelt.runtime.processes.channel import Start
+from bentobelt.runtime.processes.replicas import ProcessReplicas
 from bentobelt.runtime.replica import Replica
 from bentobelt.runtime.spec import Balance, ModelFiles, RunnerSpec
 from bentobelt.settings import Settings
@@ -111,12 +113,15 @@ class Loading:
         try:
             files = _model_files(spec, sized.settings)
             check_unchanged = files._watch() if files else None
-            for place, thread in zip(sized.places, threads, strict=True):
-                sized = self._add_replica(pool, sized, place, thread, grants)
+            if spec.in_processes:
+                sized = self._add_workers(pool, sized, threads[0], grants)
+            else:
+                for place, thread in zip(sized.places, threads, strict=True):
+                    sized = self._add_replica(pool, sized, place, thread, grants)
             if files and check_unchanged:
                 pool.source = files._source(with_digest=True)
                 check_unchanged()
-            if spec.adopted is None:
+            if spec.adopted is None and not spec.in_processes:
                 spec.runnable._reconcile_replicas([replica.instance for replica in pool.replicas])
         except BaseException:
             self.close([pool])
@@ -125,7 +130,8 @@ class Loading:
             entry.is_loading = False
         pool.threads += threads
         for place, thread in zip(sized.places, threads, strict=True):
-            self.places.join(thread, place)
+            if not spec.in_processes:
+                self.places.join(thread, place)
         pool.loaded_at = self.clock()
         pool.load_seconds = pool.loaded_at - started
         self.sizes[entry] = sized
@@ -146,16 +152,17 @@ class Loading:
             except BaseException:
                 logger.exception("%s could not be closed cleanly", pool.name)
         for replica in replicas:
-            if replica.device:
-                self.places.ledger(replica.device).release(replica)
+            for ledger in self.places.ledgers.values():
+                ledger.release(replica)
 
     def held_by(self, pools: Sequence[ReplicaPool]) -> dict[str, int]:
         """By device."""
         held: dict[str, int] = defaultdict(int)
         for pool in pools:
             for replica in pool.replicas:
-                if replica.device:
-                    held[replica.device] += self.places.ledger(replica.device).held_by(replica)
+                for device, ledger in list(self.places.ledgers.items()):
+                    if ledger.holds(replica):
+                        held[device] += ledger.held_by(replica)
         return held
 
     @contextmanager
@@ -214,6 +221,24 @@ class Loading:
             held = sized.need.least if sized.is_known else max(0, machine.used_on(place.device) - before)
         self.places.ledger(place.device).hold(replica, held)
         return sized if sized.is_known else replace(sized, need=Need.exactly(held))
+
+    def _add_workers(self, pool: ReplicaPool, sized: Sized, thread: DeviceThread, grants: Mapping[str, int]) -> Sized:
+        """As `_add_replica`, for all the replicas at once."""
+        spec = sized.spec
+        hosted = replace(spec, methods={}, settings=None)
+        budgets = grants if sized.is_known else {}
+        starts = [
+            Start(hosted, sized.settings, device, thread.threads, budgets.get(device)) if device else None
+            for device, _ in sized.places
+        ]
+        replicas = ProcessReplicas(spec, starts, thread, sized.settings, pool.balance)
+        pool.replicas.append(replicas)
+        sizes = [max(ready.used_bytes, sized.need.least if sized.is_known else 0) for ready in replicas.pool.readies]
+        for (device, _), size in zip(sized.places, sizes, strict=True):
+            if device:
+                ledger = self.places.ledger(device)
+                ledger.hold(replicas, ledger.held_by(replicas) + size)
+        return sized if sized.is_known else replace(sized, need=Need.exactly(max(sizes)))
 
 
 def _model_files(spec: RunnerSpec, settings: Settings) -> ModelFiles | None:

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 import logging
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -14,6 +14,15 @@ from bentobelt.runtime.call import Waiter, wake
 from bentobelt.runtime.pacing import Pacing
 
 logger = logging.getLogger(__name__)
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    environment: Mapping[str, str]
+    folder: str | None = None
+
+
+WorkerCommand = Callable[[int], Command]  # that starts the worker of this number, with the service imported as here
 
 
 class WorkLoop:
@@ -70,6 +79,10 @@ class WorkLoop:
 
 class ServerLoop(WorkLoop):
     """The loop of the server that a group is part of."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, worker_command: WorkerCommand | None = None) -> None:
+        super().__init__(loop)
+        self.worker_command = worker_command
 
     def start_thread(self, main: Callable[[], None]) -> None:
         """From any thread. It is one of AnyIO's, since BentoML's synchronous clients work on no other."""

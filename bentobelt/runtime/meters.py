@@ -1,6 +1,8 @@
 """Prometheus metrics for every Runnable. Labels come from code and settings, never from a request."""
 
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 
 from prometheus_client import Counter, Histogram
@@ -43,7 +45,8 @@ def totals() -> dict[str, dict[str, float]]:
 class Meter:
     """One method's metrics. Those that not every method has appear when they are first asked for."""
 
-    def __init__(self, runner: str, method: str) -> None:
+    def __init__(self, runner: str, method: str, is_timed: bool = True) -> None:
+        self._is_timed = is_timed
         self._runner = runner
         self._method = method
         self.queue_time = QUEUE_TIME.labels(runner, method)
@@ -61,6 +64,25 @@ class Meter:
     @cached_property
     def output_tokens(self) -> Counter:
         return OUTPUT_TOKENS.labels(self._runner, self._method)
+
+    def began(self, arrived: float) -> None:
+        if self._is_timed:
+            self.queue_time.observe(time.monotonic() - arrived)
+
+    def item_timer(self, arrived: float) -> Callable[[], None]:
+        """To be called at each item of one stream."""
+        histogram = self.first_item
+        last = arrived
+
+        def tick() -> None:
+            nonlocal histogram, last
+            now = time.monotonic()
+            if self._is_timed:
+                histogram.observe(now - last)
+            histogram = self.gap
+            last = now
+
+        return tick
 
     def error(self, error: BaseException) -> None:
         code = getattr(type(error), "code", None)  # of the class: an instance's could come from a request

@@ -15,13 +15,13 @@ from bentobelt.runtime.spec import Balance
 class ReplicaPool:
     def __init__(self, name: str, balance: Balance | None) -> None:
         self.name = name
+        self.balance = balance
         self.source: Mapping[str, str | None] = {}  # the checkpoint that it was loaded from
         self.replicas: list[Replica] = []
         self.threads: list[DeviceThread] = []  # one for each replica. They end with it
         self.leases: Counter[Hashable] = Counter()  # by request. Its entry writes to this
         self.loaded_at = 0.0
         self.load_seconds = 0.0
-        self._balance = balance
         self._turns = itertools.count()
 
     def wait_until_quiet(self, seconds: float) -> None:
@@ -48,7 +48,7 @@ class ReplicaPool:
         if len(healthy) == 1:
             return healthy[0]
         turn = next(self._turns) % len(healthy)
-        if self._balance == "round_robin":
+        if self.balance == "round_robin":
             return healthy[turn]
         return min(healthy[turn:] + healthy[:turn], key=lambda replica: replica.load)
 
@@ -63,7 +63,7 @@ class ReplicaPool:
     @property
     def ready(self) -> bool:
         """A replica takes calls."""
-        return any(not replica.trouble for replica in self.replicas)
+        return any(replica.is_ready for replica in self.replicas)
 
     @property
     def whole(self) -> bool:

@@ -206,7 +206,7 @@ class Registry:
         """Or a version that only just fits beside the old one would keep a small cache after that has gone."""
         if entry.pool is None:
             return sized
-        held_each = sum(self._loading.held_by([entry.pool]).values()) // len(entry.replicas)
+        held_each = sum(self._loading.held_by([entry.pool]).values()) // len(self._loading.sizes[entry].places)
         cache_bytes = held_each - self._loading.sizes[entry].need.least
         return replace(sized, kept=min(sized.need.most, sized.need.least + cache_bytes))
 

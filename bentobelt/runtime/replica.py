@@ -55,12 +55,20 @@ class Replica:
         self._stepped: SteppedLane | None = None
         self._calls: set[Call] = set()  # whose callers are still there
         self._broken = False  # for good
-        self._open_lanes(instance, methods, settings.max_waiting)
+        for name, method in methods.items():
+            meter = Meter(self._name, name, is_timed=not spec.is_in_worker)
+            if counts_tokens(name, method, is_adopted=bool(spec.adopted)):
+                meter.prompt_tokens.inc(0)
+            self.lanes[name] = self._open_lane(name, methods, meter, settings.max_waiting)
 
     @property
     def load(self) -> int:
         """Its calls, with each row or sequence counted as one."""
         return sum(call.load for call in list(self._calls))
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.trouble
 
     def submit(self, method_name: str, call: Call) -> None:
         """The caller must `forget` the call in the end, even if this raises."""
@@ -85,10 +93,12 @@ class Replica:
 
     def threads_of(self, method_name: str) -> frozenset[WorkLoop]:
         """Those that could run a call of this method."""
-        return self._threads[method_name]
+        return self._threads.get(method_name, frozenset())
 
     def would_wait_for_itself(self, method_name: str) -> bool:
         """Whether the calling thread is one that a call of this method could need."""
+        if shared := self._spec.shared_threads:
+            return bool(self._spec.methods[method_name].shares_threads) and shared.would_wait_for_itself
         return any(isinstance(slot, DeviceThread) and slot.is_current for slot in self.threads_of(method_name))
 
     def status(self) -> list[dict[str, Any]]:
@@ -104,7 +114,7 @@ class Replica:
         threads = [self._thread, *self._own_threads]
         if self._broken or not all(thread.alive for thread in threads):
             self._give_up(self.trouble or "its thread has died")
-        elif max(thread.silence(now) for thread in threads) > stuck_seconds:
+        elif max(each.silence(now) for each in (*threads, self._spec.shared_threads) if each) > stuck_seconds:
             self._give_up(f"its thread has been stuck for over {stuck_seconds:g} s (stuck_s)")
         else:
             self.trouble = None
@@ -130,31 +140,25 @@ class Replica:
             vars(self.instance).pop("stir", None)
         self.instance = None
 
-    def _open_lanes(self, instance: Runnable, methods: Mapping[str, Method], max_waiting: int) -> None:
-        for name, method in methods.items():
-            slots = self._slots_of(method, methods)
-            self._threads[name] = frozenset(slots)
-            meter = Meter(self._name, name)
-            if counts_tokens(name, method, is_adopted=bool(self._spec.adopted)):
-                meter.prompt_tokens.inc(0)
-            full_name = f"{self._name}.{name}"
-            if method.self_scheduled:
-                self.lanes[name] = self._stepped_lane(instance)
-            elif method.batch:
-                self.lanes[name] = BatchedLane(full_name, method, instance, slots, meter, max_waiting)
-            else:
-                self.lanes[name] = LimitedLane(full_name, instance, slots, meter, max_waiting)
+    def _open_lane(self, name: str, methods: Mapping[str, Method], meter: Meter, max_waiting: int) -> Lane:
+        method = methods[name]
+        slots = self._slots_of(method, methods)
+        self._threads[name] = frozenset(slots)
+        full_name = f"{self._name}.{name}"
+        if method.self_scheduled:
+            return self._stepped_lane(self.instance)
+        if method.batch:
+            return BatchedLane(full_name, method, self.instance, slots, meter, max_waiting)
+        return LimitedLane(full_name, self.instance, slots, meter, max_waiting)
 
     def _slots_of(self, method: Method, methods: Mapping[str, Method]) -> Sequence[WorkLoop]:
         """The device's thread for each, but for the plain methods of a thread-safe class, which get their own."""
         thread = self._thread
-        if method.is_async and self._spec.adopted and thread.server:
-            return [thread.server] * method.concurrency
+        if self._spec.adopted:  # whose methods are all async
+            return [thread.server or thread] * method.concurrency
         if method.is_async or not self._spec.thread_safe:
             return [thread] * method.concurrency
-        cores = thread.threads
-        if not self._spec.adopted:  # BentoML divides them among no threads
-            cores = max(1, cores // sum(each.concurrency for each in methods.values() if not each.is_async))
+        cores = max(1, thread.threads // sum(each.concurrency for each in methods.values() if not each.is_async))
         own = [DeviceThread(thread.device, cores, server=thread.server) for _ in range(method.concurrency)]
         self._own_threads += own
         return own

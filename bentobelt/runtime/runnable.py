@@ -35,6 +35,8 @@ def method(
     self_scheduled: bool = False,
     route: bool | str = True,
     count_tokens: Callable[..., int] | None = None,
+    retry: bool = False,
+    cancellable: bool | None = None,
 ) -> Callable[[Function], Function]: ...
 def method(function: Any = None, /, **options: Any) -> Any:
     """Serve this method, which may be plain, a generator, async or an async generator.
@@ -46,14 +48,17 @@ def method(function: Any = None, /, **options: Any) -> Any:
     route: whether the service gives it an HTTP route, or that route's path.
     count_tokens: from the instance and a call's arguments to its input's tokens, for keys' limits and the metrics.
         It runs on any thread, before the call is queued.
+    retry: for a `batchable=True` method that is a function of its rows: they may be reordered, and run again.
+    cancellable: on a plain class, drop or stop a call whose client has left. A Runnable's always are.
     """
 
     here = inspect.currentframe()
     _guard_class(here and here.f_back)
 
     def mark(member: Any) -> Any:
-        function = member.func if is_api(member) else member
-        setattr(function, MARK, Method(function, **options))
+        function = member.func if is_api(member) or is_legacy(member) else member
+        sets_concurrency = not options or bool(options.keys() - {"retry", "cancellable"})
+        setattr(function, MARK, Method(function, sets_concurrency=sets_concurrency, **options))
         return member
 
     return mark(function) if function else mark
@@ -73,12 +78,14 @@ class Runnable(bentoml.legacy.Runnable):
     """A model, built once for each replica, on that replica's thread.
 
     `device`, `threads`, `settings` and its runner's `name` are set before `__init__` runs. Unless `thread_safe`
-    is set, one thread runs all the methods, and calls take turns at each `yield` or `await`.
+    is set, one thread runs all the methods, and calls take turns at each `yield` or `await`. With `process_replicas`,
+    each replica is a worker process.
     """
 
     SUPPORTED_RESOURCES: tuple[str, ...] = ("nvidia.com/gpu", "cpu")
     SUPPORTS_CPU_MULTI_THREADING = True
     thread_safe: ClassVar[bool] = False
+    process_replicas: ClassVar[bool] = False
 
     device: "torch.device"
     threads: int

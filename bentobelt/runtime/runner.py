@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from bentobelt.runtime.declaration import methods
+from bentobelt.runtime.dependencies import dependency_names
 from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.replica import Replica
@@ -14,7 +15,7 @@ from bentobelt.settings import Settings
 
 
 class Runner:
-    """Runs a Runnable in this process, from `with` or as part of a service. Its methods are its attributes.
+    """Runs a Runnable, from `with` or as part of a service. Its methods are its attributes.
 
     `init` holds the arguments of the Runnable's `__init__`. Settings override `replicas` and `balance`.
     `memory` is the bytes that a replica takes. Without it, they are told from a Model, or measured at the first load.
@@ -50,8 +51,10 @@ class Runner:
             balance,
             settings,
             runnable.thread_safe,
+            in_processes=runnable.process_replicas,
             memory=memory,
         )
+        _check(spec)
         self._entry = Entry(spec)
         self._group: RunnerGroup | None = None  # its own, from `with`. In a service, it is part of the service's
         for method_name in spec.methods:
@@ -75,6 +78,26 @@ class Runner:
     @property
     def _replicas(self) -> list[Replica]:
         return self._entry.replicas
+
+
+def _check(spec: RunnerSpec) -> None:
+    owner = spec.runnable.__name__
+    for name, method in spec.methods.items():
+        if method.cancellable is False:
+            raise TypeError(
+                f"{owner}.{name}: cancellable=False is for a plain class, and a Runnable's calls always are"
+            )
+    if not spec.in_processes:
+        return
+    obstacles = {
+        "a method with a bentoml.Context": any(each.context_parameter for each in spec.methods.values()),
+        "count_tokens": any(each.count_tokens for each in spec.methods.values()),
+        "bentoml.depends": bool(dependency_names(spec.runnable)),
+        "a LanguageModel, whose engine has a process of its own where that helps": spec.runnable._takes_adapters,
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise TypeError(f"{owner}: process_replicas cannot go with {obstacle}")
 
 
 def entry_of(runner: Runner) -> Entry:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from bentobelt.errors import StartupError
 from bentobelt.runtime.declaration import Method
+from bentobelt.runtime.threads import SharedThreads
 from bentobelt.settings import Settings
 
 Balance = Literal["round_robin", "least_loaded"]
@@ -47,6 +48,9 @@ class RunnerSpec:
     # The instances of a BentoML service's own class, which are made as BentoML makes them. They choose their own
     # devices, and their async methods run on the server's loop.
     adopted: Sequence[Any] | None = None
+    shared_threads: SharedThreads | None = None  # on which the plain methods of an adopted instance run
+    in_processes: bool = False  # each replica is a worker process, which makes its own instance
+    is_in_worker: bool = False  # so its calls have waited, and are timed, in the server's process
     memory: int | None = None  # the bytes of one replica
     changed_settings: Mapping[str, Any] = field(default_factory=dict)  # while it was served
     version: int = 1

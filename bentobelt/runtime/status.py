@@ -14,7 +14,7 @@ def status_rows(entry: Entry, is_started: bool) -> list[Row]:
     for pool in entry.pools:
         for index, replica in enumerate(pool.replicas):
             for row in replica.status():
-                key = index, row["method"]
+                key = row.get("replica", index), row["method"]
                 rows[key] = _joined(rows[key], row) if key in rows else row
     if is_started and not (entry.pool or entry.is_removed):
         waiting = {"load": entry.waiting}
@@ -31,6 +31,6 @@ def _joined(newer: Row, older: Row) -> Row:
             joined[name] = dict(waiting)
         elif name == "cache_use":  # each has a cache of its own
             joined[name] = max(newer[name], older[name])
-        elif type(newer[name]) in (int, float):
+        elif type(newer[name]) in (int, float) and name not in ("replica", "pid"):
             joined[name] = newer[name] + older[name]
     return joined

@@ -1,19 +1,21 @@
 """A class with endpoints as a BentoML service: behind the gate, watched, and started and stopped with its models."""
 
 import inspect
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
 import bentoml
 import prometheus_client
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from bentobelt.runtime import tracing
-from bentobelt.runtime.declaration import Method
+from bentobelt.runtime.processes import host
 from bentobelt.runtime.runnable import GUARD
 from bentobelt.serving import logs
 from bentobelt.serving.admin import admin_routes
@@ -24,53 +26,73 @@ from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.metrics import Gauges
 from bentobelt.serving.observation import observation_app
 from bentobelt.serving.pages import LIVE, rehouse_index
-from bentobelt.serving.paths import settle_paths
+from bentobelt.serving.paths import Paths, settle_paths
 from bentobelt.serving.supervisor import give_up, supervise
+from bentobelt.serving.workers import worker_command
 from bentobelt.serving.yielding import path_of
-from bentobelt.settings import Settings
 
-Around = Callable[[Any], AbstractAsyncContextManager[None]]  # given the service's instance, spans its lifecycle
+Kind = TypeVar("Kind", bound="Assembled")
 
 
 class Assembled(bentoml.Service):  # type: ignore[misc]
     """`inner` is a class with the members that `own_members` gives."""
 
     observation: Starlette
-    own_settings: Settings
+    lifecycle: Lifecycle
     opens_spec = False
     opens_on_live_page = False
-    batchable_routes: frozenset[str] = frozenset()
-
-    def schema(self) -> dict[str, Any]:
-        """BentoML has been told that none is batchable, so that it leaves the batching to us."""
-        schema: dict[str, Any] = super().schema()
-        for route in schema["routes"]:
-            route["batchable"] = route["name"] in self.batchable_routes
-        return schema
 
     def to_asgi(self, is_main: bool = True) -> Any:
-        logs.configure(self.own_settings)
-        paths = settle_paths(self, self.observation, self.opens_spec)
+        """In a worker process, it serves that worker's replica and does not return."""
+        logs.configure(self.lifecycle.settings)
+        if host.is_worker():
+            self.serve_as_worker(host.Host(), is_main)
+            sys.exit()
+        self.lifecycle.worker_command = worker_command(self)
+        return self.server_app(is_main)
+
+    def serve_as_worker(self, worker: host.Host, is_main: bool) -> None:
+        host.host_runnable(worker)
+
+    def server_app(self, is_main: bool) -> Starlette:
+        return self.gated_app(is_main, settle_paths(self, self.observation, self.opens_spec))
+
+    def gated_app(self, is_main: bool, paths: Paths) -> Starlette:
         try:
-            app = super().to_asgi(is_main)
+            app: Starlette = super().to_asgi(is_main)
         except Exception:
             give_up()
             raise
         live = next((route for route in self.observation.routes if path_of(route) == LIVE), None)
         rehouse_index(app, live.endpoint if isinstance(live, Route) and self.opens_on_live_page else None)
-        middlewares = {getattr(each.cls, "__name__", ""): each.kwargs for each in app.user_middleware}
-        telemetry = middlewares["OpenTelemetryMiddleware"]
+        telemetry: Any = next(each.kwargs for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware")
         telemetry["exclude_spans"] = ["send", "receive"]  # or every token would have a span
         tracer = telemetry["tracer_provider"].get_tracer(tracing.SCOPE)
         # A service that another depends on is called by BentoML alone, which has no key to give.
-        middlewares[Gate.__name__].update(paths=paths, tracer=tracer, asks_for_keys=is_main)
+        gate = next(each for each in app.user_middleware if is_gate(each))
+        has_access_log = any(name_of(each) == "AccessLogMiddleware" for each in app.user_middleware)
+        gate.kwargs.update(paths=paths, tracer=tracer, asks_for_keys=is_main, has_access_log=has_access_log)
         return app
 
 
+def name_of(middleware: Middleware) -> str:
+    return getattr(middleware.cls, "__name__", "")
+
+
+def is_gate(middleware: Middleware) -> bool:
+    return isinstance(middleware.cls, type) and issubclass(middleware.cls, Gate)
+
+
 def assemble(
-    inner: type, config: Mapping[str, Any], lifecycle: Lifecycle, changes: Changes, around: Around = nullcontext
-) -> Assembled:
-    """`config` is for `bentoml.service`."""
+    inner: type,
+    config: Mapping[str, Any],
+    lifecycle: Lifecycle,
+    changes: Changes,
+    kind: type[Kind],
+    gate: type[Gate] = Gate,
+    adopt: Callable[[Any], None] = lambda instance: None,
+) -> Kind:
+    """`config` is for `bentoml.service`. `adopt` gets the service's instance before the models are started."""
     settings = lifecycle.settings
     key_for_itself = own_key()
 
@@ -81,18 +103,18 @@ def assemble(
         changes.restore(inner.__name__)
         if settings.api_keys or settings.named_keys:
             instance.to_async.default_headers["X-API-Key"] = key_for_itself
-        async with around(instance):
-            lifecycle.start()
-            try:
-                yield
-            finally:
-                await anyio.to_thread.run_sync(lifecycle.group.close)
+        adopt(instance)
+        lifecycle.start()
+        try:
+            yield
+        finally:
+            await anyio.to_thread.run_sync(lifecycle.group.close)
 
     arguments = dict(config)
     if own_class := arguments.get("service_class"):
-        arguments["service_class"] = type(own_class.__name__, (Assembled, own_class), {})
-    service: Assembled = bentoml.service(**{"service_class": Assembled, **arguments})(inner)
-    service.own_settings = settings
+        arguments["service_class"] = type(own_class.__name__, (kind, own_class), {})
+    service: Kind = bentoml.service(**{"service_class": kind, **arguments})(inner)
+    service.lifecycle = lifecycle
     service.observation = observation_app(lifecycle, lifespan)
     service.observation.routes.extend(admin_routes(lifecycle, changes, inner.__name__))
     service.mount_asgi_app(service.observation)
@@ -105,7 +127,7 @@ def assemble(
             allow_headers=["*"],
             expose_headers=["X-Request-ID", "Retry-After"],
         )
-    service.add_asgi_middleware(Gate, lifecycle=lifecycle)
+    service.add_asgi_middleware(gate, lifecycle=lifecycle)
     return service
 
 
@@ -130,6 +152,9 @@ def own_members(lifecycle: Lifecycle, users_class: type = object) -> dict[str, A
     async def with_gauges(instance: Any, text: str) -> str:
         gauges: Any = Gauges(lifecycle.group.status())
         text += prometheus_client.generate_latest(gauges).decode()
+        return await users_metrics(instance, text)
+
+    async def users_metrics(instance: Any, text: str) -> str:
         return str(await ask(instance, "__metrics__", text, default=text))
 
     def deploy() -> None:
@@ -143,6 +168,7 @@ def own_members(lifecycle: Lifecycle, users_class: type = object) -> dict[str, A
         "__is_ready__": is_ready,
         "__is_alive__": is_alive,
         "__metrics__": with_gauges,
+        "_users_metrics": users_metrics,
     }
 
 
@@ -155,11 +181,3 @@ def laid_over(defaults: Mapping[str, Any], config: Mapping[str, Any]) -> dict[st
         else:
             merged[key] = value
     return merged
-
-
-def allowing_for_tasks(settings: Settings, methods: list[Method]) -> Settings:
-    """A task may take any time, so its thread is not taken for stuck unless the settings say when."""
-    has_tasks = any(method.api and method.api.is_task for method in methods)
-    if has_tasks and "stuck_s" not in settings.model_fields_set:
-        return settings.model_copy(update={"stuck_s": float("inf")})
-    return settings

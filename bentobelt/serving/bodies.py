@@ -2,18 +2,19 @@
 
 import math
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import anyio
 import numpy as np
 from numpy.typing import NDArray
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
-from bentobelt.errors import InvalidRequest, Overloaded, TimedOut, TooLarge
+from bentobelt.errors import InvalidRequest, Overloaded, TooLarge
 from bentobelt.settings import MAX_BODY_BYTES, Settings
 
 MAX_NESTING = 64
@@ -26,16 +27,21 @@ BODIES_IN_BUDGET = 8  # of the largest size
 FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
 UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream", "application/vnd.bentoml+pickle")
 MAX_UPLOAD_BYTES = 32 * 2**20  # OpenAI takes sound files of 25 MB
-UPLOADS_IN_BUDGET = 4
-JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # of an array or object, in any encoding
+UPLOADS_IN_BUDGET = 5
+BLANK = rb"[\s\0\xef\xbb\xbf\xfe\xff]*+"  # what may come before JSON, in any encoding
+JSON_START = re.compile(BLANK + rb"[\[{]")  # of an array or object
+OTHER_START = re.compile(BLANK + rb"[^\[{]")
+SPOOL_BYTES = 2**20  # a longer upload goes to disk, and is read back in pieces of this size
 
 
 class Budget:
-    """The bytes of all the bodies whose requests are in progress. It is used from one event loop."""
+    """The bytes of the bodies of one kind whose requests are in progress. It is used from one event loop."""
 
-    def __init__(self, max_body_bytes: int, max_upload_bytes: int = 0) -> None:
-        self._max_body_bytes = max_body_bytes
-        self._total = max(BODIES_IN_BUDGET * max_body_bytes, UPLOADS_IN_BUDGET * max_upload_bytes)
+    def __init__(self, limit: "Limit", count: int) -> None:
+        """It holds `count` of the largest."""
+        self.limit = limit
+        self._count = count
+        self._total = count * limit.size
         self._held: dict[object, int] = {}
         self._used = 0
 
@@ -54,14 +60,14 @@ class Budget:
             return
         others = self._used - self._held.pop(account, 0)
         self._used = others
-        is_large = expected > self._max_body_bytes // 16
+        is_large = expected > self.limit.size // 16
         room = self._total
         if is_large:  # large ones leave some for the rest
-            room -= self._max_body_bytes
+            room -= self.limit.size
         if others + expected > room:
             raise Overloaded(
                 f"the bodies of the requests in progress are at their limit of {self._total} bytes "
-                f"({BODIES_IN_BUDGET} times max_body_bytes, or {UPLOADS_IN_BUDGET} times max_upload_bytes)"
+                f"({self._count} times {self.limit.setting})"
             )
         self._held[account] = received
         self._used += received
@@ -76,30 +82,87 @@ class Limit(NamedTuple):
             raise TooLarge(f"the request's body is over the limit of {self.size} bytes ({self.setting})")
 
 
-class BodyReader:
+class Body:
+    """A whole body, to be received again. An upload is kept in a file with no name, which cannot be left behind."""
+
+    def __init__(self, headers: Headers) -> None:
+        self.in_memory = bytearray()
+        self.is_read = False
+        self._is_upload = _is_upload(headers)
+        self._file: IO[bytes] | None = None
+
+    async def fill(self, receive: Receive) -> None:
+        """Raises ClientDisconnect if the caller leaves first."""
+        more = True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            self.in_memory += message.get("body", b"")
+            more = message.get("more_body", False)
+            if not self._file and self._is_upload and len(self.in_memory) > SPOOL_BYTES:
+                self._file = tempfile.TemporaryFile() if OTHER_START.match(self.in_memory) else None  # noqa: SIM115
+            if self._file and (len(self.in_memory) > SPOOL_BYTES or not more):
+                await anyio.to_thread.run_sync(self._file.write, self.in_memory)
+                self.in_memory.clear()
+        if self._file:
+            self._file.seek(0)
+
+    async def receive(self) -> Message:
+        piece = await anyio.to_thread.run_sync(self._file.read, SPOOL_BYTES) if self._file else bytes(self.in_memory)
+        self.is_read = not (self._file and piece)
+        if self.is_read:
+            self.close()
+        return {"type": "http.request", "body": piece, "more_body": not self.is_read}
+
+    def close(self) -> None:
+        self.in_memory = bytearray()  # an error's traceback would keep it
+        if self._file:
+            self._file.close()
+
+
+class BodyLimits:
     def __init__(self, settings: Settings) -> None:
-        self._limit = self._upload_limit = Limit(settings.max_body_bytes, "max_body_bytes")
+        self._limit = upload_limit = Limit(settings.max_body_bytes, "max_body_bytes")
         if settings.max_upload_bytes or settings.max_body_bytes == MAX_BODY_BYTES:
-            self._upload_limit = Limit(settings.max_upload_bytes or MAX_UPLOAD_BYTES, "max_upload_bytes")
-        self.budget = Budget(self._limit.size, self._upload_limit.size)
-        self._timeout = settings.timeout_s
+            upload_limit = Limit(settings.max_upload_bytes or MAX_UPLOAD_BYTES, "max_upload_bytes")
+        self._bodies = Budget(self._limit, BODIES_IN_BUDGET)
+        self._uploads = self._bodies if upload_limit is self._limit else Budget(upload_limit, UPLOADS_IN_BUDGET)
 
-    async def read(self, headers: Headers, receive: Receive, account: object) -> bytes:
-        """Raises ClientDisconnect if the caller leaves first.
+    @contextmanager
+    def within(self, headers: Headers, receive: Receive) -> Iterator[Receive]:
+        """It raises TooLarge or Overloaded, at once for a declared length, and else as the body arrives.
 
-        Routes parse JSON whatever type its sender claims, so its limits go by what the body holds.
+        Routes parse JSON whatever type its sender claims, so its limit goes by what the body holds.
         """
         length = headers.get("content-length", "")
         declared = int(length) if length.isdigit() else 0
-        is_upload = headers.get("content-type", "").startswith(UPLOADS)
-        with anyio.move_on_after(self._timeout) as deadline:
-            body = await self._receive(receive, declared, self._upload_limit if is_upload else self._limit, account)
-        if deadline.cancelled_caught:
-            raise TimedOut(f"the request's body did not arrive within {self._timeout:g} s (timeout_s)")
-        await self.check_json(body)
-        return body
+        budget = self._uploads if _is_upload(headers) else self._bodies
+        limit = budget.limit
+        received = 0
+        is_blank = True
 
-    async def check_json(self, body: bytes) -> None:
+        def check() -> None:
+            limit.check(max(declared, received))
+            budget.charge(account, received, max(declared, received))
+
+        async def receive_within_limits() -> Message:
+            nonlocal limit, received, is_blank
+            message = await receive()
+            if piece := message.get("body"):
+                received += len(piece)
+                if is_blank and JSON_START.match(piece):
+                    limit = min(limit, self._limit)
+                    is_blank = False
+                is_blank = is_blank and not OTHER_START.match(piece)
+                check()
+            return message
+
+        with budget.account() as account:
+            check()
+            yield receive_within_limits
+
+    async def check_json(self, body: bytes | bytearray) -> None:
         """If it is JSON at all."""
         if not JSON_START.match(body):
             return
@@ -110,26 +173,12 @@ class BodyReader:
         elif body.count(b"[") + body.count(b"{") > MAX_NESTING:  # the one limit that a short body can be over
             check_shape(body, allowances)
 
-    async def _receive(self, receive: Receive, declared: int, limit: Limit, account: object) -> bytes:
-        body = bytearray()
-        more = True
-        try:
-            while True:
-                expected = max(declared, len(body))
-                limit.check(expected)
-                self.budget.charge(account, len(body), expected)
-                if not more:
-                    return bytes(body)
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-        finally:
-            body.clear()  # an error's traceback would keep it
+
+def _is_upload(headers: Headers) -> bool:
+    return headers.get("content-type", "").startswith(UPLOADS)
 
 
-def check_shape(body: bytes, allowances: int) -> None:
+def check_shape(body: bytes | bytearray, allowances: int) -> None:
     """Parsing holds the GIL, and so every stream, for a time that grows with the count of values, not of bytes."""
     marks = _punctuation(body)
     opening = (marks == ord("[")) | (marks == ord("{"))
@@ -148,7 +197,7 @@ def check_shape(body: bytes, allowances: int) -> None:
         raise InvalidRequest(f"the request's JSON is nested deeper than the limit of {MAX_NESTING}")
 
 
-def _punctuation(body: bytes) -> NDArray[np.uint8]:
+def _punctuation(body: bytes | bytearray) -> NDArray[np.uint8]:
     """The brackets, braces and commas that are outside strings, in order, among some quotes."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_PUNCTUATION), np.uint8)

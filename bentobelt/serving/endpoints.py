@@ -33,6 +33,7 @@ class Endpoint:
         self._target = target
         self._entry = entry  # a pipeline has none
         self._stock = stock
+        self._cancellable = entry is not None and entry.spec.methods[name].cancellable
 
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is None:
@@ -80,6 +81,8 @@ class Endpoint:
     def _begin(self) -> Exchange:
         exchange = exchanges.current.get()
         assert exchange is not None
+        if self._cancellable and exchange.cancel_if_client_leaves:
+            exchange.cancel_if_client_leaves()
         if self._entry is None:
             exchange.timings = Timings()
             timings.set(exchange.timings)

@@ -1,5 +1,6 @@
 """One HTTP request's reply, watched on its way out so that a failure never looks like a clean end."""
 
+import asyncio
 import base64
 import json
 import re
@@ -43,6 +44,8 @@ class Exchange:
         self.exhausted = False  # that stream has given its last item
         self.item: Any = None  # the one that BentoML is sending
         self.finished = False  # the whole reply has been sent
+        self.is_replied = asyncio.Event()  # it has been sent, or never will be
+        self.cancel_if_client_leaves: Callable[[], object] | None = None  # where that is not done unasked
         self._scope = scope
         self._send = send
         self.wants_events = "text/event-stream" in Headers(scope=scope).get("accept", "")
@@ -66,16 +69,21 @@ class Exchange:
         if outgoing is not None:
             await self._send(outgoing)
             self.last_sent = time.monotonic()
+            if self.finished:
+                self.is_replied.set()
+
+    async def close_stream(self) -> None:
+        stream = self.stream
+        self.stream = None
+        if stream:
+            await stream.aclose()
 
     async def conclude(self) -> None:
         """Send the error in whatever way is left. A stream without events is left unended, so clients raise."""
         error = self.error
-        stream = self.stream
         path = self._scope["path"]
         self.error = None  # or `send` would hold back the error's own reply
-        self.stream = None
-        if stream:
-            await stream.aclose()
+        await self.close_stream()
         with anyio.move_on_after(FAREWELL_SECONDS):
             if not self.status:  # BentoML waits for a reply even to a client that has gone
                 response = replies.error_response(error, path) if error else replies.json_response(None, CLIENT_GONE)

@@ -16,7 +16,7 @@ from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runnable import GUARD
 from bentobelt.runtime.spec import Balance
-from bentobelt.serving.assembly import Assembled, allowing_for_tasks, assemble, laid_over, own_members
+from bentobelt.serving.assembly import Assembled, assemble, laid_over, own_members
 from bentobelt.serving.changes import Changes
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.routes import native_endpoints
@@ -37,7 +37,7 @@ def front_service(
     settings: Settings,
     config: Mapping[str, Any],
 ) -> Assembled:
-    settings = allowing_for_tasks(settings, [method for entry in entries for method in entry.spec.methods.values()])
+    settings = _allowing_for_tasks(settings, entries)
     group = RunnerGroup(entries, settings, replicas, balance)
     group.check_names()
     lifecycle = Lifecycle(group, settings, is_only_worker=config.get("workers", 1) == 1)
@@ -57,13 +57,21 @@ def front_service(
         members = _for_views(entries[0]) | members
     members |= endpoints | own_members(lifecycle)
     front = type(name or entries[0].spec.runnable.__name__, (), members)
-    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle, new_changes(group))
+    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle, new_changes(group), Assembled)
     service.opens_on_live_page = True
     if app:
         give_way([app], {endpoint.api.route for endpoint in endpoints.values()})
         service.mount_asgi_app(app)
         service.opens_spec = True
     return service
+
+
+def _allowing_for_tasks(settings: Settings, entries: Sequence[Entry]) -> Settings:
+    """A task may take any time, so its thread is not taken for stuck unless the settings say when."""
+    has_tasks = any(method.api and method.api.is_task for entry in entries for method in entry.spec.methods.values())
+    if has_tasks and "stuck_s" not in settings.model_fields_set:
+        return settings.model_copy(update={"stuck_s": float("inf")})
+    return settings
 
 
 def _declare(members: dict[str, Any], runnable: type, suffix: str) -> None:

@@ -4,6 +4,7 @@ import functools
 import re
 import secrets
 import time
+from contextlib import closing
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,38 +18,50 @@ from bentobelt.runtime import caller, tracing
 from bentobelt.runtime.usage import Usage
 from bentobelt.serving import exchange as exchanges
 from bentobelt.serving import metrics, records, replies, supervisor
-from bentobelt.serving.bodies import BodyReader
+from bentobelt.serving.bodies import Body, BodyLimits
 from bentobelt.serving.exchange import Exchange
 from bentobelt.serving.keys import Key, Keys
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.serving.paths import Paths
+from bentobelt.serving.paths import Paths, route_path
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # that a caller may choose
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, paths: Paths, tracer: Tracer, asks_for_keys: bool) -> None:
+    ALWAYS_LOGS = True  # beside BentoML's access log too
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        lifecycle: Lifecycle,
+        paths: Paths,
+        tracer: Tracer,
+        asks_for_keys: bool,
+        has_access_log: bool,
+    ) -> None:
         self._app = app
         self._lifecycle = lifecycle
         self._paths = paths
         self._tracer = tracer
         self._settings = lifecycle.settings
-        self._bodies = BodyReader(self._settings)
+        self._bodies = BodyLimits(self._settings)
         self._keys = Keys(self._settings, asks_for_keys)
+        tells_more = self._settings.api_keys or self._settings.named_keys or self._settings.log_format == "json"
+        self._logs_requests = self.ALWAYS_LOGS or bool(tells_more) or not has_access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, functools.partial(_give_up_on_failure, send))
         elif scope["type"] == "websocket":
             await self._admit_websocket(scope, receive, send)
-        elif scope["method"] in ("GET", "HEAD") and self._paths.open.fullmatch(_path(scope)):
+        elif scope["method"] in ("GET", "HEAD") and self._paths.open.fullmatch(route_path(scope)):
             await self._app(scope, receive, send)
         else:
             await self._guard(scope, receive, send)
 
     async def _admit_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._identify(Headers(scope=scope), Usage())
+            self._identify(scope, Headers(scope=scope), Usage())
             await self._lifecycle.admit()
         except BentobeltError:
             await send({"type": "websocket.close"})
@@ -58,8 +71,8 @@ class Gate:
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         """However the request ends, its reply is concluded and it is recorded."""
         headers = Headers(scope=scope)
-        exchange = Exchange(scope, send, _request_id(headers), self._bodies.check_json)
-        exchange.awaits_endpoint = scope["method"] == "POST" and _path(scope) in self._paths.methods
+        exchange = Exchange(scope, send, self._request_id(scope, headers), self._bodies.check_json)
+        exchange.awaits_endpoint = scope["method"] == "POST" and route_path(scope) in self._paths.methods
         exchanges.current.set(exchange)
         tracing.tracer.set(self._tracer)
         replies.request_id.set(exchange.id)
@@ -75,32 +88,47 @@ class Gate:
                             exchange.error = exchange.error or error
                     tasks.cancel_scope.cancel()
                 await exchange.conclude()
+        except anyio.get_cancelled_exc_class():  # by BentoML, which answers for it
+            exchange.status = exchange.status or TimedOut.status
+            await exchange.close_stream()
+            raise
         finally:
+            exchange.is_replied.set()
             self._record(scope, exchange)
 
     async def _serve(
         self, scope: Scope, receive: Receive, headers: Headers, exchange: Exchange, tasks: TaskGroup
     ) -> None:
-        exchange.key = self._identify(headers, exchange.usage)
-        unread: list[Message] = []
+        exchange.key = self._identify(scope, headers, exchange.usage)
+        timeout = self._settings.timeout_s
+        with self._bodies.within(headers, receive) as limited, closing(Body(headers)) as body:
+            with anyio.move_on_after(timeout) as deadline:
+                await body.fill(limited)
+            if deadline.cancelled_caught:
+                raise TimedOut(f"the request's body did not arrive within {timeout:g} s (timeout_s)")
+            await self._bodies.check_json(body.in_memory)
 
-        async def replay() -> Message:
-            """The whole body, once. The disconnect is for `_watch` to receive."""
-            while not unread:
-                await anyio.sleep_forever()
-            return unread.pop()
+            async def replay() -> Message:
+                """The disconnect is for `_watch` to receive."""
+                if body.is_read:
+                    await anyio.sleep_forever()
+                return await body.receive()
 
-        with self._bodies.budget.account() as account:
-            body = await self._bodies.read(headers, receive, account)
-            unread.append({"type": "http.request", "body": body})
             tasks.start_soon(self._watch, receive, exchange)
-            if _path(scope) not in self._paths.polled:
-                await self._lifecycle.admit()
-            if exchange.key.limit and scope["method"] == "POST":
-                exchange.key.limit.admit()
+            await self._admit(scope, exchange)
             await self._app(scope, replay, exchange.send)
 
-    def _identify(self, headers: Headers, usage: Usage) -> Key:
+    async def _admit(self, scope: Scope, exchange: Exchange) -> None:
+        if route_path(scope) not in self._paths.polled:
+            await self._lifecycle.admit()
+        if exchange.key.limit and scope["method"] == "POST":
+            exchange.key.limit.admit()
+
+    def _request_id(self, scope: Scope, headers: Headers) -> str:
+        given = headers.get("x-request-id", "")
+        return given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+
+    def _identify(self, scope: Scope, headers: Headers, usage: Usage) -> Key:
         """And let the methods that the request calls know."""
         key = self._keys.borne_by(headers)
         usage.limit = key.limit
@@ -124,10 +152,10 @@ class Gate:
                     return
 
     def _record(self, scope: Scope, exchange: Exchange) -> None:
-        path = _path(scope)
+        path = route_path(scope)
         route = path if path in self._paths.labels else "other"
         if path not in self._paths.polled:
-            records.record(exchange, scope["method"], path, route)
+            records.record(exchange, scope["method"], path, route, self._logs_requests)
         if exchange.timings:
             for stage, stage_seconds in exchange.timings.seconds.items():
                 metrics.STAGES.labels(route, stage).observe(stage_seconds)
@@ -137,15 +165,3 @@ async def _give_up_on_failure(send: Send, message: Message) -> None:
     await send(message)
     if message["type"] == "lifespan.startup.failed":
         supervisor.give_up()
-
-
-def _path(scope: Scope) -> str:
-    """As the routes see it, without that of a proxy or of an app that this one is mounted in."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
-
-
-def _request_id(headers: Headers) -> str:
-    given = headers.get("x-request-id", "")
-    return given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)

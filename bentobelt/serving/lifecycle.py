@@ -14,7 +14,7 @@ import anyio
 from bentobelt import machine
 from bentobelt.errors import StartupError, Unavailable
 from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.loops import ServerLoop
+from bentobelt.runtime.loops import ServerLoop, WorkerCommand
 from bentobelt.serving import supervisor
 from bentobelt.serving.connections import Connections
 from bentobelt.serving.exchange import FAREWELL_SECONDS, Exchange
@@ -23,6 +23,7 @@ from bentobelt.settings import Settings
 logger = logging.getLogger(__name__)
 
 NOT_LOADED = "the model could not be loaded"
+STOPPING = "the server is stopping"
 
 
 class Lifecycle:
@@ -32,7 +33,10 @@ class Lifecycle:
         self.against_changes: str | None = None  # why its models cannot be changed while it serves
         if not is_only_worker:
             self.against_changes = "it has several workers, and a change would reach only one"
-        self._is_only_worker = is_only_worker
+        self.is_only_worker = is_only_worker
+        self.worker_command: WorkerCommand | None = None
+        self.is_in_worker = False  # behind the server's process, which has the connections and decides when to stop
+        self.admits_while_draining = False
         self._exchanges: set[Exchange] = set()
         self._loaded: asyncio.Event | None = None
         self._refusal: str | None = None  # why no request is admitted
@@ -64,7 +68,7 @@ class Lifecycle:
         # A step takes the GIL a few times, and waits this long for a busy thread each time.
         sys.setswitchinterval(0.001)
         threading.Thread(target=self._load, args=(loop, self._loaded), name="bentobelt-loading", daemon=True).start()
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not self.is_in_worker:
             self._connections = Connections.of_this_process(self.settings.timeout_s)
             self._drain_on_sigterm(loop)
         if self._connections:
@@ -85,31 +89,37 @@ class Lifecycle:
             if len(self._exchanges) > self.settings.max_waiting:
                 raise Unavailable("the model is still loading")
             await self._loaded.wait()
-        if self._refusal:
+        if self._refusal and not (self._refusal == STOPPING and self.admits_while_draining):
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
         names = ", ".join(entry.name + (" (on demand)" if entry.is_on_demand else "") for entry in self.group.entries)
+        level = logging.DEBUG if self.is_in_worker else logging.INFO
         try:
-            logger.info("Loading: %s", names)
+            logger.log(level, "Loading: %s", names)
             with machine.seldom_collecting():
-                self.group.start(ServerLoop(loop))
+                self.group.start(ServerLoop(loop, self.worker_command))
             gc.collect()
             gc.freeze()  # a full collection over all that torch imports would hold up every stream
             if not (self.settings.api_keys or self.settings.named_keys):
-                logger.info("Requests need no key, since neither api_keys nor named_keys is set")
-            logger.info("Ready: %s", names)
+                logger.log(level, "Requests need no key, since neither api_keys nor named_keys is set")
+            logger.log(level, "Ready: %s", names)
         except BaseException as error:
+            if self._draining is None:  # or else the signal has reached a worker that was still importing
+                self._give_up(error)
             self._refusal = NOT_LOADED
-            if isinstance(error, StartupError) and self.settings.log_format == "json":
-                logger.error("%s", error)
-            elif isinstance(error, StartupError):
-                print(f"bentobelt: {error}", file=sys.stderr, flush=True)
-            else:
-                logger.exception("The model could not be loaded")
-            supervisor.give_up()
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(loaded.set)
+
+    def _give_up(self, error: BaseException) -> None:
+        self._refusal = NOT_LOADED
+        if isinstance(error, StartupError) and self.settings.log_format == "json":
+            logger.error("%s", error)
+        elif isinstance(error, StartupError):
+            print(f"bentobelt: {error}", file=sys.stderr, flush=True)
+        else:
+            logger.error("The model could not be loaded", exc_info=error)
+        supervisor.give_up()
 
     def _drain_on_sigterm(self, loop: asyncio.AbstractEventLoop) -> None:
         servers_handler = signal.getsignal(signal.SIGTERM)
@@ -127,12 +137,12 @@ class Lifecycle:
 
     async def _drain(self, stop_server: Callable[[], object]) -> None:
         """The server stops as soon as its last connection has closed, and this task with it."""
-        self._refusal = self._refusal or "the server is stopping"
+        self._refusal = self._refusal or STOPPING
         grace = self.settings.drain_s
         deadline = anyio.current_time() + grace
         try:
             if self._connections:
-                is_only_listener = self._is_only_worker and supervisor.is_expected()
+                is_only_listener = self.is_only_worker and supervisor.is_expected()
                 await self._connections.wind_down(is_only_listener)
         finally:
             stop_server()

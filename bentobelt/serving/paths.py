@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.routing import Match, Mount
+from starlette.types import Scope
 
 from bentobelt.serving.observation import POLLED
 from bentobelt.serving.pages import LIVE, SWAGGER
@@ -30,9 +31,8 @@ class Paths:
 
 def settle_paths(service: Any, observation: Starlette, opens_spec: bool) -> Paths:
     """The observation app loses the routes that a user's app has too. What is a user's stays behind the keys."""
-    prefix = (service.path_prefix or "").strip("/")
-    prefix = f"/{prefix}" if prefix else ""
-    mounts = [Mount(path, app) for app, path, _ in service.mount_apps if app is not observation]
+    prefix = prefix_of(service)
+    mounts = [Mount(path, app) for app, path, _ in service.mount_apps if app is not service.observation]
 
     def free(paths: Iterable[str]) -> list[str]:
         return [prefix + path for path in paths if not any(_answers(mount, prefix + path) for mount in mounts)]
@@ -55,6 +55,18 @@ def settle_paths(service: Any, observation: Starlette, opens_spec: bool) -> Path
         if not any(_reaches_into(mount, prefix + folder) for mount in mounts):
             patterns.append(re.escape(prefix + folder) + r"/[\w./-]+")
     return Paths(frozenset(methods), frozenset(labels), frozenset(free(POLLED)), re.compile("|".join(patterns)))
+
+
+def prefix_of(service: Any) -> str:
+    prefix = (service.path_prefix or "").strip("/")
+    return f"/{prefix}" if prefix else ""
+
+
+def route_path(scope: Scope) -> str:
+    """As the routes see it, without that of a proxy or of an app that this one is mounted in."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 def _answers(mount: Mount, path: str) -> bool:

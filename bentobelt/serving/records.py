@@ -10,7 +10,7 @@ from bentobelt.serving.exchange import Exchange
 logger = logging.getLogger(__name__)
 
 
-def record(exchange: Exchange, verb: str, path: str, route: str) -> None:
+def record(exchange: Exchange, verb: str, path: str, route: str, logs_it: bool) -> None:
     """`route` is the path as metrics may name it."""
     usage = exchange.usage
     key = exchange.key.name
@@ -26,7 +26,7 @@ def record(exchange: Exchange, verb: str, path: str, route: str) -> None:
     seconds = time.monotonic() - usage.started
     for model in [tally.model for tally in tallies] or [""]:
         metrics.REQUEST_TIME.labels(route, model).observe(seconds)
-    if logger.isEnabledFor(logging.INFO):
+    if logs_it and logger.isEnabledFor(logging.INFO):
         _log(exchange, verb, path[:200], 1000 * seconds)
 
 

@@ -13,7 +13,7 @@ from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.runner import Runner, entry_of
 from bentobelt.runtime.spec import Balance
 from bentobelt.serving.front import front_service
-from bentobelt.serving.stock import stock_service
+from bentobelt.serving.plain_class.service import plain_service
 from bentobelt.settings import Settings
 
 
@@ -41,7 +41,7 @@ def service(
     try:
         settings = settings or Settings()
         if isinstance(first, type) and not issubclass(first, bentoml.legacy.Runnable) and not others:
-            built = stock_service(first, name, replicas, balance, settings, config)
+            built = plain_service(first, name, replicas, balance, settings, config)
             if app:
                 built.mount_asgi_app(app)
             return built

@@ -13,6 +13,7 @@ from bentobelt import server_state
 
 VARIABLE = "_BENTOBELT_SUPERVISOR"
 POLL_SECONDS = 0.25
+ORPHAN_SECONDS = 10  # that requests get to finish once the supervisor is gone
 
 
 def supervise() -> None:
@@ -51,6 +52,8 @@ def follow() -> None:
         while is_parent():
             time.sleep(POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(ORPHAN_SECONDS)
+        os._exit(1)
 
     if is_parent() or _was_killed():
         threading.Thread(target=watch, name="bentobelt-supervisor", daemon=True).start()

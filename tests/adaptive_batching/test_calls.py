@@ -2,6 +2,7 @@ import math
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -124,3 +125,77 @@ def test_an_exception_in_a_rows_place_fails_that_call_alone_and_nothing_runs_aga
     batch = queue.take()
     queue.finish(batch, [error if row % 2 else -row for row in batch.inputs()])
     assert (good.result(), bad.exception(), queue.take()) == ([0], error, math.inf)
+
+
+@pytest.mark.parametrize("error", [ValueError("bad"), MemoryError()])
+def test_without_retry_a_failed_batch_fails_its_calls_and_no_row_runs_again(error):
+    def model(rows):
+        if -1 in rows:
+            raise error
+        return rows
+
+    bench = Bench(model, max_size=4, retry=False)
+    futures = [bench.submit([row]) for row in (0, 1, -1, 3, 4)]
+    bench.drain()
+    assert bench.batches == [[0, 1, -1, 3], [4]]
+    assert [future.exception() for future in futures] == [error] * 4 + [None]
+
+
+@pytest.mark.parametrize("container", [list, tuple, lambda rows: np.array(rows, object), pd.Series])
+@pytest.mark.parametrize("retry", [False, True])
+def test_an_exception_in_a_rows_place_fails_only_its_call_in_any_container(container, retry):
+    error = ValueError("bad")
+    bench = Bench(lambda rows: container([error if row < 0 else row for row in rows]), retry=retry)
+    good, bad, other = bench.submit([1]), bench.submit([2, -1]), bench.submit([3])
+    bench.drain()
+    assert len(bench.batches) == 1
+    assert (list(good.result()), bad.exception(), list(other.result())) == ([1], error, [3])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda rows: (list(rows.x), list(rows.x)), "read in two ways"),
+        (lambda rows: rows.sort_values("x"), "in the order of its rows"),
+    ],
+)
+def test_without_retry_results_that_could_reach_the_wrong_caller_are_refused(model, message):
+    bench = Bench(model, retry=False)
+    futures = [bench.submit(pd.DataFrame({"x": [row]})) for row in (2, 1)]
+    bench.drain()
+    assert len(bench.batches) == 1
+    assert all(message in str(future.exception()) for future in futures)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_keep_order_runs_each_row_once_with_its_call_and_in_order_whatever_the_slots(seed):
+    chance = random.Random(seed)
+    most = chance.randint(2, 9)
+    length = (lambda row: row[2]) if seed % 2 else None
+    bench = Bench(
+        max_size=most, keep_order=True, retry=False, length=length, target_latency_ms=chance.choice([25, None])
+    )
+    calls = [[(call, place, chance.randint(1, 99)) for place in range(chance.randint(1, 20))] for call in range(30)]
+    futures = [bench.submit(rows) for rows in calls]
+    while not all(future.done() for future in futures):
+        running = [batch for _ in range(3) if isinstance(batch := bench.queue.take(), Batch)]
+        in_progress = [call for batch in running for call in batch.calls]
+        assert len(in_progress) == len(set(in_progress))
+        for batch in chance.sample(running, len(running)):
+            bench.run(batch)
+        bench.now += 0.01
+    assert [future.result() for future in futures] == calls
+    assert max(map(len, bench.batches)) <= most
+    for number, rows in enumerate(calls):
+        pieces = [own for batch in bench.batches if (own := [row for row in batch if row[0] == number])]
+        assert pieces == [rows[start : start + most] for start in range(0, len(rows), most)]
+    for batch in bench.batches:
+        assert batch == sorted(batch, key=lambda row: [each[0] for each in batch].index(row[0]))
+
+
+def test_keep_order_still_groups_whole_calls_by_length():
+    bench = Bench(max_size=4, keep_order=True, length=len)
+    for rows in (["a", "b"], ["long" * 50, "c"], ["d", "e"], ["f", "long" * 50]):
+        bench.submit(rows)
+    bench.drain()
+    assert bench.batches == [["a", "b", "d", "e"], ["long" * 50, "c", "f", "long" * 50]]

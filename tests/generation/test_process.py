@@ -3,10 +3,10 @@
 import functools
 import logging
 import operator
-import os
 import signal
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
@@ -17,7 +17,6 @@ from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.messages import Request
 from bentobelt.generation.inbox import MAX_UNREAD
 from bentobelt.generation.process.remote import RemoteEngine
-from bentobelt.generation.process.wire import sendable
 from tests import tiny as models
 from tests.adapting import adapted
 from tests.engine.crowd import TEMPLATE, crowd
@@ -55,7 +54,7 @@ def test_it_answers_pauses_and_cancels_as_in_this_process_and_its_death_is_notic
     caplog.clear()
     with runner_of(Apart, tiny, chat_template=str(template), speculation="off") as apart:
         (replica,) = apart._replicas
-        process = replica.instance._engine.process
+        process = replica.instance._engine.worker.process
         (loaded,) = [record for record in caplog.records if "takes the tuned path" in record.message]
         assert loaded.process == process.pid
         process.terminate()  # which is meant for the server, and must leave it time to drain
@@ -103,18 +102,12 @@ def test_a_stuck_process_is_ended():
     engine = RemoteEngine(build, torch.device("cpu"), 1, stuck_seconds=10, clock=lambda: now[-1])
     now.append(100)
     assert engine.step() is None  # it may rest for any time
-    engine.process.send_signal(signal.SIGSTOP)
-    os.waitpid(engine.process.pid, os.WUNTRACED)
+    process = engine.worker.process
+    process.send_signal(signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
     engine.add(Request([0], 4, SamplingParams()))
     assert engine.seconds_until_work() == 10
     now.append(111)
     with pytest.raises(bentobelt.Unavailable, match="stuck for over 10 s"):
         engine.step()
-    assert engine.process.returncode == -signal.SIGKILL
-
-
-def test_a_foreign_error_crosses_as_text():
-    class Local(Exception):
-        pass
-
-    assert str(sendable(Local("no memory"))) == "Local: no memory"
+    assert process.returncode == -signal.SIGKILL

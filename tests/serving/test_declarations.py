@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from starlette.testclient import TestClient
 
 import bentobelt
-from bentobelt.runtime.declaration import hook_names
+from bentobelt.runtime.declaration import hook_names, methods
 from tests.waiting import eventually
 
 QUIET = {"metrics": {"enabled": False}}  # BentoML's can be registered only once in a process
@@ -95,24 +95,96 @@ def test_a_runnables_models_and_dependencies_reach_its_service():
     back.inner._lifecycle.group.close()
 
 
-def test_workers_become_replicas_and_threads_concurrency():
-    all_in = threading.Barrier(4, timeout=60)
+def test_threads_are_shared_by_all_plain_methods_and_generators_take_turns_on_them():
+    entered = threading.Semaphore(0)
+    release = threading.Event()
+    inside = []
 
-    @bentobelt.service(workers=2, threads=2, path_prefix="/shop", settings=bentobelt.Settings(api_keys=["k"]), **QUIET)
+    @bentobelt.service(threads=2, path_prefix="/shop", settings=bentobelt.Settings(api_keys=["k"]), **QUIET)
     class Plain:
-        def __init__(self):
-            self.number = bentoml.server_context.worker_index or 1
+        @bentoml.api
+        def first(self) -> int:
+            inside.append(1)
+            entered.release()
+            release.wait(60)
+            return len(inside)
 
         @bentoml.api
-        def meet(self) -> int:
-            all_in.wait()
-            return self.number
+        def second(self) -> Iterator[str]:
+            yield str(release.is_set())
 
-    with serving(Plain) as http, ThreadPoolExecutor(4) as pool:
-        replies = pool.map(lambda _: http.post("/shop/meet", json={}, headers={"x-api-key": "k"}), range(4))
-        assert sorted(reply.json() for reply in replies) == [1, 1, 2, 2]
+    def post(route):
+        return http.post(f"/shop/{route}", json={}, headers={"x-api-key": "k"}).text
+
+    def running():
+        return {row["method"]: row["running"] for row in http.get("/shop/status", headers={"x-api-key": "k"}).json()}
+
+    with serving(Plain) as http, ThreadPoolExecutor(6) as pool:
+        held = [pool.submit(post, "first") for _ in range(2)]
+        assert all(entered.acquire(timeout=60) for _ in held)
+        streams = [pool.submit(post, "second") for _ in range(4)]
+        eventually(lambda: running() == {"first": 2, "second": 4})
+        release.set()
+        assert [each.result() for each in held + streams] == ["2"] * 2 + ["True"] * 4
         assert [http.get(f"/shop/{route}").status_code for route in ("readyz", "live", "status")] == [200, 200, 401]
-    assert Plain.config["workers"] == 1
+
+
+def test_a_command_of_its_own_is_left_to_bentoml(caplog):
+    class Proxy:
+        def __command__(self):
+            return ["true"]
+
+    for service in (bentobelt.service(Proxy), bentobelt.service(cmd=["true"], workers=3)(type("Proxy", (), {}))):
+        assert type(service) is bentoml.Service
+        assert service.has_custom_command()
+        assert not service.middlewares
+        caplog.clear()
+        (hook,) = hook_names(service.inner, "deployment")
+        getattr(service.inner, hook)()
+        assert [record.message.partition(",")[0] for record in caplog.records] == ["Proxy runs a command of its own"]
+    assert service.config == {"workers": 3}
+    with pytest.raises(SystemExit, match="no key can be asked for"):
+        bentobelt.service(Proxy, settings=bentobelt.Settings(api_keys=["k"]))
+
+
+def test_a_plain_class_has_bentomls_defaults_unless_the_settings_say_otherwise():
+    def built(config, **settings):
+        service = bentobelt.service(type("Plain", (), {}), settings=bentobelt.Settings(**settings), **config)
+        own = service.lifecycle.settings
+        return service.config["traffic"]["timeout"], own.drain_s, own.max_body_bytes, own.max_upload_bytes
+
+    assert built({"traffic": {"timeout": 5}}) == (5, 86400, 2**28, 2**31)
+    assert built({"traffic": {"timeout": 5}}, timeout_s=7, drain_s=3, max_body_bytes=99) == (7, 3, 99, None)
+
+
+@pytest.mark.parametrize("retry", [False, True])
+def test_batchable_runs_each_item_once_unless_it_asks_for_retries(retry):
+    class Model(bentobelt.Runnable):
+        @bentobelt.method(retry=retry)
+        @bentoml.api(batchable=True)
+        def modern(self, rows: list[int]) -> list[int]: ...
+
+        @bentobelt.method(retry=retry)
+        @bentobelt.Runnable.method(batchable=True)
+        def legacy(self, rows): ...
+
+        @bentoml.api(batchable=True)
+        def unmarked(self, rows: list[int]) -> list[int]: ...
+
+    declared = {name: (each.batch.retry, each.batch.keep_order) for name, each in methods(Model).items()}
+    assert declared == {"modern": (retry, not retry), "legacy": (retry, not retry), "unmarked": (False, True)}
+
+
+def test_an_option_that_cannot_hold_is_refused_by_name():
+    def runner(decorate):
+        bentobelt.Runner(type("Model", (bentobelt.Runnable,), {"work": decorate(lambda self, rows: rows)}))
+
+    with pytest.raises(TypeError, match="retry is for a method with batchable=True"):
+        runner(bentobelt.method(retry=True))
+    with pytest.raises(TypeError, match="a Batching has a retry of its own"):
+        runner(bentobelt.method(retry=True, batch=bentobelt.Batching()))
+    with pytest.raises(TypeError, match="cancellable=False is for a plain class"):
+        runner(bentobelt.method(cancellable=False))
 
 
 def test_our_decorator_sets_a_concurrency_and_the_queue_is_bounded():
@@ -170,8 +242,6 @@ def test_what_cannot_work_stops_the_start():
     assert hook not in hook_names(bentobelt.service(Mixed).inner, "deployment")
     with pytest.raises(SystemExit, match="must be named ctx or context"):
         bentobelt.service(Misnamed)
-    with pytest.raises(SystemExit, match="runs a command of its own"):
-        bentobelt.service(cmd=["true"])(Mixed)
     with pytest.raises(ValueError, match="a path that starts with /"):
         bentobelt.method(route="triple")(lambda self: None)
 

@@ -48,9 +48,8 @@ class DraftModel:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """While every block is free."""
-        capacity = self._model.capacity
-        for index, length in enumerate((1, 1, min(WARM_UP_TOKENS, capacity.context))):
-            blocks = list(range(math.ceil(length / capacity.block_size)))
+        for index, length in enumerate((1, 1, min(WARM_UP_TOKENS, self._model.capacity.context))):
+            blocks = list(range(math.ceil(length / self._model.decoder.block_size)))
             self._forward([Span(-1, [0] * length, 0, blocks, logit_count=1)])
             if index == 0:  # it pays for what is done only once
                 self._cost.reset()

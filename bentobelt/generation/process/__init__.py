@@ -1,1 +1,1 @@
-"""An engine in a process of its own: `host.py` runs there, and `remote.py` stands in for it here."""
+"""An engine in a worker process: `host.py` is the Runnable there, and `remote.py` stands in for the engine here."""

@@ -1,136 +1,95 @@
-"""The program of an engine's process. It lives as long as its socket is open, and no longer."""
+"""The Runnable that steps an engine in a worker process."""
 
-import gc
-import logging
+import asyncio
 import math
-import os
-import queue
-import signal
-import sys
-import threading
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
-from logging.handlers import QueueHandler
-from multiprocessing.connection import Connection
 
-from bentobelt import machine
 from bentobelt.engine.messages import Output, Request
-from bentobelt.errors import StartupError
 from bentobelt.generation.blueprint import BuiltEngine
-from bentobelt.generation.process.wire import AdapterSet, Add, Command, SetAdapter, Start, Stepped, row_of, sendable
-from bentobelt.runtime.device import claim_device
+from bentobelt.generation.process.wire import Add, OutputRow, Steer, Stepped, row_of
+from bentobelt.lowrank import AdapterWeights
+from bentobelt.models.loading import ModelFacts
+from bentobelt.runtime.runnable import Runnable, method
 
 
-class _LogSender(QueueHandler):
-    def __init__(self, host: "Host") -> None:
-        super().__init__(queue.SimpleQueue())
-        self._host = host
-
-    def enqueue(self, record: logging.LogRecord) -> None:
-        self._host.send(record)
-
-
-class Host:
-    """One thread steps the engine. Another reads commands, and compiles their grammars, so that no step waits."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._sending = threading.Lock()
-        self._built: Future[BuiltEngine] = Future()
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+class EngineHost(Runnable):
+    def __init__(self, build: Callable[[], BuiltEngine]) -> None:
+        self._built = build()
+        self._engine = self._built.engine
         self._requests: dict[int, Request] = {}
         self._numbers: dict[Request, int] = {}
+        self._in_order = asyncio.Lock()
+        self._unsent: asyncio.Queue[Stepped] = asyncio.Queue()
+        self._is_idle = True  # until the next command
+        self._is_held = False  # a step has been put off for their sake
+        self._failure: Exception | None = None  # of a command, whose sender does not wait for it
 
-    def run(self, start: Start) -> None:
-        threading.Thread(target=self._read_commands, name="bentobelt-commands", daemon=True).start()
-        claim_device(start.device, start.threads)
-        with machine.seldom_collecting():
-            built = start.build()
-        gc.collect()
-        gc.freeze()
-        self._built.set_result(built)
-        self.send(built.facts)
-        rest_seconds = math.inf
-        while True:
-            self._obey_commands(rest_seconds)
-            rest_seconds = self._step()
+    @method
+    def facts(self) -> ModelFacts:
+        return self._built.facts
 
-    def send(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # the other thread sees the socket's end too
-            self._connection.send(message)
+    @method(self_scheduled=True)
+    async def set_adapter(self, name: str, weights: AdapterWeights | None) -> int:
+        async with self._in_order:
+            self._is_idle = False
+            return self._engine.set_adapter(name, weights)
 
-    def _read_commands(self) -> None:
-        try:
-            while True:
-                self._commands.put(self._with_guide(self._connection.recv()))
-        except (EOFError, OSError):
-            os._exit(0)
-        except Exception as error:
-            self.send(sendable(error))
-            os._exit(1)
-
-    def _with_guide(self, command: Command) -> Command:
-        if not isinstance(command, Add) or command.recipe is None:
-            return command
-        guide = self._built.result().prompter.guide(command.recipe)
-        return replace(command, request=replace(command.request, guide=guide))
-
-    def _obey_commands(self, rest_seconds: float) -> None:
-        """Waits that long for the first. Those that come while the rest are obeyed wait for the next step."""
-        with suppress(queue.Empty):
-            self._obey(self._commands.get(timeout=None if math.isinf(rest_seconds) else rest_seconds))
-        for _ in range(self._commands.qsize()):
-            self._obey(self._commands.get())
-
-    def _obey(self, command: Command) -> None:
-        engine = self._built.result().engine
-        if isinstance(command, Add):
-            self._requests[command.number] = command.request
-            self._numbers[command.request] = command.number
-            engine.add(command.request)
-        elif isinstance(command, SetAdapter):
+    @method(self_scheduled=True)
+    async def obey(self, command: Add | Steer) -> None:
+        async with self._in_order:
             try:
-                self.send(AdapterSet(engine.set_adapter(command.name, command.weights)))
-            except StartupError as refusal:
-                self.send(AdapterSet(refusal))
-        elif request := self._requests.get(command.number):
-            getattr(engine, command.action)(request)
+                if isinstance(command, Add):
+                    await self._add(command)
+                else:
+                    self._steer(command)
+                self._is_idle = False
+            except Exception as error:
+                self._failure = error
+
+    @method(self_scheduled=True)
+    async def reports(self) -> AsyncGenerator[Stepped, None]:
+        while True:
+            yield await self._unsent.get()
+            if self._is_held:
+                self._is_held = False
+                self.stir()
+
+    def step(self) -> float:
+        """It waits only while so many reports are unread that their stream has paused."""
+        if self._failure:
+            raise self._failure
+        if self._is_idle:
+            return math.inf
+        if not self._unsent.empty():
+            self._is_held = True
+            return math.inf
+        report = self._engine.step()
+        rows = [self._numbered(output) for output in report.outputs if output.request in self._numbers]
+        rest_seconds = self._engine.seconds_until_work()
+        self._is_idle = math.isinf(rest_seconds)
+        self._unsent.put_nowait(Stepped(replace(report, outputs=[]), rows, rest_seconds))
+        return rest_seconds
+
+    async def _add(self, command: Add) -> None:
+        request = command.request
+        if command.recipe:  # no step waits while it is compiled
+            request = replace(request, guide=await asyncio.to_thread(self._built.prompter.guide, command.recipe))
+        self._requests[command.number] = request
+        self._numbers[request] = command.number
+        self._engine.add(request)
+
+    def _steer(self, command: Steer) -> None:
+        if request := self._requests.get(command.number):
+            getattr(self._engine, command.action)(request)
             if command.action == "cancel":
                 self._forget(request)
 
-    def _step(self) -> float:
-        engine = self._built.result().engine
-        report = engine.step()
-        rows = [self._numbered(output) for output in report.outputs if output.request in self._numbers]
-        rest_seconds = engine.seconds_until_work()
-        self.send(Stepped(replace(report, outputs=[]), rows, rest_seconds))
-        return rest_seconds
-
-    def _numbered(self, output: Output) -> tuple[int, tuple[object, ...]]:
+    def _numbered(self, output: Output) -> tuple[int, OutputRow]:
         number = self._numbers[output.request]
-        if output.error:
-            output.error = sendable(output.error)
         if output.finish or output.error:
             self._forget(output.request)
         return number, row_of(output)
 
     def _forget(self, request: Request) -> None:
         del self._requests[self._numbers.pop(request)]
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that is told to stop still drains its requests
-    sys.setswitchinterval(0.001)
-    connection = Connection(int(sys.argv[1]))
-    host = Host(connection)
-    try:
-        start: Start = connection.recv()
-        logger = logging.getLogger("bentobelt")
-        logger.setLevel(start.log_level)
-        logger.addHandler(_LogSender(host))
-        logger.propagate = False
-        host.run(start)
-    except Exception as error:
-        host.send(sendable(error))
-        os._exit(1)

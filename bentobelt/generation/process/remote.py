@@ -2,18 +2,11 @@
 
 import asyncio
 import itertools
-import logging
 import math
-import multiprocessing
-import subprocess
-import sys
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -21,20 +14,25 @@ import torch
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import Unavailable
 from bentobelt.generation.blueprint import BuiltEngine
-from bentobelt.generation.process.wire import AdapterSet, Add, Command, SetAdapter, Start, Steer, Stepped
+from bentobelt.generation.process.host import EngineHost
+from bentobelt.generation.process.wire import Add, Steer, Stepped
 from bentobelt.lowrank import AdapterWeights
-from bentobelt.machine import child_environment
 from bentobelt.models.loading import ModelFacts
+from bentobelt.runtime.call import Call
+from bentobelt.runtime.declaration import methods
+from bentobelt.runtime.device import current_thread
+from bentobelt.runtime.processes.channel import Start
+from bentobelt.runtime.processes.pickling import dumps
+from bentobelt.runtime.processes.spawning import plain_command
+from bentobelt.runtime.processes.worker import RemoteCall, Worker
+from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.settings import Settings
 
-# Not by `multiprocessing`, which would run the caller's own script again.
-PROGRAM = "from bentobelt.generation.process.host import main; main()"
+METHODS = methods(EngineHost)
 
 
 class RemoteEngine:
-    """It has the methods of an `Engine`, and one thread calls them all. The process ends when this is dropped.
-
-    That process steps by itself, and waits only if more of its reports are unread than the socket holds.
-    """
+    """It has the methods of an `Engine`, and one thread calls them all. The process ends when this is dropped."""
 
     def __init__(
         self,
@@ -45,43 +43,49 @@ class RemoteEngine:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Returns when the engine is warm, or raises what `build` did."""
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = _spawn(theirs)
-        self._kill = weakref.finalize(self, _kill, self.process)
+        spec = RunnerSpec(EngineHost, "engine", {"build": build}, {}, None, None, None)
+        start = Start(spec, Settings.model_construct(), str(device), threads)
+        self.worker = Worker("the engine's process", plain_command(), dumps(start))
+        weakref.finalize(self, self.worker.kill, "it was dropped")
         self._stuck_seconds = stuck_seconds
         self._clock = clock
         self._due = math.inf  # when its next step should start
         self._counter = itertools.count()
         self._requests: dict[int, Request] = {}
         self._numbers: dict[Request, int] = {}
-        self._unread: deque[Stepped] = deque()  # that came while an answer was waited for
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._connection.send(Start(build, device, threads, logging.getLogger("bentobelt").getEffectiveLevel()))
-        facts = None
-        while facts is None:
-            facts = self._receive()
-        self.facts: ModelFacts = facts
+        self._watching: asyncio.Task[None] | None = None
+        self._caught_up = asyncio.Event()
+        self.worker.started.result()
+        self.facts: ModelFacts = self._call("facts").read()
+        self.reports = self._call("reports")
 
     def on_news(self, wake: Callable[[], object]) -> None:
-        """Have this thread's event loop call `wake` while `step` has something to read."""
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._connection.fileno(), wake)
+        """Have the calling replica's event loop call `wake` when `step` has something to read."""
+
+        async def watch() -> None:
+            while True:
+                await self.reports.async_wait()
+                self._caught_up.clear()
+                wake()
+                await self._caught_up.wait()
+
+        thread = current_thread()
+        assert thread is not None
+        self._watching = thread.spawn(watch())
 
     def step(self) -> Report | None:
         """The oldest report that is unread. Raises if the process has failed, ended or got stuck."""
-        if self._unread:
-            return self._report(self._unread.popleft())
-        while self._connection.poll():
-            if stepped := self._receive():
-                return self._report(stepped)
+        self._caught_up.set()
+        if self.reports.has_news:
+            return self._report(self.reports.read())
         if self._clock() > self._due + self._stuck_seconds:
-            raise self._ended(Unavailable(f"its engine has been stuck for over {self._stuck_seconds:g} s (stuck_s)"))
+            self.close()
+            raise Unavailable(f"its engine has been stuck for over {self._stuck_seconds:g} s (stuck_s)")
         return None
 
     def seconds_until_work(self) -> float:
         """Unless there is news first."""
-        if self._unread:
+        if self.reports.has_news:
             return 0
         return max(0, self._due + self._stuck_seconds - self._clock())
 
@@ -105,36 +109,23 @@ class RemoteEngine:
             self._send(Steer(self._numbers[request], "resume"))
 
     def set_adapter(self, name: str, weights: AdapterWeights | None) -> int:
-        self._send(SetAdapter(name, weights))
-        while not isinstance(message := self._receive(), AdapterSet):
-            if message:
-                self._unread.append(message)
-        if isinstance(message.outcome, Exception):
-            raise message.outcome
-        return message.outcome
+        size: int = self._call("set_adapter", name, weights).read()
+        return size
 
     def close(self) -> None:
         """Its memory is free when this returns."""
-        self._ended(Unavailable("it was closed"))
+        if self._watching:
+            self._watching.cancel()
+        self.worker.wait(0)
 
-    def _send(self, command: Command) -> None:
+    def _send(self, command: Add | Steer) -> None:
         self._due = min(self._due, self._clock())
-        with suppress(OSError):  # `step` finds that it has ended
-            self._connection.send(command)
+        self._call("obey", command)
 
-    def _receive(self) -> Any:
-        """None for a line of its log."""
-        try:
-            message = self._connection.recv()
-        except (EOFError, OSError):
-            status = self.process.wait()
-            raise self._ended(Unavailable(f"the engine's process has ended, with the status {status}")) from None
-        if isinstance(message, Exception):
-            raise self._ended(message)
-        if isinstance(message, logging.LogRecord):
-            logging.getLogger(message.name).handle(message)
-            return None
-        return message
+    def _call(self, name: str, *args: Any) -> Call:
+        call = Call(METHODS[name], args, {})
+        self.worker.begin(RemoteCall(name, call))
+        return call
 
     def _report(self, stepped: Stepped) -> Report:
         self._due = self._clock() + stepped.rest_seconds
@@ -151,27 +142,3 @@ class RemoteEngine:
         number = self._numbers.pop(request)
         del self._requests[number]
         return number
-
-    def _ended(self, error: Exception) -> Exception:
-        if self._loop:
-            self._loop.remove_reader(self._connection.fileno())
-            self._loop = None
-        self._kill()
-        return error
-
-
-def _spawn(connection: Connection) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches only the server."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", PROGRAM, str(connection.fileno())],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[connection.fileno()],
-        env=child_environment(),
-        start_new_session=True,
-    )
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    with suppress(subprocess.TimeoutExpired):  # a hung driver can hold a process that was killed
-        process.wait(timeout=5)

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import os
-import threading
 from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
 from typing import Annotated
@@ -109,8 +108,8 @@ class Shop:
         return await self.scaler.to_async.nested("[" * depth)
 
     @bentoml.api
-    def thread(self) -> list[str]:
-        return [threading.current_thread().name, *self.shout(["own"])]
+    def own(self) -> list[str]:
+        return self.shout(["own"])
 
     @app.get("/health")
     def health(self):

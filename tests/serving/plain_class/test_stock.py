@@ -42,12 +42,11 @@ def home(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def both(home):
+@pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
+def both(home, request):
     with contextlib.ExitStack() as stack:
-        ours = servers.bentoml(
-            "shop:one", cwd=home, BENTOML_HOME=home, DECORATOR="bentobelt", BENTOBELT_API_KEYS="secret"
-        )
+        variables = {"DECORATOR": "bentobelt", "BENTOBELT_API_KEYS": "secret", "BENTOBELT_REPLICAS": request.param}
+        ours = servers.bentoml("shop:one", cwd=home, BENTOML_HOME=home, **variables)
         stock = servers.bentoml("service:Shop", cwd=home / "project", BENTOML_HOME=home, DECORATOR="bentoml")
         yield stack.enter_context(stock), stack.enter_context(ours)
 
@@ -113,8 +112,8 @@ def test_a_task_is_submitted_and_fetched(ours):
     assert ours.get("/report/get", params=task).json() == [6]
 
 
-def test_a_method_runs_on_the_models_thread_and_can_call_another(ours):
-    assert ours.post("/thread", json={}).json() == ["bentobelt-service", "OWN"]
+def test_a_method_on_the_only_thread_can_call_another(ours):
+    assert ours.post("/own", json={}).json() == ["OWN"]
 
 
 def test_the_users_routes_and_websockets_win_and_are_behind_the_keys(both):
@@ -143,7 +142,8 @@ def test_the_bento_carries_bentobelt_and_needs_no_torch(home, both):
     assert not [each.path for process in family for each in process.memory_maps() if "libtorch" in each.path]
 
 
-def test_the_shutdown_hook_runs(both):
+def test_the_shutdown_hook_runs_in_each_worker(both, ours):
+    workers = len({row["replica"] for row in ours.get("/status").json()})
     both[1].process.terminate()
     assert both[1].process.wait(60) == 0
-    assert "the shop has closed" in both[1].log
+    assert both[1].log.count("the shop has closed") == workers

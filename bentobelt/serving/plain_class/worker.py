@@ -1,0 +1,140 @@
+"""In a worker process: the whole service as BentoML builds it, with requests that come from the server's process."""
+
+import asyncio
+import sys
+from dataclasses import replace
+from typing import Any
+
+import uvicorn
+import uvloop
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.types import Message, Scope
+from uvicorn.lifespan.on import LifespanOn
+
+from bentobelt import machine
+from bentobelt.errors import StartupError
+from bentobelt.runtime.declaration import Method
+from bentobelt.runtime.device import DeviceThread
+from bentobelt.runtime.loops import ServerLoop
+from bentobelt.runtime.processes.channel import Ready
+from bentobelt.runtime.processes.host import Host, current_call
+from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.runtime.threads import outlasting_threads
+from bentobelt.runtime.usage import Usage
+from bentobelt.serving.assembly import Assembled, is_gate, name_of
+from bentobelt.serving.exchange import Exchange
+from bentobelt.serving.keys import NO_KEY, Key
+from bentobelt.serving.lifecycle import Lifecycle
+from bentobelt.serving.plain_class.forwarding import NEXT, REQUEST_ID, is_last, wants_next
+from bentobelt.serving.plain_class.gate import PlainGate
+from bentobelt.serving.plain_class.routing import METRICS, front_lanes
+
+MAX_OPEN_REQUESTS = 2**15  # of one lane, with the streams, tasks and websockets that have left their slots
+
+
+class WorkerGate(PlainGate):
+    """The server's own has checked the key, and keeps the record."""
+
+    def _identify(self, scope: Scope, headers: Headers, usage: Usage) -> Key:
+        return NO_KEY
+
+    def _request_id(self, scope: Scope, headers: Headers) -> str:
+        return scope.get(REQUEST_ID) or super()._request_id(scope, headers)
+
+    def _record(self, scope: Scope, exchange: Exchange) -> None:
+        pass
+
+
+def serve(service: Assembled, host: Host, is_main: bool) -> None:
+    """Until the server closes this worker."""
+    host.channel.receive()  # the start, which says nothing that the service does not
+    app = service.server_app(is_main)
+    _keep_inner_middleware(app)
+    uvloop.run(_run(app, service.lifecycle, host))
+
+
+def _keep_inner_middleware(app: Starlette) -> None:
+    """All that is outside the gate is in the server's process. Only spans are made in both."""
+    position, gate = next((index, each) for index, each in enumerate(app.user_middleware) if is_gate(each))
+    spans = [each for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware"]
+    kind: Any = WorkerGate
+    app.user_middleware[: position + 1] = [*spans[:1], Middleware(kind, **gate.kwargs)]
+
+
+async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
+    lifespan = LifespanOn(uvicorn.Config(app, lifespan="on", log_config=None))
+    await lifespan.startup()
+    if lifespan.should_exit:  # uvicorn has logged why
+        host.fail(StartupError("a worker could not start: the error is above"))
+        sys.exit(1)
+    try:
+        await lifecycle.admit()
+        (entry,) = lifecycle.group.entries
+        own = entry.spec
+        assert own.adopted is not None
+        methods = _hosted_methods(own.methods_under(lifecycle.settings), lifecycle, Requests(app, lifespan.state))
+        spec = RunnerSpec(own.runnable, own.name, {}, methods, None, None, None, adopted=own.adopted)
+        spec = replace(spec, shared_threads=own.shared_threads)
+        server = ServerLoop(asyncio.get_running_loop())
+
+        def host_replica() -> None:
+            thread = DeviceThread(None, machine.cores())
+            thread.server = server
+            host.build(spec, lifecycle.settings.model_copy(update={"concurrency": {}}), thread)
+            host.serve(Ready())
+            thread.stop()
+
+        await asyncio.to_thread(host_replica)
+    finally:
+        await lifespan.shutdown()
+
+
+def _hosted_methods(own: dict[str, Method], lifecycle: Lifecycle, requests: "Requests") -> dict[str, Method]:
+    async def serve_request(_: Any, scope: Scope, first: Message) -> None:
+        await requests.serve(scope, first)
+
+    async def users_metrics(instance: Any, text: str) -> Any:
+        return await instance._users_metrics(text)
+
+    lanes = front_lanes(own, lifecycle.settings.max_waiting)
+    hosted = {name: each if each.batch else Method(serve_request, MAX_OPEN_REQUESTS) for name, each in lanes.items()}
+    for name, each in hosted.items():
+        if each.batch:  # a batch that is sent ahead waits for the one before
+            hosted[name] = replace(each, concurrency=each.concurrency + 1)
+    return hosted | {METRICS: Method(users_metrics, lifecycle.settings.max_waiting)}
+
+
+class Requests:
+    def __init__(self, app: Starlette, state: dict[str, Any]) -> None:
+        self._app = app
+        self._state = state
+
+    async def serve(self, scope: Scope, first: Message) -> None:
+        call = current_call.get()
+        call.args = ()
+        unread = [first]
+        head: list[Message] = []  # that waits to be sent with its body
+        del first
+
+        async def receive() -> Message:
+            message = unread.pop() if unread else await call.feeds.get()
+            if message["type"].endswith(".disconnect"):
+                call.feeds.put_nowait(message)  # for whoever asks next
+            elif wants_next(message):
+                call.put(NEXT)
+            return message
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start" and "content-length" in Headers(scope=message):
+                head.append(message)
+                return
+            call.put([*head, message])
+            head.clear()
+            if is_last(message):
+                call.feeds.put_nowait({"type": "http.disconnect"})
+            await call.room()
+
+        async with outlasting_threads():  # or the server would take this worker for free
+            await self._app({**scope, "state": self._state.copy()}, receive, send)
