@@ -1,22 +1,18 @@
-"""MiniLM in process beside ONNX Runtime's int8, and BentoML services with only their decorator changed."""
+"""MiniLM in process beside ONNX Runtime's int8."""
 
-import argparse
-import io
 import random
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
-import aiohttp
 import numpy as np
 import onnxruntime
-import PIL.Image
 from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 
 import bentobelt
-from benchmarks import batching, ceiling, servers
+from benchmarks import ceiling, servers
 from bentobelt.machine import cores
 from runners.embedding import Embedding
 
@@ -82,38 +78,9 @@ def in_process() -> None:
         print(f"{name}: {statistics.median(each):.0f} texts/s, ratio {ratio:.2f}, worst cosine {worst[name]:.6f}")
 
 
-def photograph() -> bytes:
-    file = io.BytesIO()
-    PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 50).convert("RGB").save(file, "JPEG")
-    return file.getvalue()
-
-
-def served() -> None:
-    image = photograph()
-
-    def upload(_: random.Random) -> dict[str, Any]:
-        form = aiohttp.FormData()
-        form.add_field("images", image, filename="a.jpg", content_type="image/jpeg")
-        return {"data": form}
-
-    for model, body in (("MiniLM", batching.one_text), ("ResNet", upload)):
-        target = f"benchmarks.decorated_services:{model}"
-        with (
-            servers.bentoml(target, DECORATOR="bentobelt") as ours,
-            servers.bentoml(target, DECORATOR="bentoml") as stock,
-        ):
-            for clients in (1, 64):
-                print(f"{model}, {clients} clients: {batching.compare(ours, stock, clients, body)}", flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["in_process", "served"])
-    only = parser.parse_args().only
     print(ceiling.cpu())
-    for part in (in_process, served):
-        if only in (None, part.__name__):
-            part()
+    in_process()
 
 
 if __name__ == "__main__":
