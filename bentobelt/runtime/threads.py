@@ -36,6 +36,7 @@ class SharedThreads:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.prepare: Callable[[], None] = lambda: None  # on a thread, before each piece of work
         self._free = asyncio.Semaphore(count)
         self._limiter = anyio.CapacityLimiter(math.inf)  # AnyIO's own would be shared with the views of apps
         self._started: dict[int, float] = {}  # by thread, while it runs a method
@@ -92,6 +93,7 @@ class SharedThreads:
         thread = threading.get_ident()
         self._started[thread] = time.monotonic()
         try:
+            self.prepare()
             return work()
         except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # which would end the server, or never arrive
             raise as_failure(error) from error

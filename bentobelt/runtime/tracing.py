@@ -31,7 +31,9 @@ class CallTrace:
 
     @classmethod
     def if_traced(cls, name: str) -> "CallTrace | None":
-        return cls(name) if trace.get_current_span().is_recording() else None
+        """BentoML records the span of every request, but exports only those that are sampled."""
+        span = trace.get_current_span()
+        return cls(name) if span.is_recording() and span.get_span_context().trace_flags.sampled else None
 
     def begin(self, waited_seconds: float | None = None) -> trace.Span | None:
         """The wait ends now, or ended after that long. Only the first time counts. Returns the run, while it lasts."""

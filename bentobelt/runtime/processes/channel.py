@@ -32,7 +32,8 @@ class Kind(IntEnum):
     READY = auto()  # a Ready
     FAILED = auto()  # the exception for which it could not start
     ITEM = auto()
-    END = auto()  # the call's exception, if any. Its work has stopped
+    END = auto()  # the call's work has stopped. With its result, unless it is a stream
+    ERROR = auto()  # or with its exception
     PONG = auto()  # a Health
     LOG = auto()
 
@@ -57,6 +58,7 @@ class Start:
 class Ready(NamedTuple):
     used_bytes: int = 0
     precision: str | None = None
+    has_torch: bool = False  # with threads on all the cores, which spin for a while after each call
 
 
 class Begin(NamedTuple):
@@ -65,6 +67,7 @@ class Begin(NamedTuple):
     kwargs: dict[str, Any]
     key_name: str
     trace: dict[str, str]  # as OpenTelemetry writes it into headers
+    busy_workers: int  # with this one
 
 
 class Health(NamedTuple):

@@ -52,27 +52,33 @@ class HostedCall(Call):
         if begin.trace:
             context.attach(propagate.extract(begin.trace))
         current_call.set(self)
+        self.busy_workers = begin.busy_workers
         super().__init__(method, begin.args, begin.kwargs)
         self.feeds: asyncio.Queue[Any] = asyncio.Queue()
         self._host = host
         self._number = number
         self._unread = 0
+        self._result: Parts = ()
 
     def put(self, item: Any) -> None:
-        if self._ended:
-            return
-        try:
-            parts = dumps(item)
-        except Exception as error:
-            raise BentobeltError(f"the result cannot be sent from its worker process: {brief(error)}") from error
-        with self._lock:
-            self._unread += 1
-        self._host.channel.send(Kind.ITEM, self._number, parts)
+        """A plain result goes with the end, which follows at once."""
+        if self.method.streams:
+            self.send(item)
+        else:
+            self._result = _pickled(item)
+
+    def send(self, item: Any) -> None:
+        """Now, even from a method that is no generator."""
+        if not self._ended:
+            parts = _pickled(item)
+            with self._lock:
+                self._unread += 1
+            self._host.channel.send(Kind.ITEM, self._number, parts)
 
     def end(self, error: BaseException | None = None) -> None:
         """Even after `cancel`, since this tells the server that the slot is free."""
         super().end(error)
-        self._host.end(self._number, error)
+        self._host.end(self._number, error, self._result)
         self.context = contextvars.Context()  # which refers to this call, and so would keep its arguments
 
     def cancel(self, error: BaseException | None = None) -> None:
@@ -88,6 +94,13 @@ class HostedCall(Call):
 
     def _has_room(self) -> bool:
         return self._unread < BUFFERED_ITEMS
+
+
+def _pickled(item: Any) -> Parts:
+    try:
+        return dumps(item)
+    except Exception as error:
+        raise BentobeltError(f"the result cannot be sent from its worker process: {brief(error)}") from error
 
 
 class Host:
@@ -128,10 +141,13 @@ class Host:
     def fail(self, error: BaseException) -> None:
         self.channel.send(Kind.FAILED, parts=dumps(error))
 
-    def end(self, number: int, error: BaseException | None) -> None:
+    def end(self, number: int, error: BaseException | None, result: Parts = ()) -> None:
         if call := self._calls.pop(number, None):
             self._replica.forget(call)
-        self.channel.send(Kind.END, number, dumps(error) if error else ())
+        if error:
+            self.channel.send(Kind.ERROR, number, dumps(error))
+        else:
+            self.channel.send(Kind.END, number, result)
 
     def report(self) -> None:
         self.channel.send(Kind.PONG, parts=dumps(Health(self._replica.trouble, self._replica.status())))

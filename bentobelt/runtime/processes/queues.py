@@ -38,12 +38,15 @@ class Queues:
         self._in_turn = in_turn
         self._lock = threading.RLock()  # the collector can cancel a call at any moment, by closing its stream
         self._loads: dict[Worker, Load] = {}  # the one that was last given a call is last
+        self._keeps_to_one = False
         self._waiting: dict[str, OrderedDict[_Job, None]] = {name: OrderedDict() for name in methods}
         self._jobs: dict[Call, _Job] = {}
 
     def add(self, worker: Worker) -> None:
         with self._lock:
             self._loads[worker] = Load()
+            # Two that took turns at one caller's calls would each run beside the other's spinning threads.
+            self._keeps_to_one = worker.started.result().has_torch and not self._in_turn
             self._dispatch()
 
     def remove(self, worker: Worker) -> None:
@@ -59,7 +62,7 @@ class Queues:
 
     def submit(self, name: str, call: Call, meter: Meter | None) -> None:
         try:
-            job = _Job(name, RemoteCall(name, call), meter)
+            job = _Job(name, RemoteCall(name, call, self._busy_workers()), meter)
         except Exception as error:
             problem = f"the arguments of {self._name}.{name} cannot be sent to a worker process: {brief(error)}"
             raise InvalidRequest(problem) from error
@@ -91,6 +94,11 @@ class Queues:
                 self._free_slot(job)
                 self._dispatch()
 
+    def _busy_workers(self) -> int:
+        """How many workers will be busy once one more call has been sent."""
+        loads = list(self._loads.values())
+        return max(1, min(len(loads), 1 + sum(load.slots.total() > 0 for load in loads)))
+
     def _dispatch(self) -> None:
         """The oldest first, among those at the head of a queue for which a worker has room."""
         while choice := self._next():
@@ -101,9 +109,10 @@ class Queues:
     def _next(self) -> tuple[_Job, Worker] | None:
         heads = [next(iter(queue)) for queue in self._waiting.values() if queue]
         workers = {load: worker for worker, load in self._loads.items() if worker.is_up} if heads else {}
+        loads = list(reversed(workers) if self._keeps_to_one else workers)
         for job in sorted(heads, key=lambda job: job.remote.number):
             method = self._methods[job.name]
-            if load := choose(list(workers), job.name, method, self._threads, self.waiting(job.name), self._in_turn):
+            if load := choose(loads, job.name, method, self._threads, self.waiting(job.name), self._in_turn):
                 return job, workers[load]
         return None
 

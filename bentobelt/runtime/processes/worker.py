@@ -15,7 +15,7 @@ from opentelemetry import propagate
 
 from bentobelt.errors import BentobeltError, StartupError, WorkerLost, brief
 from bentobelt.runtime import caller
-from bentobelt.runtime.call import Call, wake
+from bentobelt.runtime.call import Call, Waiter, wake
 from bentobelt.runtime.loops import Command
 from bentobelt.runtime.processes import spawning
 from bentobelt.runtime.processes.channel import ITEMS_PER_CREDIT, Begin, Channel, Health, Kind, Message, Ready
@@ -29,12 +29,12 @@ _numbers = itertools.count(1)
 class RemoteCall:
     """Made in the caller's context. It raises what pickling the arguments does."""
 
-    def __init__(self, method_name: str, call: Call) -> None:
+    def __init__(self, method_name: str, call: Call, busy_workers: int = 1) -> None:
         trace: dict[str, str] = {}
         propagate.inject(trace)
         self.number = next(_numbers)
         self.call = call
-        self.parts = dumps(Begin(method_name, call.args, call.kwargs, caller.key_name.get(), trace))
+        self.parts = dumps(Begin(method_name, call.args, call.kwargs, caller.key_name.get(), trace, busy_workers))
         self.on_item: Callable[[], object] | None = None
         self.on_end: Callable[[], object] | None = None  # when its work has stopped, before its caller is told
 
@@ -147,9 +147,13 @@ class Worker:
 
     def _obey(self, message: Message) -> None:
         if message.kind == Kind.ITEM:
-            self._put(message.number, message.parts)
+            wake([self._put(message.number, message.parts)])
         elif message.kind == Kind.END:
-            self._end(message.number, _error_in(message.parts) if message.parts else None)
+            reader = self._put(message.number, message.parts) if message.parts else None
+            self._end(message.number, None)
+            wake([reader])
+        elif message.kind == Kind.ERROR:
+            self._end(message.number, _error_in(message.parts))
         elif message.kind == Kind.PONG:
             self._note(loads(message.parts))
         elif message.kind == Kind.LOG:
@@ -167,17 +171,16 @@ class Worker:
         if health.trouble and not self._cause:
             self.kill(health.trouble)
 
-    def _put(self, number: int, parts: Parts) -> None:
+    def _put(self, number: int, parts: Parts) -> Waiter | None:
         remote = self._calls[number]
         try:
             item = loads(parts)
         except Exception as error:
             remote.call.cancel(_unreadable(error))
-            return
-        reader = remote.call.put(item)
+            return None
         if remote.on_item:
             remote.on_item()
-        wake([reader])
+        return remote.call.put(item)
 
     def _end(self, number: int, error: BaseException | None) -> None:
         if remote := self._calls.pop(number, None):

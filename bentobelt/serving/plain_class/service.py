@@ -1,12 +1,9 @@
 """Building the service. BentoML still makes the instance and runs its hooks, and only calls take another way."""
 
-import asyncio
-import functools
 import inspect
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import bentoml
@@ -15,7 +12,7 @@ from bentoml._internal.resource import CpuResource
 from starlette.applications import Starlette
 
 from bentobelt.errors import StartupError
-from bentobelt.runtime.declaration import APP_LISTS, Method
+from bentobelt.runtime.declaration import APP_LISTS
 from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.processes.host import Host
@@ -61,15 +58,7 @@ class PlainService(Assembled):
         return super().server_app(is_main)
 
     def serve_as_worker(self, host: Host, is_main: bool) -> None:
-        self.lifecycle.is_in_worker = True
-        group = self.lifecycle.group
-        if threads := group.settings.threads:
-            group.settings = group.settings.model_copy(update={"threads": max(1, threads // self.workers)})
-        (entry,) = group.entries
-        methods = entry.spec.methods_under(group.settings)
-        limited = {name: _within_concurrency(each) if each.batch else each for name, each in methods.items()}
-        entry.spec = replace(entry.spec, methods=limited, is_in_worker=True)
-        worker.serve(self, host, is_main)
+        worker.serve(self, host, self.workers, is_main)
 
 
 def plain_service(
@@ -156,15 +145,3 @@ def _restated(users_class: type) -> dict[str, Any]:
         if inspect.isfunction(member) and not key.startswith("__"):
             members[key] = member
     return members
-
-
-def _within_concurrency(method: Method) -> Method:
-    """A worker gets batches from the server's batcher, and from its own."""
-    slots = asyncio.Semaphore(method.concurrency)
-
-    @functools.wraps(method.function)
-    async def run_batch(*args: Any, **kwargs: Any) -> Any:
-        async with slots:
-            return await method.function(*args, **kwargs)
-
-    return replace(method, function=run_batch)

@@ -1,16 +1,19 @@
 """In a worker process: the whole service as BentoML builds it, with requests that come from the server's process."""
 
 import asyncio
+import functools
 import sys
 from dataclasses import replace
 from typing import Any
 
 import uvicorn
 import uvloop
+from bentoml._internal.context import trace_context
+from opentelemetry import trace
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
-from starlette.types import Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.lifespan.on import LifespanOn
 
 from bentobelt import machine
@@ -27,6 +30,7 @@ from bentobelt.serving.assembly import Assembled, is_gate, name_of
 from bentobelt.serving.exchange import Exchange
 from bentobelt.serving.keys import NO_KEY, Key
 from bentobelt.serving.lifecycle import Lifecycle
+from bentobelt.serving.plain_class import cores
 from bentobelt.serving.plain_class.forwarding import NEXT, REQUEST_ID, is_last, wants_next
 from bentobelt.serving.plain_class.gate import PlainGate
 from bentobelt.serving.plain_class.routing import METRICS, front_lanes
@@ -47,20 +51,62 @@ class WorkerGate(PlainGate):
         pass
 
 
-def serve(service: Assembled, host: Host, is_main: bool) -> None:
+class SampledSpans:
+    """A request that is sampled gets a span here too, for the user's code to add to."""
+
+    def __init__(self, app: ASGIApp, spans: Any) -> None:
+        self._app = app
+        self._traced = spans.cls(app, *spans.args, **{**spans.kwargs, "server_request_hook": None})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        span = trace.get_current_span().get_span_context()
+        if span.is_valid:
+            trace_context.request_id = span.span_id
+        await (self._traced if span.trace_flags.sampled else self._app)(scope, receive, send)
+
+
+def serve(service: Assembled, host: Host, workers: int, is_main: bool) -> None:
     """Until the server closes this worker."""
     host.channel.receive()  # the start, which says nothing that the service does not
+    _as_one_of(workers, service.lifecycle)
     app = service.server_app(is_main)
     _keep_inner_middleware(app)
     uvloop.run(_run(app, service.lifecycle, host))
 
 
+def _as_one_of(workers: int, lifecycle: Lifecycle) -> None:
+    lifecycle.is_in_worker = True
+    group = lifecycle.group
+    if threads := group.settings.threads:
+        group.settings = group.settings.model_copy(update={"threads": max(1, threads // workers)})
+    (entry,) = group.entries
+    methods = entry.spec.methods_under(group.settings)
+    methods = {name: _for_batches(each) if each.batch else each for name, each in methods.items()}
+    entry.spec = replace(entry.spec, methods=methods, is_in_worker=True)
+    assert entry.spec.shared_threads
+    entry.spec.shared_threads.prepare = cores.TorchThreads().fit
+
+
+def _for_batches(method: Method) -> Method:
+    """They come from the server's batcher and from this worker's own, and share the method's concurrency."""
+    slots = asyncio.Semaphore(method.concurrency)
+
+    @functools.wraps(method.function)
+    async def run_batch(*args: Any, **kwargs: Any) -> Any:
+        if call := current_call.get(None):
+            cores.busy_workers.set(call.busy_workers)
+        async with slots:
+            return await method.function(*args, **kwargs)
+
+    return replace(method, function=run_batch)
+
+
 def _keep_inner_middleware(app: Starlette) -> None:
-    """All that is outside the gate is in the server's process. Only spans are made in both."""
+    """All that is outside the gate is in the server's process."""
     position, gate = next((index, each) for index, each in enumerate(app.user_middleware) if is_gate(each))
-    spans = [each for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware"]
+    spans = next(each for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware")
     kind: Any = WorkerGate
-    app.user_middleware[: position + 1] = [*spans[:1], Middleware(kind, **gate.kwargs)]
+    app.user_middleware[: position + 1] = [Middleware(SampledSpans, spans), Middleware(kind, **gate.kwargs)]
 
 
 async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
@@ -83,7 +129,7 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
             thread = DeviceThread(None, machine.cores())
             thread.server = server
             host.build(spec, lifecycle.settings.model_copy(update={"concurrency": {}}), thread)
-            host.serve(Ready())
+            host.serve(Ready(has_torch="torch" in sys.modules))
             thread.stop()
 
         await asyncio.to_thread(host_replica)
@@ -123,14 +169,14 @@ class Requests:
             if message["type"].endswith(".disconnect"):
                 call.feeds.put_nowait(message)  # for whoever asks next
             elif wants_next(message):
-                call.put(NEXT)
+                call.send(NEXT)
             return message
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start" and "content-length" in Headers(scope=message):
                 head.append(message)
                 return
-            call.put([*head, message])
+            call.send([*head, message])
             head.clear()
             if is_last(message):
                 call.feeds.put_nowait({"type": "http.disconnect"})

@@ -166,6 +166,8 @@ def test_the_users_middleware_probe_and_metrics_and_bentomls_log_and_counts_stay
     assert samples(ledger, "bentoml_service_request_total", endpoint="/hold") == before + 1
     assert samples(ledger, "own_metric") in (1, 2)
     assert "method=POST,path=/record" in ledger.server.log
+    request_id = replies[0].headers["x-bentoml-request-id"]
+    eventually(lambda: any("path=/hold" in line and request_id in line for line in ledger.server.log.splitlines()))
     assert "POST '/record'" not in ledger.server.log
     ledger.let("unready")
     assert [ledger.http.get(route).status_code for route in ("/readyz", "/livez")] == [503, 200]
