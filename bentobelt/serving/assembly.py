@@ -1,7 +1,6 @@
 """A class with endpoints as a BentoML service: behind the gate, watched, and started and stopped with its models."""
 
 import inspect
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -47,7 +46,6 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         logs.configure(self.lifecycle.settings)
         if host.is_worker():
             self.serve_as_worker(host.Host(), is_main)
-            sys.exit()
         self.lifecycle.worker_command = worker_command(self)
         return self.server_app(is_main)
 
@@ -72,6 +70,10 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         gate = next(each for each in app.user_middleware if is_gate(each))
         has_access_log = any(name_of(each) == "AccessLogMiddleware" for each in app.user_middleware)
         gate.kwargs.update(paths=paths, tracer=tracer, asks_for_keys=is_main, has_access_log=has_access_log)
+        # BentoML's is its last but one. Behind the gate, a preflight would need a key, and refusals be unreadable.
+        if name_of(app.user_middleware[-2]) == "CORSMiddleware":
+            cors = app.user_middleware.pop(-2)
+            app.user_middleware.insert(app.user_middleware.index(gate), cors)
         return app
 
 

@@ -12,9 +12,10 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from logging.handlers import QueueHandler
-from typing import Any
+from typing import Any, NoReturn
 
 from opentelemetry import context, propagate
 
@@ -190,7 +191,16 @@ def is_worker() -> bool:
     return VARIABLE in os.environ
 
 
-def host_runnable(host: Host) -> None:
+def leave(status: int) -> NoReturn:
+    """With no wait for threads, which may be stuck or have no end. BentoML's own workers end by a signal."""
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def host_runnable(host: Host) -> NoReturn:
     try:
         start: Start = loads(host.channel.receive().parts)
         spec = replace(start.spec, methods=methods(start.spec.runnable))
@@ -205,9 +215,10 @@ def host_runnable(host: Host) -> None:
         ready = Ready(machine.used_on(start.device), precision if isinstance(precision, str) else None)
     except BaseException as error:
         host.fail(error)
-        return
+        leave(1)
     host.serve(ready)
     thread.stop()
+    leave(0)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.device import DeviceThread
 from bentobelt.runtime.loops import ServerLoop
 from bentobelt.runtime.processes.channel import Ready
-from bentobelt.runtime.processes.host import Host, current_call
+from bentobelt.runtime.processes.host import Host, current_call, leave
 from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.runtime.threads import outlasting_threads
 from bentobelt.runtime.usage import Usage
@@ -114,7 +114,7 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
     await lifespan.startup()
     if lifespan.should_exit:  # uvicorn has logged why
         host.fail(StartupError("a worker could not start: the error is above"))
-        sys.exit(1)
+        leave(1)
     try:
         await lifecycle.admit()
         (entry,) = lifecycle.group.entries
@@ -135,6 +135,7 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
         await asyncio.to_thread(host_replica)
     finally:
         await lifespan.shutdown()
+    leave(0)
 
 
 def _hosted_methods(own: dict[str, Method], lifecycle: Lifecycle, requests: "Requests") -> dict[str, Method]:
@@ -144,7 +145,7 @@ def _hosted_methods(own: dict[str, Method], lifecycle: Lifecycle, requests: "Req
     async def users_metrics(instance: Any, text: str) -> Any:
         return await instance._users_metrics(text)
 
-    lanes = front_lanes(own, lifecycle.settings.max_waiting)
+    lanes = front_lanes(own, {name for name, each in own.items() if each.batch}, lifecycle.settings.max_waiting)
     hosted = {name: each if each.batch else Method(serve_request, MAX_OPEN_REQUESTS) for name, each in lanes.items()}
     for name, each in hosted.items():
         if each.batch:  # a batch that is sent ahead waits for the one before

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -58,6 +59,8 @@ class Stamp:
                 message["headers"] = [*message["headers"], (b"x-stamp", b"1")]
             await send(message)
 
+        if scope.get("path") == "/record":
+            assert bentoml.get_current_service().index
         await self.app(scope, receive, stamped)
 
 
@@ -68,6 +71,7 @@ class Ledger:
         if (EVENTS / "broken").exists():
             raise RuntimeError("the model is broken")
         self.index = bentoml.server_context.worker_index
+        threading.Thread(target=threading.Event().wait, daemon=False).start()  # which must not hold up a stop
 
     @bentoml.on_shutdown
     def leave(self):
@@ -172,7 +176,8 @@ class Ledger:
         return size
 
 
-Ledger.add_asgi_middleware(Stamp)
+if os.environ.get("STAMP"):
+    Ledger.add_asgi_middleware(Stamp)
 
 
 @bentobelt.service(replicas=2)

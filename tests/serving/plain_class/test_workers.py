@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ledger(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("events"), workers=2) as served:
+    with serving(tmp_path_factory.mktemp("events"), workers=2, STAMP=1) as served:
         served.let("now")
         yield served
 
@@ -24,6 +24,11 @@ def test_each_worker_has_its_own_process_number_and_environment(ledger):
     assert len(set(ledger.holders("both", 2))) == 2
     ledger.let("both")
     assert sorted(each.result().json()[1:] for each in held) == [[1, 1, 1], [2, 2, 2]]
+
+
+def test_middleware_runs_once_and_where_the_instance_is(ledger):
+    replies = [ledger.post("/hold", name="now"), ledger.post("/record", items=["a"]), ledger.http.get("/metrics")]
+    assert [(each.status_code, each.headers.get_list("x-stamp")) for each in replies] == [(200, ["1"])] * 3
 
 
 @pytest.mark.parametrize("route", ["/hold", "/job/submit"])
@@ -87,6 +92,9 @@ def test_the_timeout_holds_until_a_reply_begins_and_a_thread_is_kept_until_its_w
         ledger.let("slow")
         assert stream.result().text == "ab"
         assert ledger.post("/hold", name="slow").is_success
+        assert ledger.post("/hold", name="never").status_code == 504
+        ledger.server.process.terminate()
+        assert ledger.server.process.wait(60) == 0
 
 
 def test_a_decorated_runnable_is_served_from_processes_that_import_it_as_bentoml_does(tmp_path):
