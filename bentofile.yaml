@@ -30,7 +30,7 @@ python:
     - "pydantic-settings>=2.7,<3"
     - "regex>=2024.4"
     - "torch==2.13.0"
-    - "transformers>=5.17,<6"
+    - "transformers>=5.18,<6"
     - "uvloop>=0.21"
 docker:
   python_version: "3.11"

@@ -129,31 +129,6 @@ def test_threads_are_shared_by_all_plain_methods_and_generators_take_turns_on_th
         assert [http.get(f"/shop/{route}").status_code for route in ("readyz", "live", "status")] == [200, 200, 401]
 
 
-def test_bentomls_cors_covers_the_preflight_and_our_refusals():
-    cors = {
-        "cors": {
-            "enabled": True,
-            "access_control_allow_origins": ["http://a.test"],
-            "access_control_allow_methods": ["POST"],
-        }
-    }
-
-    @bentobelt.service(http=cors, settings=bentobelt.Settings(api_keys=["k"]), **QUIET)
-    class Plain:
-        @bentoml.api
-        def one(self) -> int:
-            return 1
-
-    origin = {"origin": "http://a.test"}
-    with serving(Plain) as http:
-        replies = [
-            http.options("/one", headers=origin | {"access-control-request-method": "POST"}),
-            http.post("/one", json={}, headers=origin),
-        ]
-    told = [(each.status_code, each.headers["access-control-allow-origin"]) for each in replies]
-    assert told == [(200, "http://a.test"), (401, "http://a.test")]
-
-
 def test_a_command_of_its_own_is_left_to_bentoml(caplog):
     class Proxy:
         def __command__(self):

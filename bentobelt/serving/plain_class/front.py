@@ -53,7 +53,7 @@ def front_app(service: Assembled, workers: int, is_main: bool) -> Starlette:
     own_paths.update(path_of(route) for route in app.routes if getattr(route, "name", None) == "metrics")
     routes = Routes(_targets(service, methods, batched), own_paths, {prefix + path for path in PROBES})
     position = next(index for index, each in enumerate(app.user_middleware) if is_gate(each)) + 1
-    app.user_middleware.insert(position, Middleware(Forwarding, lifecycle, entry, routes))
+    app.user_middleware.insert(position, Middleware(Forwarding, lifecycle=lifecycle, entry=entry, routes=routes))
     return app
 
 

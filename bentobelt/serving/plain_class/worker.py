@@ -56,7 +56,7 @@ class SampledSpans:
 
     def __init__(self, app: ASGIApp, spans: Any) -> None:
         self._app = app
-        self._traced = spans.cls(app, *spans.args, **{**spans.kwargs, "server_request_hook": None})
+        self._traced = spans.cls(app, **{**spans.kwargs, "server_request_hook": None})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         span = trace.get_current_span().get_span_context()
@@ -106,7 +106,7 @@ def _keep_inner_middleware(app: Starlette) -> None:
     position, gate = next((index, each) for index, each in enumerate(app.user_middleware) if is_gate(each))
     spans = next(each for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware")
     kind: Any = WorkerGate
-    app.user_middleware[: position + 1] = [Middleware(SampledSpans, spans), Middleware(kind, **gate.kwargs)]
+    app.user_middleware[: position + 1] = [Middleware(SampledSpans, spans=spans), Middleware(kind, **gate.kwargs)]
 
 
 async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:

@@ -18,6 +18,7 @@ from bentoml.validators import ContentType, DataframeSchema
 
 service = importlib.import_module(os.environ["DECORATOR"]).service
 app = fastapi.FastAPI()
+CORS = {"enabled": True, "access_control_allow_origins": ["http://a.test"], "access_control_allow_methods": ["POST"]}
 
 
 class Order(pydantic.BaseModel):
@@ -47,7 +48,10 @@ class Scaler:
         return text[:3]
 
 
-@service(image=bentoml.images.Image(lock_python_packages=False).python_packages("fastapi", "pandas", "pillow"))
+@service(
+    http={"cors": CORS},
+    image=bentoml.images.Image(lock_python_packages=False).python_packages("fastapi", "pandas", "pillow"),
+)
 @bentoml.asgi_app(app, path="/")
 class Shop:
     """Texts, files, streams, tasks, hooks, an app and a dependency."""

@@ -126,6 +126,18 @@ def test_the_users_routes_and_websockets_win_and_are_behind_the_keys(both):
         connect(url.replace("http", "ws") + "/echo")
 
 
+def test_bentomls_cors_covers_the_preflight_and_our_refusals(both):
+    url = both[1].url + "/greet"
+    origin = {"origin": "http://a.test"}
+    replies = [
+        httpx.options(url, headers=origin | {"access-control-request-method": "POST"}),
+        httpx.post(url, json={}, headers=origin),
+        httpx.post(url, json={}, headers=origin | KEY),
+    ]
+    told = [(each.status_code, each.headers["access-control-allow-origin"]) for each in replies]
+    assert told == [(status, "http://a.test") for status in (200, 401, 201)]
+
+
 def test_our_metrics_are_beside_bentomls(ours):
     ours.post("/shout", json={"texts": ["a"]})
     text = ours.get("/metrics").text
