@@ -2,6 +2,7 @@ import re
 import sys
 import types
 
+import cloudpickle
 import httpx
 import pytest
 
@@ -19,6 +20,7 @@ def examples(page):
 def test_the_manuals_examples_run(page, monkeypatch):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
+    cloudpickle.register_pickle_by_value(module)  # as a script's __main__ is
     assert examples(page)
     for example in examples(page):
         exec(example, vars(module))

@@ -42,7 +42,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_importable(runnable: type) -> bool:
-    return runnable.__module__ != "__main__" and "<locals>" not in runnable.__qualname__
+    """Any other is pickled with its code."""
+    has_file = hasattr(sys.modules.get(runnable.__module__), "__file__")
+    return has_file and runnable.__module__ != "__main__" and "<locals>" not in runnable.__qualname__
 
 
 def _runnable(module: str, name: str) -> type:

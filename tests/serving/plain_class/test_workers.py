@@ -61,12 +61,12 @@ def test_no_process_outlives_a_server_that_is_killed(ledger):
     ledger.begin("/hold", name="never")
     (worker,) = ledger.holders("never")
     front = psutil.Process(worker).parent()
-    family = [each.pid for each in front.children()]
+    family = [front.pid, *(each.pid for each in front.children())]
     front.kill()
     eventually(lambda: all(map(is_gone, family)))
 
-    ledger.begin("/hold", name="never")  # BentoML starts the server's process again
-    ledger.holders("never", 2)
+    with ledger.connect("/hold", name="never"):  # BentoML starts the server's process again
+        ledger.holders("never", 2)
     family = [each.pid for each in supervisor.children(recursive=True)]
     supervisor.kill()
     eventually(lambda: all(map(is_gone, family)))
