@@ -1,7 +1,7 @@
 """A class with endpoints as a BentoML service: behind the gate, watched, and started and stopped with its models."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -67,13 +67,14 @@ class Assembled(bentoml.Service):  # type: ignore[misc]
         telemetry["exclude_spans"] = ["send", "receive"]  # or every token would have a span
         tracer = telemetry["tracer_provider"].get_tracer(tracing.SCOPE)
         # A service that another depends on is called by BentoML alone, which has no key to give.
-        gate = next(each for each in app.user_middleware if is_gate(each))
+        position = gate_position(each.cls for each in app.user_middleware)
+        gate = app.user_middleware[position]
         has_access_log = any(name_of(each) == "AccessLogMiddleware" for each in app.user_middleware)
         gate.kwargs.update(paths=paths, tracer=tracer, asks_for_keys=is_main, has_access_log=has_access_log)
         # BentoML's is its last but one. Behind the gate, a preflight would need a key, and refusals be unreadable.
         if name_of(app.user_middleware[-2]) == "CORSMiddleware":
             cors = app.user_middleware.pop(-2)
-            app.user_middleware.insert(app.user_middleware.index(gate), cors)
+            app.user_middleware.insert(position, cors)
         return app
 
 
@@ -81,8 +82,9 @@ def name_of(middleware: Middleware) -> str:
     return getattr(middleware.cls, "__name__", "")
 
 
-def is_gate(middleware: Middleware) -> bool:
-    return isinstance(middleware.cls, type) and issubclass(middleware.cls, Gate)
+def gate_position(kinds: Iterable[object]) -> int:
+    """Among the classes of a list of middleware."""
+    return next(index for index, kind in enumerate(kinds) if isinstance(kind, type) and issubclass(kind, Gate))
 
 
 def assemble(

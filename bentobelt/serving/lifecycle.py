@@ -105,14 +105,13 @@ class Lifecycle:
                 logger.log(level, "Requests need no key, since neither api_keys nor named_keys is set")
             logger.log(level, "Ready: %s", names)
         except BaseException as error:
+            self._refusal = NOT_LOADED
             if self._draining is None:  # or else the signal has reached a worker that was still importing
                 self._give_up(error)
-            self._refusal = NOT_LOADED
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(loaded.set)
 
     def _give_up(self, error: BaseException) -> None:
-        self._refusal = NOT_LOADED
         if isinstance(error, StartupError) and self.settings.log_format == "json":
             logger.error("%s", error)
         elif isinstance(error, StartupError):

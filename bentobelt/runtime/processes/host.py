@@ -46,7 +46,7 @@ current_call: contextvars.ContextVar["HostedCall"] = contextvars.ContextVar("hos
 
 
 class HostedCall(Call):
-    """Its reader is in the server's process. An item has been sent when `put` returns, so it may then be changed."""
+    """Its reader is in the server's process. A stream's item has been sent when `put` returns, so it may change."""
 
     def __init__(self, host: "Host", number: int, method: Method, begin: Begin) -> None:
         caller.key_name.set(begin.key_name)

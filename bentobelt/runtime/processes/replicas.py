@@ -121,5 +121,5 @@ class ProcessReplicas(Replica):
 
 
 def _shown(name: str) -> str:
-    """A method can have further lanes, as `report/submit`."""
+    """A method can have further lanes, as `report/task`."""
     return name.partition("/")[0]

@@ -40,7 +40,7 @@ class RemoteCall:
 
 
 class Worker:
-    """`started` gives a Ready, or why there is none. `ended` gives the cause, once its calls have been failed."""
+    """`started` gives a Ready, or why there is none. `ended` gives the cause, once the process is gone."""
 
     def __init__(self, name: str, command: Command, start: Parts) -> None:
         self.name = name

@@ -11,10 +11,9 @@ from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.entry import Entry
 from bentobelt.runtime.group import RunnerGroup
 from bentobelt.runtime.runner_method import RunnerMethod
-from bentobelt.serving.assembly import Assembled, assemble, is_gate, own_members
+from bentobelt.serving.assembly import Assembled, assemble, gate_position, own_members
 from bentobelt.serving.changes import Changes
 from bentobelt.serving.endpoints import Endpoint
-from bentobelt.serving.gate import Gate
 from bentobelt.serving.lifecycle import Lifecycle
 from bentobelt.serving.paths import PROBES, TASK_STARTS, prefix_of, settle_paths
 from bentobelt.serving.plain_class.forwarding import Forwarding, Routes, Target
@@ -28,7 +27,7 @@ def front_app(service: Assembled, workers: int, is_main: bool) -> Starlette:
     settings = service.lifecycle.settings
     (own,) = service.lifecycle.group.entries
     methods = own.spec.methods_under(settings)
-    after_gate = next(index for index, (kind, _) in enumerate(service.middlewares) if _is_gate(kind)) + 1
+    after_gate = gate_position(kind for kind, _ in service.middlewares) + 1
     users_middleware = service.middlewares[after_gate:]
     batched = batched_in_front(service, methods, has_middleware=bool(users_middleware))
     lanes = front_lanes(methods, batched, settings.max_waiting)
@@ -52,13 +51,9 @@ def front_app(service: Assembled, workers: int, is_main: bool) -> Starlette:
     own_paths = {prefix + path_of(route) for route in front.observation.routes}
     own_paths.update(path_of(route) for route in app.routes if getattr(route, "name", None) == "metrics")
     routes = Routes(_targets(service, methods, batched), own_paths, {prefix + path for path in PROBES})
-    position = next(index for index, each in enumerate(app.user_middleware) if is_gate(each)) + 1
+    position = gate_position(each.cls for each in app.user_middleware) + 1
     app.user_middleware.insert(position, Middleware(Forwarding, lifecycle=lifecycle, entry=entry, routes=routes))
     return app
-
-
-def _is_gate(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Gate)
 
 
 def _targets(service: Assembled, methods: Mapping[str, Method], batched: Set[str]) -> dict[str, Target]:

@@ -26,7 +26,7 @@ from bentobelt.runtime.processes.host import Host, current_call, leave
 from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.runtime.threads import outlasting_threads
 from bentobelt.runtime.usage import Usage
-from bentobelt.serving.assembly import Assembled, is_gate, name_of
+from bentobelt.serving.assembly import Assembled, gate_position, name_of
 from bentobelt.serving.exchange import Exchange
 from bentobelt.serving.keys import NO_KEY, Key
 from bentobelt.serving.lifecycle import Lifecycle
@@ -103,7 +103,8 @@ def _for_batches(method: Method) -> Method:
 
 def _keep_inner_middleware(app: Starlette) -> None:
     """All that is outside the gate is in the server's process."""
-    position, gate = next((index, each) for index, each in enumerate(app.user_middleware) if is_gate(each))
+    position = gate_position(each.cls for each in app.user_middleware)
+    gate = app.user_middleware[position]
     spans = next(each for each in app.user_middleware if name_of(each) == "OpenTelemetryMiddleware")
     kind: Any = WorkerGate
     app.user_middleware[: position + 1] = [Middleware(SampledSpans, spans=spans), Middleware(kind, **gate.kwargs)]
@@ -121,8 +122,17 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
         own = entry.spec
         assert own.adopted is not None
         methods = _hosted_methods(own.methods_under(lifecycle.settings), lifecycle, Requests(app, lifespan.state))
-        spec = RunnerSpec(own.runnable, own.name, {}, methods, None, None, None, adopted=own.adopted)
-        spec = replace(spec, shared_threads=own.shared_threads)
+        spec = RunnerSpec(
+            own.runnable,
+            own.name,
+            {},
+            methods,
+            None,
+            None,
+            None,
+            adopted=own.adopted,
+            shared_threads=own.shared_threads,
+        )
         server = ServerLoop(asyncio.get_running_loop())
 
         def host_replica() -> None:
