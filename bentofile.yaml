@@ -31,6 +31,7 @@ python:
     - "regex>=2024.4"
     - "torch==2.13.0"
     - "transformers>=5.18,<6"
+    - "uvicorn>=0.30,<0.59"
     - "uvloop>=0.21"
 docker:
   python_version: "3.11"

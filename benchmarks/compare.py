@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from transformers import AutoConfig
 
 from benchmarks import ceiling, servers
+from bentobelt import families
 from bentobelt.cli import bench
 from bentobelt.machine import cores
-from bentobelt.models import families
 
 FIGURES = {
     "solo": "tokens_per_s",
@@ -73,8 +73,10 @@ def llama_contenders(options: argparse.Namespace, workload: str) -> Iterator[Con
 
 def ceilings(model: str, bytes_per_second: float, flops: float) -> dict[str, float]:
     """Tokens/s if solo only read the weights, and the others only did their matrix products, a shared prefix once."""
-    sizes = families.read_sizes(AutoConfig.from_pretrained(model))
-    best = {"solo": bytes_per_second / (WEIGHT_BYTES * (sizes.layer_weights + sizes.head_weights))}
+    config = AutoConfig.from_pretrained(model)
+    layer_weights = families.record(config).weight_counts.layers
+    head_weights = config.vocab_size * config.hidden_size
+    best = {"solo": bytes_per_second / (WEIGHT_BYTES * (layer_weights + head_weights))}
     for workload in ("chat", "burst", "prefix"):
         asks = bench.plans()[workload].asks
         output_tokens = sum(ask.body["max_tokens"] for ask in asks)
@@ -82,7 +84,7 @@ def ceilings(model: str, bytes_per_second: float, flops: float) -> dict[str, flo
         if workload == "prefix":
             prompt_tokens -= SHARED_PREFIX_TOKENS * (len(asks) - 1)
         rows = prompt_tokens + output_tokens - len(asks)  # a reply's last token is never fed back
-        multiply_adds = sizes.layer_weights * rows + sizes.head_weights * output_tokens
+        multiply_adds = layer_weights * rows + head_weights * output_tokens
         best[workload] = output_tokens * flops / (2 * multiply_adds)
     return best
 

@@ -17,8 +17,9 @@ from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request
 from bentobelt.engine.speculation.speculator import Speculator
-from bentobelt.models.loading import LoadedModel, LoadOptions, load
-from bentobelt.models.sizing import WeightCounts
+from bentobelt.graph.program import WeightCounts
+from bentobelt.loading.loader import LoadedModel, LoadOptions, load
+from bentobelt.loading.sizing import rounded_bytes
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 256}
@@ -63,7 +64,7 @@ class Card:
 
     def least_seconds(self, config: LlamaConfig, weights: WeightCounts, bits: int, work: Workload) -> float:
         """The prompts take their arithmetic. Each later step takes that or its reading, whichever is longer."""
-        weight_bytes = weights.bytes_in(torch.bfloat16) if bits == 16 else weights.bytes_rounded(bits)
+        weight_bytes = 2 * sum(weights) if bits == 16 else rounded_bytes(weights, bits)
         layers = config.num_hidden_layers
         token_bytes = 2 * 2 * layers * config.num_key_value_heads * config.head_dim
         attending = 2 * layers * config.hidden_size * work.length**2

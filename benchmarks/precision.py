@@ -16,9 +16,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import ceiling, servers
-from bentobelt.kernels.batch import Span
+from bentobelt.kernels.batch import Span, block_tables
+from bentobelt.loading.loader import LoadOptions, load
 from bentobelt.machine import cores
-from bentobelt.models.loading import LoadOptions, load
 
 CHUNK = 512
 SCORED = slice(CHUNK // 2, CHUNK - 1)
@@ -57,7 +57,9 @@ def ours(model: str, texts: Texts, dtype: str = "auto", cache_dtype: str = "auto
     decoder = load(model, options).decoder
 
     def predict(chunk: list[int]) -> torch.Tensor:
-        return decoder.forward([Span(0, chunk, 0, range(CHUNK // decoder.block_size), CHUNK)])[SCORED].log_softmax(1)
+        return decoder.forward([Span(0, chunk, 0, block_tables(decoder, range(CHUNK // decoder.block_size)), CHUNK)])[
+            SCORED
+        ].log_softmax(1)
 
     return {file: torch.cat([predict(chunk) for chunk in chunks]) for file, chunks in texts.items()}
 

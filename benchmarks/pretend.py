@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, models
 
 from adaptive_batching.tokens.limits import Limits
 from bentobelt.engine.loop import Engine
-from bentobelt.generation.blueprint import BuiltEngine
+from bentobelt.generation.builder import BuiltEngine
 from bentobelt.kernels import transfers
 from bentobelt.kernels.batch import PackedStep, Span
 from bentobelt.kernels.interface import Capacity
-from bentobelt.models.loading import LoadedModel
+from bentobelt.loading.loader import LoadedModel
 
 CONTEXT = 512
 _own = threading.local()  # the device of each replica's thread
@@ -25,6 +25,7 @@ class PretendDevice:
     """A step keeps it busy for a fixed time, which the host can spend otherwise. It is a decoder and a sampler."""
 
     block_size = 16
+    windows = (0,)
     shares_blocks = True
 
     def __init__(self, step_seconds: float) -> None:
@@ -32,7 +33,7 @@ class PretendDevice:
         self._step_seconds = step_seconds
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        packed = PackedStep.pack(spans, self.block_size, run_length=64)
+        packed = PackedStep.pack(spans, self.windows, self.block_size, run_length=64)
         self.busy_until = max(self.busy_until, time.monotonic()) + self._step_seconds
         return torch.empty(len(packed.logit_rows), 1)
 

@@ -5,7 +5,8 @@ import random
 import statistics
 import time
 
-from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.cache.blocks import BlockPool
+from adaptive_batching.tokens.cache.manager import CacheManager
 from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.scheduler import Scheduler
 from adaptive_batching.tokens.sequence import Caller, Sequence
@@ -13,7 +14,7 @@ from benchmarks import ceiling
 
 
 def microseconds(waiting: int, callers: int, blocks: int) -> float:
-    scheduler = Scheduler(Limits(max_waiting=4096), BlockPool(blocks, 16))
+    scheduler = Scheduler(Limits(max_waiting=4096), CacheManager(BlockPool(blocks, 16), windows=(0,), chunk=512))
     chance = random.Random(0)
     times = []
     for _ in range(1500):

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from bentobelt.generation.catalog import configured_models as configured_models
     from bentobelt.generation.llm import LLM as LLM
     from bentobelt.generation.runnable import LanguageModel as LanguageModel
-    from bentobelt.models.acceleration import accelerate as accelerate
-    from bentobelt.runtime.callbacks import stream_callbacks as stream_callbacks
-    from bentobelt.runtime.pipelines import fan_out as fan_out
+    from bentobelt.loading.acceleration import accelerate as accelerate
+    from bentobelt.runtime.calls.callbacks import stream_callbacks as stream_callbacks
+    from bentobelt.runtime.calls.pipelines import fan_out as fan_out
     from bentobelt.runtime.runnable import Runnable as Runnable
     from bentobelt.runtime.runnable import method as method
     from bentobelt.runtime.runner import Runner as Runner
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bentobelt.settings import Settings as Settings
 
 _HOMES = {
-    "accelerate": "bentobelt.models.acceleration",
+    "accelerate": "bentobelt.loading.acceleration",
     "Batching": "adaptive_batching",
     "openai_app": "bentobelt.api.app",
     "BentobeltError": "bentobelt.errors",
@@ -38,8 +38,8 @@ _HOMES = {
     "LLM": "bentobelt.generation.llm",
     "LanguageModel": "bentobelt.generation.runnable",
     "Model": "bentobelt.checkpoints.model",
-    "stream_callbacks": "bentobelt.runtime.callbacks",
-    "fan_out": "bentobelt.runtime.pipelines",
+    "stream_callbacks": "bentobelt.runtime.calls.callbacks",
+    "fan_out": "bentobelt.runtime.calls.pipelines",
     "ray_app": "bentobelt.serving.ray_serve",
     "Runnable": "bentobelt.runtime.runnable",
     "method": "bentobelt.runtime.runnable",

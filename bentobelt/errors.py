@@ -117,3 +117,7 @@ def brief(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     first = lines[0] if lines else type(error).__name__
     return first[:300]
+
+
+class Unsupported(Exception):
+    """A path cannot run a model. The message says why, and ends up in a StartupError if no other path can."""

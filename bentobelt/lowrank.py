@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bentobelt.errors import Unsupported
+
 MAX_RANK = 128
 
 
@@ -27,3 +29,13 @@ class Update(NamedTuple):
 class AdapterWeights:
     updates: Mapping[str, Update]  # by the name of a module
     digest: bytes  # of all that it computes
+
+
+def check_update(module: str, update: Update, weight_shape: tuple[int, ...] | None) -> None:
+    """`weight_shape` is that of the model's linear layer of this name, if it has one."""
+    if weight_shape is None:
+        raise Unsupported(f"it adapts {module}, but the model has no such linear layer")
+    if update.shape != weight_shape:
+        raise Unsupported(
+            f"it is for another model: its {module} is {list(update.shape)}, and this model's is {list(weight_shape)}"
+        )

@@ -1,9 +1,7 @@
-"""What this process may use: cores and memory within the quotas of its cgroups, and a folder for caches."""
+"""What this process may use: cores and memory within the quotas of its cgroups."""
 
 import ctypes
-import functools
 import gc
-import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -110,18 +108,6 @@ def seldom_collecting() -> Iterator[None]:
 def child_environment() -> dict[str, str]:
     """For a Python process that is to import what this one does."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-
-
-def cache_folder() -> Path:
-    """For compiled kernels, packed weights and the records of first starts. All can be deleted at any time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bentobelt"
-
-
-@functools.cache
-def sources_digest(*patterns: str) -> str:
-    """Of the package's files that match. What is cached under it goes stale when they are edited."""
-    files = [file for pattern in patterns for file in sorted(Path(__file__).parent.glob(pattern))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _physical_cores() -> int:

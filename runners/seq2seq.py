@@ -36,11 +36,11 @@ class Seq2Seq(bentobelt.Runnable):
             self.network.generate(**inputs, streamer=streamer, max_new_tokens=max_tokens)
 
         def search(emit: Callable[[str], None]) -> None:
-            def take_turns(_: Any, scores: Any) -> Any:
+            def share_device(_: Any, scores: Any) -> Any:
                 emit("")
                 return scores
 
-            tokens = self.network.generate(**inputs, logits_processor=[take_turns], max_new_tokens=max_tokens)
+            tokens = self.network.generate(**inputs, logits_processor=[share_device], max_new_tokens=max_tokens)
             emit(self.tokenizer.decode(tokens[0], skip_special_tokens=True))
 
         yield from bentobelt.stream_callbacks(

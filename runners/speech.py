@@ -19,7 +19,7 @@ MAX_PROMPT_TOKENS = 160  # the last ones. With a window's own, they must fit Whi
 # Small files run together, and a large one alone.
 BATCHING = bentobelt.Batching(max_size=8, length=lambda file: file.stat().st_size + 2**16, max_padded=2**22)
 
-take_turns: ContextVar[Callable[[None], None]] = ContextVar("take_turns")
+share_device: ContextVar[Callable[[None], None]] = ContextVar("share_device")
 
 
 class Segment(TypedDict):
@@ -63,7 +63,7 @@ class Transcription(bentobelt.Runnable):
             device=self.device,
         )
         encoder = network.get_encoder() if self.is_whisper else network
-        encoder.register_forward_pre_hook(lambda *_: take_turns.get()(None))
+        encoder.register_forward_pre_hook(lambda *_: share_device.get()(None))
 
     @bentobelt.method(batch=BATCHING, concurrency=2)
     async def transcribe(
@@ -80,7 +80,7 @@ class Transcription(bentobelt.Runnable):
         transcripts: list[Transcript] = []
 
         def work(emit: Callable[[None], None]) -> None:
-            take_turns.set(emit)
+            share_device.set(emit)
             are_short = max(map(len, clips)) <= WINDOW_SECONDS * self.rate
             for group in [clips] if are_short and self.is_whisper else [[clip] for clip in clips]:
                 transcripts.extend(self.recognize(group, timestamps, options))

@@ -8,11 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from adaptive_batching.tokens.limits import Limits
+from bentobelt import families
 from bentobelt.engine.loop import Engine
-from bentobelt.kernels.batch import Span
-from bentobelt.models import families
-from bentobelt.models.loading import LoadOptions, load
-from bentobelt.models.tuned import TunedDecoder
+from bentobelt.kernels.batch import Span, block_tables
+from bentobelt.loading.loader import LoadOptions, load
+from bentobelt.loading.tuned import TunedDecoder, load_program
 
 VOCABULARY = 333  # not a multiple of any vector's width
 SHAPE = {
@@ -74,7 +74,7 @@ def save(model, folder, template=CHATML, **options):
     return folder
 
 
-def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
+def engine(folder, cache_tokens=2048, clock=None, device="cpu", frees_windows=True, **limits):
     limits = Limits(**limits)
     options = LoadOptions(
         device=torch.device(device),
@@ -83,6 +83,7 @@ def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
         cache_tokens=cache_tokens,
         step_tokens=limits.step_tokens,
         sequences=limits.max_running,
+        frees_windows=frees_windows,
     )
     model = load(str(folder), options)
     if clock is None:
@@ -90,8 +91,9 @@ def engine(folder, cache_tokens=2048, clock=None, device="cpu", **limits):
     return Engine(model, backend(), limits, clock)
 
 
-def tuned(model, kernels, context):
-    return TunedDecoder(families.describe(model.config), model.state_dict(), kernels, context)
+def tuned(model, backend, capacity, make=None):
+    loaded = load_program(families.record(model.config), model.state_dict(), backend, make)
+    return TunedDecoder(loaded, backend, capacity)
 
 
 def chunked_logits(decoder, texts, chunk, prompt_lengths=None, adapters=None):
@@ -108,7 +110,8 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None, adapters=None):
                 block_count = math.ceil(len(text) / decoder.block_size)
                 interleaved_blocks = range(index, len(texts) * block_count, len(texts))
                 adapter = adapters[index] if adapters else None
-                spans.append(Span(index, tokens, start, interleaved_blocks, len(tokens), adapter))
+                tables = block_tables(decoder, interleaved_blocks, start)
+                spans.append(Span(index, tokens, start, tables, len(tokens), adapter))
         if not spans:
             return [torch.cat(own) for own in pieces]
         logits = decoder.forward(spans).split([span.logit_count for span in spans])

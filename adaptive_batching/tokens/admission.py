@@ -4,25 +4,25 @@ import math
 from collections import Counter
 
 from adaptive_batching.cost import CostModel
-from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.builder import StepBuilder
 from adaptive_batching.tokens.bulk import BulkShare
-from adaptive_batching.tokens.forecast import Forecast, OutputLengths
+from adaptive_batching.tokens.cache.forecast import Forecast, OutputLengths
+from adaptive_batching.tokens.cache.manager import Allocation, CacheManager
 from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.plan import Work
 from adaptive_batching.tokens.sequence import Sequence, Tier
-from adaptive_batching.tokens.waiting import Hold, Waiting
+from adaptive_batching.tokens.waiting import Waiting, WaitReason
 
 MAX_OVERTAKEN = 16  # smaller sequences that may pass one which waits for cache, before the cache is saved up for it
 
 
 class Admission:
-    def __init__(self, limits: Limits, pool: BlockPool, waiting: Waiting, bulk: BulkShare, cost: CostModel) -> None:
+    def __init__(self, limits: Limits, cache: CacheManager, waiting: Waiting, bulk: BulkShare, cost: CostModel) -> None:
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: list[Sequence] = []  # in this step
         self.output_lengths = OutputLengths()
         self._limits = limits
-        self._pool = pool
+        self._cache = cache
         self._waiting = waiting
         self._bulk = bulk
         self._cost = cost
@@ -36,7 +36,7 @@ class Admission:
         self._forecast = None
         self._saving_for = None
         for sequence in list(self.running):
-            while sequence in self.running and not (sequence.awaits_last_token or self._pool.grow(sequence)):
+            while sequence in self.running and not (sequence.awaits_last_token or self._cache.grow(sequence)):
                 victims = self.yielding() or list(self.running)
                 self._preempt(victims[-1])
 
@@ -46,7 +46,7 @@ class Admission:
     def stop(self, sequence: Sequence, keep_cached: bool = True) -> None:
         """Take its slot and its blocks, if it has them."""
         self.running.pop(sequence, None)
-        self._pool.release(sequence, keep_cached)
+        self._cache.release(sequence, keep_cached)
         self._forecast = None
 
     def forget(self, sequence: Sequence) -> None:
@@ -55,7 +55,7 @@ class Admission:
     def admit_owed_bulk(self, step: StepBuilder) -> None:
         if admitted := self._admit_one(step, Tier.BULK):
             self._bulk.promote(admitted)
-        elif self._waiting.holds[Tier.BULK] is Hold.CACHE:
+        elif self._waiting.reasons_by_tier[Tier.BULK] is WaitReason.CACHE:
             self._saving_for = next(iter(self._waiting.candidates(Tier.BULK)), None)
 
     def admit(self, step: StepBuilder, tier: Tier, max_prefill: float = math.inf) -> None:
@@ -67,19 +67,19 @@ class Admission:
         """Start the first candidate that nothing holds. Otherwise, note what holds the one whose turn it is."""
         passed_over = self._saving_for if tier is Tier.LIVE else None  # the first that waits for cache
         if passed_over and not self._may_be_overtaken(passed_over):
-            self._waiting.holds[tier] = Hold.CACHE
+            self._waiting.reasons_by_tier[tier] = WaitReason.CACHE
             return None
         for place, sequence in enumerate(self._waiting.candidates(tier)):
-            hold = self._hold_after_making_way(step, sequence, max_prefill)
-            if hold is None:
+            reason = self._wait_reason_after_preempting(step, sequence, max_prefill)
+            if reason is None:
                 if passed_over:
                     self._overtaken[passed_over] += 1
                 self._start(step, sequence)
                 return sequence
             if place == 0:
-                self._waiting.holds[tier] = hold
-            is_only_too_long = hold is Hold.BUDGET and max_prefill < math.inf
-            if hold is Hold.CACHE and self._may_be_overtaken(sequence):
+                self._waiting.reasons_by_tier[tier] = reason
+            is_only_too_long = reason is WaitReason.BUDGET and max_prefill < math.inf
+            if reason is WaitReason.CACHE and self._may_be_overtaken(sequence):
                 passed_over = passed_over or sequence
             elif not is_only_too_long:
                 break
@@ -90,7 +90,7 @@ class Admission:
 
     def _start(self, step: StepBuilder, sequence: Sequence) -> None:
         self._waiting.take(sequence)
-        self._pool.allocate(sequence)
+        self._cache.allocate(sequence)
         self.running[sequence] = None
         self._forecast = None
         step.add_prefills([sequence])
@@ -100,35 +100,37 @@ class Admission:
         self._waiting.put_back(sequence)
         self.preempted.append(sequence)
 
-    def _hold_after_making_way(self, step: StepBuilder, sequence: Sequence, max_prefill: float) -> Hold | None:
+    def _wait_reason_after_preempting(
+        self, step: StepBuilder, sequence: Sequence, max_prefill: float
+    ) -> WaitReason | None:
         """For a live sequence, bulk ones are preempted, newest first, while it lacks a slot or cache."""
         while True:
-            hold = self._hold(step, sequence, max_prefill)
-            if hold not in (Hold.SLOTS, Hold.CACHE) or sequence.tier is Tier.BULK:
-                return hold
+            reason = self._wait_reason(step, sequence, max_prefill)
+            if reason not in (WaitReason.SLOTS, WaitReason.CACHE) or sequence.tier is Tier.BULK:
+                return reason
             victims = self.yielding()
             if not victims:
-                return hold
+                return reason
             self._preempt(victims[-1])
 
-    def _hold(self, step: StepBuilder, sequence: Sequence, max_prefill: float) -> Hold | None:
+    def _wait_reason(self, step: StepBuilder, sequence: Sequence, max_prefill: float) -> WaitReason | None:
         """What keeps it from starting in this step, if anything does."""
         if sequence.awaits_last_token:  # it has been preempted, and will have ended by the next step
-            return Hold.BUDGET
+            return WaitReason.BUDGET
         is_full = len(self.running) >= self._limits.max_running
         if is_full and (sequence.tier is Tier.BULK or not self.yielding()):
-            return Hold.SLOTS
+            return WaitReason.SLOTS
         # The budget comes before the slots that bulk work could free, so that none is preempted in vain.
-        prefix = self._pool.find_prefix(sequence)
+        prefix = self._cache.find_prefix(sequence)
         start = step.first_missing(prefix)
         if len(sequence.tokens) - start > max_prefill or not step.budget.room(sequence, start):
-            return Hold.BUDGET
+            return WaitReason.BUDGET
         if is_full:
-            return Hold.SLOTS
+            return WaitReason.SLOTS
         if self._would_break_speed_floor(sequence):
-            return Hold.FLOOR
+            return WaitReason.FLOOR
         if not self._fits_in_cache(sequence, prefix):
-            return Hold.CACHE
+            return WaitReason.CACHE
         return None
 
     def _would_break_speed_floor(self, sequence: Sequence) -> bool:
@@ -138,12 +140,11 @@ class Admission:
         one_token_each = Work(tokens=len(lengths), attention_pairs=sum(lengths), logit_rows=len(lengths))
         return len(lengths) > 1 and self._cost.predict(*one_token_each) * self._limits.min_tokens_per_s > 1
 
-    def _fits_in_cache(self, sequence: Sequence, prefix: list[int]) -> bool:
-        pool = self._pool
-        worst_case = sum(pool.blocks_for(each.prompt_length + each.max_tokens) for each in (sequence, *self.running))
-        if worst_case <= pool.count:
+    def _fits_in_cache(self, sequence: Sequence, prefix: Allocation) -> bool:
+        cache = self._cache
+        worst_case = sum(cache.most_pages(each.prompt_length + each.max_tokens) for each in (sequence, *self.running))
+        if worst_case <= cache.pool.count:
             return True
         if self._forecast is None:
-            self._forecast = Forecast(pool, self.output_lengths, self.running)
-        in_use = [block for block in prefix if pool.references[block]]
-        return self._forecast.fits(sequence, shared_blocks=len(in_use))
+            self._forecast = Forecast(cache, self.output_lengths, self.running)
+        return self._forecast.fits(sequence, prefix)

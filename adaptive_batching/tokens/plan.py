@@ -12,7 +12,7 @@ class Chunk(NamedTuple):
     sequence_id: int
     tokens: tuple[int, ...]
     start: int
-    blocks: tuple[int, ...]  # the sequence's block table
+    tables: tuple[tuple[int, ...], ...]  # as `CacheManager.page_tables` gives them
     logit_count: int  # how many of its last tokens need logits, drafts included
     samples: bool  # it reaches the sequence's last token, so the next is sampled
     drafts: tuple[int, ...] = ()  # guesses at the tokens that follow. They are computed too, but are not the sequence's
@@ -21,9 +21,8 @@ class Chunk(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
-    def with_drafts(self, drafts: Sequence[int], blocks: Sequence[int]) -> "Chunk":
-        logit_count = self.logit_count + len(drafts)
-        return Chunk(self.sequence_id, self.tokens, self.start, tuple(blocks), logit_count, self.samples, tuple(drafts))
+    def with_drafts(self, drafts: Sequence[int], tables: tuple[tuple[int, ...], ...]) -> "Chunk":
+        return self._replace(tables=tables, logit_count=self.logit_count + len(drafts), drafts=tuple(drafts))
 
     def confirmed(self, new_tokens: Sequence[int]) -> "Chunk":
         """With the drafts that came true as its own tokens. The newest token is always left for the next step."""

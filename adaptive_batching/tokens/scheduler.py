@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping
 
 from adaptive_batching.cost import SHARED_GAP, CostModel
 from adaptive_batching.tokens.admission import Admission
-from adaptive_batching.tokens.blocks import BlockPool
 from adaptive_batching.tokens.budget import StepBudget
 from adaptive_batching.tokens.builder import StepBuilder
 from adaptive_batching.tokens.bulk import BulkShare
+from adaptive_batching.tokens.cache.manager import CacheManager
 from adaptive_batching.tokens.drafts import DraftPrices, Offer
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from adaptive_batching.tokens.plan import Chunk, Plan, Work
 from adaptive_batching.tokens.roofline import Roofline
 from adaptive_batching.tokens.sequence import PENDING, Caller, Sequence, Tier
-from adaptive_batching.tokens.standing import Standing, Totals
-from adaptive_batching.tokens.waiting import Hold, Waiting
+from adaptive_batching.tokens.stats import SchedulerStats, Totals
+from adaptive_batching.tokens.waiting import Waiting, WaitReason
 
 STEPS_TO_REGROW = 1000  # after running out of memory
 SECONDS_TO_REFIT = 1  # a fit of the roofline takes a few milliseconds
@@ -30,9 +30,9 @@ class Scheduler:
     To make the next plan while one still runs, call `run_ahead` first, and have the next one `amended` after `commit`.
     """
 
-    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+    def __init__(self, limits: Limits, cache: CacheManager) -> None:
         self.limits = limits
-        self.pool = pool
+        self.cache = cache
         self.waiting = Waiting(limits)
         self.step_tokens = limits.step_tokens
         self.cost = CostModel(len(Work._fields))
@@ -40,7 +40,7 @@ class Scheduler:
         self.is_isolating = False  # the latest plan is for one suspect, and may have no drafts
         self._sequences: dict[int, Sequence] = {}
         self._bulk = BulkShare()
-        self._admission = Admission(limits, pool, self.waiting, self._bulk, self.cost)
+        self._admission = Admission(limits, cache, self.waiting, self._bulk, self.cost)
         self._running_ahead_of: Plan | None = None
         self._suspect_ids: list[int] = []
         self._short_prompts_first = False
@@ -56,7 +56,7 @@ class Scheduler:
     def add(self, sequence: Sequence, now: float) -> Sequence | None:
         """Queue it. If that overfills the queue, the sequence to turn away, and `remove`, is returned."""
         stored_tokens = sequence.prompt_length + max(0, sequence.max_tokens - 1)  # the last is never computed
-        if self.pool.blocks_for(stored_tokens) > self.pool.count:
+        if self.cache.most_pages(stored_tokens) > self.cache.pool.count:
             raise ValueError("the sequence could never fit in the cache")
         self._sequences[sequence.id] = sequence
         return self.waiting.add(sequence, now, len(self.running))
@@ -67,7 +67,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self._admission.stop(sequence, keep_cached)
         self._admission.forget(sequence)
-        self.pool.forget(sequence)
+        self.cache.forget(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Remove one that has run to its end, and learn from its length."""
@@ -82,9 +82,9 @@ class Scheduler:
     def resume(self, sequence: Sequence) -> None:
         self.waiting.resume(sequence)
 
-    def standing(self) -> Standing:
-        cache_use = 1 - self.pool.free / self.pool.count
-        return Standing(len(self.running), self.waiting.reasons(), cache_use, copy.copy(self.totals))
+    def stats(self) -> SchedulerStats:
+        cache_use = 1 - self.cache.pool.free / self.cache.pool.count
+        return SchedulerStats(len(self.running), self.waiting.reasons(), cache_use, copy.copy(self.totals))
 
     def seconds_until_work(self, now: float) -> float:
         """Unless a sequence is added or resumed first."""
@@ -94,7 +94,7 @@ class Scheduler:
         """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it."""
         self.waiting.flush_if_due(now)
         self._admission.begin_step()
-        step = StepBuilder(self.pool, self._budget(shared_seconds))
+        step = StepBuilder(self.cache, self._budget(shared_seconds))
         suspect = self._next_suspect()
         self.is_isolating = suspect is not None
         if suspect:
@@ -133,15 +133,15 @@ class Scheduler:
         max_tokens = self.step_tokens - int(plan.work.tokens)
         floor = self.limits.min_tokens_per_s
         counts = self._prices(plan).counts(usable, max_tokens, 1 / floor if floor else math.inf)
-        return {each: self.pool.borrow(self._sequences[each], count) for each, count in counts.items()}
+        return {each: self.cache.borrow(self._sequences[each], count) for each, count in counts.items()}
 
     def with_drafts(self, plan: Plan, drafts: Mapping[int, list[int]]) -> Plan:
         """Each is by sequence id, and no longer than `draft_counts` allowed."""
         chunks = []
         for chunk in plan.chunks:
             if chunk.sequence_id in drafts:
-                table = self.pool.tables[self._sequences[chunk.sequence_id]]
-                chunk = chunk.with_drafts(drafts[chunk.sequence_id], table.blocks)
+                tables = self.cache.page_tables(self._sequences[chunk.sequence_id], chunk.start)
+                chunk = chunk.with_drafts(drafts[chunk.sequence_id], tables)
             chunks.append(chunk)
         return Plan(tuple(chunks), plan.preempted_ids)
 
@@ -236,7 +236,7 @@ class Scheduler:
         step.budget.end_guarantee()
         step.add_prefills(self._admission.yielding())
         if self.waiting.candidates(Tier.LIVE):
-            self.waiting.holds[Tier.BULK] = Hold.LIVE
+            self.waiting.reasons_by_tier[Tier.BULK] = WaitReason.LIVE
         else:
             self._admission.admit(step, Tier.BULK)
 
@@ -246,7 +246,7 @@ class Scheduler:
         return Plan(tuple(step.chunks), tuple(sequence.id for sequence in preempted))
 
     def _uncomputed(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - self.pool.tables[sequence].computed
+        return len(sequence.tokens) - self.cache.allocations[sequence].computed
 
     def _regrow_steps(self) -> None:
         self._steps_since_cut += 1
@@ -265,8 +265,7 @@ class Scheduler:
                 confirmed = chunk.confirmed(gained)
                 self.totals.drafted += len(chunk.drafts)
                 self.totals.accepted += confirmed.stop - chunk.stop
-            self.pool.settle(sequence, confirmed.stop)
-            self.pool.mark_computed(sequence, confirmed)
+            self.cache.settle(sequence, confirmed.start, confirmed.stop)
             self._count_progress(sequence, confirmed)
 
     def _charge_callers(self, plan: Plan) -> None:

@@ -21,7 +21,7 @@ class Caller(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Only the scheduler's `commit` and `run_ahead` write to it. The block pool knows where its keys and values are."""
+    """Only the scheduler's `commit` and `run_ahead` write to it. Its blocks are in the `CacheManager`."""
 
     tokens: list[int]  # the prompt, and then the output
     prompt_length: int

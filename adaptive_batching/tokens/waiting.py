@@ -14,7 +14,7 @@ CANDIDATES = 16
 CANDIDATES_PER_CALLER = 8
 
 
-class Hold(StrEnum):
+class WaitReason(StrEnum):
     """Why a sequence waits."""
 
     SLOTS = "slots"
@@ -30,7 +30,7 @@ class Waiting:
     """A waiting sequence is queued, preempted or paused. Each tier has its own queue and its own preempted ones."""
 
     def __init__(self, limits: Limits) -> None:
-        self.holds = dict.fromkeys(Tier, Hold.BUDGET)  # what holds the sequence whose turn it is
+        self.reasons_by_tier = dict.fromkeys(Tier, WaitReason.BUDGET)  # what holds the sequence whose turn it is
         self._limits = limits
         self._queues = {tier: FairQueue() for tier in Tier}
         self._preempted: dict[Tier, list[Sequence]] = {tier: [] for tier in Tier}
@@ -116,14 +116,14 @@ class Waiting:
         self.flush_if_due(now)
         return 0 if self._is_flushing else self._flush_time - now
 
-    def reasons(self) -> Counter[Hold]:
+    def reasons(self) -> Counter[WaitReason]:
         """How many sequences each hold keeps waiting."""
-        counts = Counter({Hold.READER: len(self._paused)})
+        counts = Counter({WaitReason.READER: len(self._paused)})
         is_filling = self._limits.fill and not self._is_flushing
-        for tier, hold in self.holds.items():
-            counts[hold] += len(self._preempted[tier])
-            counts[Hold.FILL if is_filling else hold] += len(self._queues[tier])
-        return Counter({hold: count for hold, count in counts.items() if count})
+        for tier, reason in self.reasons_by_tier.items():
+            counts[reason] += len(self._preempted[tier])
+            counts[WaitReason.FILL if is_filling else reason] += len(self._queues[tier])
+        return Counter({reason: count for reason, count in counts.items() if count})
 
     @property
     def _queued(self) -> int:

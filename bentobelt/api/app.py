@@ -23,9 +23,9 @@ from bentobelt.api.route import FormRoute, PostRoute
 from bentobelt.errors import UnknownModel
 from bentobelt.generation.runnable import LanguageModel
 from bentobelt.runtime.runnable import Runnable
-from bentobelt.runtime.runner import Runner, entry_of
-from bentobelt.serving.replies import error_response, json_response
-from bentobelt.serving.yielding import YieldingRoute
+from bentobelt.runtime.runner import Runner, served_model_of
+from bentobelt.serving.http.replies import error_response, json_response
+from bentobelt.serving.http.route_overrides import OverridableRoute
 
 Call = Callable[[Runner, Any], Awaitable[Response]]
 
@@ -44,7 +44,7 @@ def post_routes(directory: Directory) -> list[PostRoute]:
 
     def calling(path: str, body: type[Body], method: str, call: Call, kind: type[PostRoute] = PostRoute) -> PostRoute:
         def has_method(runner: Runner) -> bool:
-            return method in entry_of(runner).spec.methods
+            return method in served_model_of(runner).spec.methods
 
         return kind(path, body, lambda served, parsed: call(served.runner, parsed), has_method, directory)
 
@@ -93,7 +93,7 @@ def openai_app(runners: Sequence[Runner], runnables: Mapping[str, type[Runnable]
     async def show_spec(_: Request) -> Response:
         return json_response(_spec([each for each in posts if any(directory.served(each.serves))]))
 
-    routes = [YieldingRoute(each.path, each.serve, methods=["POST"]) for each in posts]
+    routes = [OverridableRoute(each.path, each.serve, methods=["POST"]) for each in posts]
     app = Starlette(
         routes=[
             *routes,
@@ -108,8 +108,8 @@ def openai_app(runners: Sequence[Runner], runnables: Mapping[str, type[Runnable]
 
 def _model_card(served: Served, posts: list[PostRoute], created: datetime) -> dict[str, Any]:
     """With OpenAI's fields and Anthropic's, vLLM's `parent` of an adapter, and the checkpoint that it serves."""
-    entry = entry_of(served.runner)
-    source = entry.adapter_states.get(served.adapter, {}) if served.adapter else entry.source
+    model = served_model_of(served.runner)
+    source = model.adapter_states.get(served.adapter, {}) if served.adapter else model.source
     return {
         "id": served.name,
         "object": "model",

@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from bentobelt.api.body import Body
 from bentobelt.runtime.runner import Runner
-from bentobelt.serving.replies import json_response
+from bentobelt.serving.http.replies import json_response
 
 Upload = Annotated[InstanceOf[UploadFile], WithJsonSchema({"type": "string", "format": "binary"})]
 Segments = Sequence[Mapping[str, Any]]

@@ -11,7 +11,7 @@ from bentobelt.api.writer import Writer
 from bentobelt.conversation.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from bentobelt.engine.messages import Output, Request
 from bentobelt.generation.completion import new_id
-from bentobelt.serving import replies
+from bentobelt.serving.http import replies
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text", "call"]

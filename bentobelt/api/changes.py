@@ -13,10 +13,10 @@ from bentobelt.generation.catalog import adapters_of, find_entry, on_its_own
 from bentobelt.generation.runnable import LanguageModel, model_for, names_its_model
 from bentobelt.generation.validation import Fields as StrictFields
 from bentobelt.generation.validation import parse
-from bentobelt.runtime.entry import Entry
-from bentobelt.runtime.group import RunnerGroup
+from bentobelt.runtime.registry.group import RunnerGroup
+from bentobelt.runtime.registry.served_model import ServedModel
 from bentobelt.runtime.runnable import Runnable
-from bentobelt.runtime.runner import Runner, entry_of
+from bentobelt.runtime.runner import Runner, served_model_of
 from bentobelt.serving.changes import Changed, Changes, Fields
 from bentobelt.settings import ExtraModel, Location, ModelName
 
@@ -50,97 +50,97 @@ class ModelChanges(Changes):
         super().__init__(group)
         self._directory = directory
         self._has_route = has_route
-        models = [(_model_of(entry_of(runner)), runner.runnable) for runner in directory.runners]
+        models = [(_model_of(served_model_of(runner)), runner.runnable) for runner in directory.runners]
         self._runnables = {model.task: runnable for model, runnable in models if model} | dict(runnables)
 
     def add(self, fields: Fields) -> str:
         if "parent" in fields:
             adapter = parse(AdapterFields, fields)
             self._check_unused(adapter.name)
-            return self._set_adapter(self.entry({"name": adapter.parent}), adapter.name, adapter.model)
+            return self._set_adapter(self.served({"name": adapter.parent}), adapter.name, adapter.model)
         model = on_its_own(_untrusted(find_entry(parse(ModelFields, fields))))
         self._check_unused(model.name, *model.own_settings["adapters"])
         if model.task not in self._runnables:
             raise InvalidRequest(f"this service has no Runnable for {model.task}: give openai_app one in `runnables`")
         runner = self._removed_runner(model) or self._new_runner(model)
-        entry = entry_of(runner)
-        self.group.registry.install(entry, replace(entry.spec, init={"model": model}, changed_settings={}))
+        served = served_model_of(runner)
+        self.group.registry.install(served, replace(served.spec, init={"model": model}, changed_settings={}))
         if runner not in self._directory.runners:
             self._directory.runners.append(runner)
         return model.name
 
     def replace(self, fields: Fields) -> str:
         if adapter := self._adapter(fields):
-            entry = entry_of(adapter.runner)
-            before = {"model": entry.settings.adapters[adapter.name], "parent": entry.name}
+            served = served_model_of(adapter.runner)
+            before = {"model": served.settings.adapters[adapter.name], "parent": served.name}
             given = parse(AdapterFields, before | fields)
-            if given.parent != entry.name:
-                raise InvalidRequest(f"parent: {adapter.name} adapts {entry.name}: remove it first", "parent")
-            return self._set_adapter(entry, adapter.name, given.model)
+            if given.parent != served.name:
+                raise InvalidRequest(f"parent: {adapter.name} adapts {served.name}: remove it first", "parent")
+            return self._set_adapter(served, adapter.name, given.model)
         if fields.keys() <= {"name"}:
             return super().replace(fields)
-        entry = self.entry({"name": fields.get("name")})
-        model = self._next_version(entry, fields)
-        self._check_unused(*(model.own_settings.get("adapters", {}).keys() - set(entry.adapter_names)))
-        spec = replace(entry.spec, init={**entry.spec.init, "model": model}, changed_settings={}, memory=None)
-        self.group.registry.install(entry, spec)
-        return entry.name
+        served = self.served({"name": fields.get("name")})
+        model = self._next_version(served, fields)
+        self._check_unused(*(model.own_settings.get("adapters", {}).keys() - set(served.adapter_names)))
+        spec = replace(served.spec, init={**served.spec.init, "model": model}, changed_settings={}, memory=None)
+        self.group.registry.install(served, spec)
+        return served.name
 
     def remove(self, fields: Fields) -> str:
         adapter = self._adapter(fields)
         if adapter is None:
             return super().remove(fields)
-        entry = self.entry(fields | {"name": adapter.runner.name})
-        others = {name: location for name, location in entry.settings.adapters.items() if name != adapter.name}
+        served = self.served(fields | {"name": adapter.runner.name})
+        others = {name: location for name, location in served.settings.adapters.items() if name != adapter.name}
         self.group.registry.amend(
-            entry, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None, {}), 0
+            served, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None, {}), 0
         )
         return adapter.name
 
-    def _add_again(self, changed: Changed) -> Entry | None:
+    def _add_again(self, changed: Changed) -> ServedModel | None:
         model = changed.files.get("model")
         if changed.is_removed or not isinstance(model, Model) or model.task not in self._runnables:
             return None
         runner = self._new_runner(model)
-        self.group.add(entry_of(runner))
+        self.group.add(served_model_of(runner))
         self._directory.runners.append(runner)
-        return entry_of(runner)
+        return served_model_of(runner)
 
     def _adapter(self, fields: Fields) -> Served | None:
         served = self._directory.find(str(fields.get("name")))
         return served if served and served.adapter else None
 
-    def _set_adapter(self, entry: Entry, name: str, location: str) -> str:
-        if not (issubclass(entry.spec.runnable, LanguageModel) and names_its_model(entry.spec)):
-            raise InvalidRequest(f"parent: {entry.name} is no language model that was given its `model`", "parent")
-        settings = entry.settings
-        [files] = adapters_of(model_for(entry.spec.init.get("model"), settings), {name: location})
+    def _set_adapter(self, served: ServedModel, name: str, location: str) -> str:
+        if not (issubclass(served.spec.runnable, LanguageModel) and names_its_model(served.spec)):
+            raise InvalidRequest(f"parent: {served.name} is no language model that was given its `model`", "parent")
+        settings = served.settings
+        [files] = adapters_of(model_for(served.spec.init.get("model"), settings), {name: location})
         weights = files.read()
         source = files.source()
         size = sum(update.a.nbytes + update.b.nbytes for update in weights.updates.values())
         adapters = {**settings.adapters, name: location}
         self.group.registry.amend(
-            entry,
+            served,
             {"adapters": adapters},
             lambda model: model._set_adapter(name, weights, source),
             int(ADAPTER_SHARE * size),
         )
         return name
 
-    def _next_version(self, entry: Entry, fields: Fields) -> Model:
+    def _next_version(self, served: ServedModel, fields: Fields) -> Model:
         """It keeps the settings that are not given anew, but trusts no code that the old version did not have."""
-        old = _model_of(entry)
-        if old is None and issubclass(entry.spec.runnable, LanguageModel) and names_its_model(entry.spec):
-            old = model_for(entry.spec.init.get("model"), entry.settings)
+        old = _model_of(served)
+        if old is None and issubclass(served.spec.runnable, LanguageModel) and names_its_model(served.spec):
+            old = model_for(served.spec.init.get("model"), served.settings)
         if old is None:
-            raise InvalidRequest(f"{entry.name} has no Model, so it can only be built anew: give only its name")
+            raise InvalidRequest(f"{served.name} has no Model, so it can only be built anew: give only its name")
         source = checkpoint_of(old)
         same_files = {"model": as_given(old), "revision": source.revision}
         given = parse(ModelFields, fields if "model" in fields else same_files | fields)
         new = find_entry(given if "model" in fields else given.model_copy(update={"task": given.task or old.task}))
         if new.task != old.task:
-            raise InvalidRequest(f"{entry.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
-        new = replace(new, own_settings={**old.own_settings, **entry.spec.changed_settings, **new.own_settings})
+            raise InvalidRequest(f"{served.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
+        new = replace(new, own_settings={**old.own_settings, **served.spec.changed_settings, **new.own_settings})
         is_same_place = (as_given(new), checkpoint_of(new).revision) == (as_given(old), source.revision)
         return new if is_same_place else _untrusted(new)
 
@@ -158,19 +158,19 @@ class ModelChanges(Changes):
                 f"a model for {model.task} has routes of its own, which are fixed at the start: "
                 "list one in extra_models, with on_demand, and then replace that"
             )
-        self.group.enroll(entry_of(runner))
+        self.group.enroll(served_model_of(runner))
         return runner
 
     def _check_unused(self, *names: str) -> None:
-        used = [each.name for each in self._directory.served()] + [entry.name for entry in self.group.entries]
+        used = [each.name for each in self._directory.served()] + [served.name for served in self.group.served_models]
         for name in names:
             if name in used:
                 raise InvalidRequest(f"name: {name!r} is served already: replace it, or give another name", "name")
             used.append(name)
 
 
-def _model_of(entry: Entry) -> Model | None:
-    model = entry.spec.init.get("model")
+def _model_of(served: ServedModel) -> Model | None:
+    model = served.spec.init.get("model")
     return model if isinstance(model, Model) else None
 
 

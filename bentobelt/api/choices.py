@@ -18,7 +18,7 @@ from bentobelt.errors import InvalidRequest
 from bentobelt.generation.completion import Collector
 from bentobelt.generation.options import Options
 from bentobelt.generation.validation import Fields
-from bentobelt.serving import replies
+from bentobelt.serving.http import replies
 
 Json = dict[str, Any]
 MAX_REPLY_ENTRIES = 2**20  # a token that is echoed or has a logprob is one, and so is each of its alternatives

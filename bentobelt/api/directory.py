@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from bentobelt.runtime.runner import Runner, entry_of
+from bentobelt.runtime.runner import Runner, served_model_of
 
 Serves = Callable[[Runner], bool]
 
@@ -23,10 +23,10 @@ class Directory:
 
     def served(self, serves: Serves = lambda _: True) -> Iterator[Served]:
         """The models, of which the first is the default, and then their adapters."""
-        runners = [runner for runner in self.runners if not entry_of(runner).is_removed and serves(runner)]
+        runners = [runner for runner in self.runners if not served_model_of(runner).is_removed and serves(runner)]
         yield from map(Served, runners)
         for runner in runners:
-            for adapter in entry_of(runner).adapter_names:
+            for adapter in served_model_of(runner).adapter_names:
                 yield Served(runner, adapter)
 
     def find(self, name: str, serves: Serves = lambda _: True) -> Served | None:

@@ -15,7 +15,7 @@ from bentobelt.api.rows import MAX_TEXTS, Text
 from bentobelt.errors import BentobeltError, InvalidRequest
 from bentobelt.generation.options import Name
 from bentobelt.runtime.runner import Runner
-from bentobelt.serving.replies import listing
+from bentobelt.serving.http.replies import listing
 
 MAX_VECTORS_ON_THE_LOOP = 8  # a reply with more is written on a worker thread
 Texts = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]

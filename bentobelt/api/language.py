@@ -13,10 +13,10 @@ from bentobelt.api.streams import EventStream
 from bentobelt.api.writer import Writer
 from bentobelt.engine.messages import Output, with_adapter
 from bentobelt.errors import PromptTooLong
-from bentobelt.runtime import caller
-from bentobelt.runtime.pool import ReplicaPool
-from bentobelt.runtime.runner import entry_of
-from bentobelt.serving import replies
+from bentobelt.runtime.calls import caller
+from bentobelt.runtime.replicas.pool import ReplicaPool
+from bentobelt.runtime.runner import served_model_of
+from bentobelt.serving.http import replies
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter
@@ -56,7 +56,7 @@ async def _one_version(served: Served) -> AsyncIterator["Prompter"]:
     """Within it, the request's calls go to the version whose prompter this is."""
     if usage := caller.usage.get():
         usage.tally(served.runner.name).model = served.name
-    with entry_of(served.runner).lease() as lease:
+    with served_model_of(served.runner).lease() as lease:
         pool = await lease.async_wait()
         if pool not in _prompters:
             _prompters[pool] = await served.runner.prompter.async_run()

@@ -14,7 +14,7 @@ from bentobelt.api.rows import MAX_CHARACTERS, MAX_TEXTS, Text
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.validation import Fields, Hint
 from bentobelt.runtime.runner import Runner
-from bentobelt.serving.replies import json_response
+from bentobelt.serving.http.replies import json_response
 
 DocumentText = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 

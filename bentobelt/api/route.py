@@ -12,7 +12,7 @@ from bentobelt.api.body import Body
 from bentobelt.api.directory import Directory, Served, Serves
 from bentobelt.errors import InvalidRequest, UnknownModel
 from bentobelt.generation.validation import parse
-from bentobelt.serving.replies import error_response
+from bentobelt.serving.http.replies import error_response
 
 MAX_FORM_FIELDS = 32
 

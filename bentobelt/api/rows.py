@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from bentobelt.errors import InvalidRequest, InvalidRow
-from bentobelt.runtime.runner import Runner, entry_of
-from bentobelt.serving.values import sendable
+from bentobelt.runtime.runner import Runner, served_model_of
+from bentobelt.serving.http.values import sendable
 
 MAX_TEXTS = 2048  # in one request
 MAX_CHARACTERS = 2**17  # in each
@@ -24,7 +24,7 @@ def token_counts(rows: list[Any]) -> list[int]:
 
 
 def takes(runner: Runner, method: str, option: str) -> bool:
-    return option in inspect.signature(entry_of(runner).spec.methods[method].function).parameters
+    return option in inspect.signature(served_model_of(runner).spec.methods[method].function).parameters
 
 
 async def call(runner: Runner, method: str, field: str, rows: list[Any], **options: Any) -> list[Any]:

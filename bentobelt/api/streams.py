@@ -6,7 +6,7 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bentobelt.serving import replies
+from bentobelt.serving.http import replies
 
 
 class EventStream(Response):

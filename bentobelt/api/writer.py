@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from starlette.responses import Response
 
 from bentobelt.engine.messages import Output, Request
-from bentobelt.serving import replies
+from bentobelt.serving.http import replies
 
 
 class Writer(ABC):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from bentobelt.disk_cache import CacheEntry
 from bentobelt.errors import StartupError, brief
-from bentobelt.records import Record
 
 CLOCK_TICK_SECONDS = 2  # of the coarsest file system. A second write within it would leave a file's times as they are
 READERS = 4
@@ -35,14 +35,14 @@ def _file_digest(file: Path) -> str:
     """A file is read once, and again only when its stamp has changed."""
     try:
         before = stamp([file])
-        record = Record("digests", [before])
-        if kept := record.read():
+        entry = CacheEntry("digests", [before])
+        if kept := entry.read():
             return str(kept)
         is_settled = time.time() - file.stat().st_ctime > CLOCK_TICK_SECONDS
         with file.open("rb") as opened:
             found = hashlib.file_digest(opened, "sha256").hexdigest()
         if is_settled and stamp([file]) == before:
-            record.write(found)
+            entry.keep(found)
         return found
     except OSError as error:
         raise StartupError(f"cannot read {file}: {brief(error)}") from None

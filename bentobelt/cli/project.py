@@ -126,7 +126,7 @@ def _download(model: str, commit: str | None) -> None:
 
 
 def _copy_code(folder: Path) -> None:
-    from bentobelt.serving.carrying import LEFT_OUT, copy_source  # which imports much of BentoML
+    from bentobelt.serving.bentoml.image import LEFT_OUT, copy_source  # which imports much of BentoML
 
     copy_source(folder)
     shutil.copytree(TEMPLATE / "runners", folder / "runners", ignore=LEFT_OUT)

@@ -63,14 +63,14 @@ async def local(flags: dict[str, Any]) -> AsyncIterator[bulk.Send]:
     from bentobelt.api.directory import Directory
     from bentobelt.cli import project
     from bentobelt.generation.llm import OFFLINE
-    from bentobelt.runtime import caller
-    from bentobelt.runtime.group import RunnerGroup
-    from bentobelt.runtime.runner import entry_of
-    from bentobelt.runtime.usage import Usage
+    from bentobelt.runtime.calls import caller
+    from bentobelt.runtime.registry.group import RunnerGroup
+    from bentobelt.runtime.runner import served_model_of
+    from bentobelt.runtime.telemetry.usage import Usage
 
     settings = project.export(flags | {"target_gap_ms": flags["target_gap_ms"] or OFFLINE["target_gap_ms"]})
     runners = project.template_runners()
-    group = RunnerGroup([entry_of(runner) for runner in runners], settings)
+    group = RunnerGroup([served_model_of(runner) for runner in runners], settings)
     routes = {route.path: route for route in post_routes(Directory(runners))}
 
     async def send(route: str, body: Json) -> Reply:

@@ -20,7 +20,7 @@ from bentobelt.engine.request_state import RequestState, Sample
 from bentobelt.kernels import transfers
 from bentobelt.kernels.batch import Span, fed_token
 from bentobelt.kernels.transfers import Fence
-from bentobelt.models.loading import LoadedModel
+from bentobelt.loading.loader import LoadedModel
 
 if TYPE_CHECKING:
     from bentobelt.decoding.grammar import Guide
@@ -85,7 +85,7 @@ class Executor:
             if before and tokens[-1] == PENDING:
                 tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
             adapter = states[chunk.sequence_id].adapter.on_device
-            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.blocks, chunk.logit_count, adapter))
+            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.tables, chunk.logit_count, adapter))
             rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
             row += chunk.logit_count
         if before and before.tokens is not None and self._model.feed:

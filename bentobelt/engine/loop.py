@@ -10,20 +10,20 @@ import torch
 from tokenizers import Tokenizer
 
 from adaptive_batching.calls import is_out_of_memory
-from adaptive_batching.tokens.blocks import BlockPool
+from adaptive_batching.tokens.cache.blocks import BlockPool
+from adaptive_batching.tokens.cache.manager import CacheManager
 from adaptive_batching.tokens.limits import Limits
 from adaptive_batching.tokens.plan import Plan
 from adaptive_batching.tokens.scheduler import Scheduler
-from adaptive_batching.tokens.standing import Totals
+from adaptive_batching.tokens.stats import Totals
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.executor import Execution, Executor, StepResult
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.engine.request_state import BASE, LoadedAdapter, RequestState
 from bentobelt.engine.speculation.speculator import Speculator
-from bentobelt.errors import Overloaded, StartupError, UnknownModel, brief
+from bentobelt.errors import Overloaded, StartupError, UnknownModel, Unsupported, brief
+from bentobelt.loading.loader import LoadedModel
 from bentobelt.lowrank import AdapterWeights
-from bentobelt.models.interface import Unsupported
-from bentobelt.models.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ QUICK_STEP_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _StepInFlight:
     """A step that has been launched, and is yet to be committed."""
 
     plan: Plan
@@ -50,9 +50,10 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         """With no `speculator`, nothing is drafted."""
-        block_size = model.decoder.block_size
-        pool = BlockPool(model.capacity.cache_tokens // block_size, block_size, model.decoder.shares_blocks)
-        self.scheduler = Scheduler(limits, pool)
+        decoder = model.decoder
+        pool = BlockPool(model.capacity.cache_tokens // decoder.block_size * len(decoder.windows), decoder.block_size)
+        cache = CacheManager(pool, decoder.windows, limits.step_tokens, decoder.shares_blocks)
+        self.scheduler = Scheduler(limits, cache)
         self._model = model
         self._executor = Executor(model, clock)
         self._speculator = speculator
@@ -62,7 +63,7 @@ class Engine:
         self._state_of_request: dict[Request, RequestState] = {}
         self._adapters: dict[str, LoadedAdapter] = {}  # by name
         self._report = Report()  # of the next step
-        self._flight: _Flight | None = None
+        self._in_flight: _StepInFlight | None = None
         self._last_step_ended = clock()
 
     def step(self) -> Report:
@@ -73,10 +74,10 @@ class Engine:
         if plan.chunks:
             self._launch(plan, started)
         else:
-            self._land()
+            self._finish_step()
         self._last_step_ended = self._clock()
         report = self._report
-        report.standing = self.scheduler.standing()
+        report.stats = self.scheduler.stats()
         self._report = Report()
         return report
 
@@ -131,7 +132,7 @@ class Engine:
 
     def seconds_until_work(self) -> float:
         """Unless a request is added first."""
-        if self._report.outputs or self._flight:
+        if self._report.outputs or self._in_flight:
             return 0
         return self.scheduler.seconds_until_work(self._clock())
 
@@ -163,7 +164,7 @@ class Engine:
 
     def _launch(self, plan: Plan, started: float) -> None:
         """Its forward pass starts before the last step is waited for. Only its sampling needs that step's tokens."""
-        before = self._flight
+        before = self._in_flight
         try:
             if self._speculator and not before:
                 plan = self._speculator.add_drafts(plan, self.scheduler, self._state_of_sequence)
@@ -171,9 +172,9 @@ class Engine:
                 plan = self._by_adapter(plan)
             forward = self._executor.forward(plan, before.execution if before else None, self._state_of_sequence)
         except Exception as error:
-            self._recover(self._after_landing(plan), error)
+            self._recover(self._after_last_step(plan), error)
             return
-        plan = self._after_landing(plan)
+        plan = self._after_last_step(plan)
         if not plan.chunks:
             return
         try:
@@ -182,11 +183,11 @@ class Engine:
             self._recover(plan, error)
             return
         self._record_queue_times(plan, started)
-        self._flight = _Flight(plan, execution)
+        self._in_flight = _StepInFlight(plan, execution)
         if self._may_run_ahead(plan, has_looked_for_drafts=before is None):
             self.scheduler.run_ahead(plan)
         else:
-            self._land()
+            self._finish_step()
 
     def _by_adapter(self, plan: Plan) -> Plan:
         """Rows that lie together share the reading of their adapter. Chunks that share blocks keep their order."""
@@ -194,10 +195,10 @@ class Engine:
         chunks = sorted(plan.chunks, key=lambda chunk: states[chunk.sequence_id].adapter.digest)
         return replace(plan, chunks=tuple(chunks))
 
-    def _after_landing(self, plan: Plan) -> Plan:
-        if self._flight is None:
+    def _after_last_step(self, plan: Plan) -> Plan:
+        if self._in_flight is None:
             return plan
-        self._land()
+        self._finish_step()
         return self.scheduler.amended(plan)
 
     def _may_run_ahead(self, plan: Plan, has_looked_for_drafts: bool) -> bool:
@@ -217,13 +218,13 @@ class Engine:
                 state.queue_seconds = started - state.arrived
                 self._report.queue_times.append(state.queue_seconds)
 
-    def _land(self) -> None:
+    def _finish_step(self) -> None:
         """Wait for the step that is on the device, if any, and commit it."""
-        flight = self._flight
-        if flight is None:
+        in_flight = self._in_flight
+        if in_flight is None:
             return
-        self._flight = None
-        self._commit(flight.plan, flight.execution.result())
+        self._in_flight = None
+        self._commit(in_flight.plan, in_flight.execution.result())
 
     def _commit(self, plan: Plan, result: StepResult) -> None:
         """A request may have been cancelled while the step ran."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
-from adaptive_batching.tokens.standing import Standing
+from adaptive_batching.tokens.stats import SchedulerStats
 from bentobelt.conversation.events import Event, Text
 
 if TYPE_CHECKING:
@@ -93,4 +93,4 @@ class Report:
     queue_times: list[float] = field(default_factory=list)
     first_token_times: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
-    standing: Standing = field(default_factory=Standing)  # of the scheduler, after it
+    stats: SchedulerStats = field(default_factory=SchedulerStats)  # of the scheduler, after it

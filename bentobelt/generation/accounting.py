@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from bentobelt.conversation.events import CallEnd
 from bentobelt.engine.messages import Output, Request
 from bentobelt.errors import Overloaded
-from bentobelt.runtime import tracing
-from bentobelt.runtime.usage import Usage
+from bentobelt.runtime.telemetry import tracing
+from bentobelt.runtime.telemetry.usage import Usage
 
 
 class Account:

@@ -16,7 +16,7 @@ from bentobelt.engine.messages import ReasoningLimit
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.formats import Formats, closed_schema, format_grammar, format_rule
 from bentobelt.generation.options import Options
-from bentobelt.models.tokenizer import PreparedTokenizer
+from bentobelt.loading.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
 
 NewReader = Callable[[], TurnReader]  # for each choice

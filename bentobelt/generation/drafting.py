@@ -9,8 +9,8 @@ from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.engine.speculation.draft_model import DraftModel
 from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import StartupError
-from bentobelt.models.loading import LoadedModel, Loader, LoadOptions
-from bentobelt.models.tokenizer import PreparedTokenizer
+from bentobelt.loading.loader import LoadedModel, Loader, LoadOptions
+from bentobelt.loading.tokenizer import PreparedTokenizer
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)

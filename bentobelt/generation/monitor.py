@@ -9,9 +9,9 @@ from typing import Any
 
 import prometheus_client
 
-from adaptive_batching.tokens.waiting import Hold
+from adaptive_batching.tokens.waiting import WaitReason
 from bentobelt.engine.messages import Report
-from bentobelt.runtime.meters import LABELS, OUTPUT_TOKENS, PROMPT_TOKENS, Meter
+from bentobelt.runtime.telemetry.meters import LABELS, OUTPUT_TOKENS, PROMPT_TOKENS, Meter
 
 logger = logging.getLogger(__name__)
 
@@ -48,16 +48,16 @@ class Monitor:
             self._start_period(now)
         self._observe(report)
         self._count(report)
-        standing = report.standing
-        reasons = standing.waiting
+        stats = report.stats
+        reasons = stats.waiting
         self.status = {
-            "running": standing.running,
-            "waiting": {hold.value: reasons[hold] for hold in Hold},
+            "running": stats.running,
+            "waiting": {reason.value: reasons[reason] for reason in WaitReason},
             "batch_size": report.sequences,
-            "cache_use": standing.cache_use,
+            "cache_use": stats.cache_use,
             **self._totals,
         }
-        self._idle_since = None if standing.running or reasons else now
+        self._idle_since = None if stats.running or reasons else now
         if now - self._period_start >= LINE_SECONDS:
             logger.info("%s: %s", self._name, self._line(now - self._period_start, reasons))
             self._start_period(now)
@@ -78,7 +78,7 @@ class Monitor:
 
     def _count(self, report: Report) -> None:
         before = self._totals
-        scheduled = report.standing.totals
+        scheduled = report.stats.totals
         self._totals = {
             "prompt_tokens": scheduled.prompt,
             "cached_tokens": scheduled.cached,
@@ -97,11 +97,11 @@ class Monitor:
         self._period_start = now
         self._totals_at_period_start = self._totals
 
-    def _line(self, seconds: float, reasons: Counter[Hold]) -> str:
+    def _line(self, seconds: float, reasons: Counter[WaitReason]) -> str:
         gained = {key: total - self._totals_at_period_start[key] for key, total in self._totals.items()}
         waiting = f"waiting {reasons.total()}"
         if reasons:
-            held = ", ".join(f"{count} for {hold}" for hold, count in reasons.items())
+            held = ", ".join(f"{count} for {reason}" for reason, count in reasons.items())
             waiting += f" ({held})"
         parts = [
             f"prompt {gained['prompt_tokens'] / seconds:.0f} tokens/s",

@@ -17,8 +17,8 @@ from bentobelt.generation.chat import Chat, NewReader, Turn
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.formats import Formats, format_recipe
 from bentobelt.generation.options import Options, TextOptions
-from bentobelt.models.loading import ModelFacts
-from bentobelt.models.tokenizer import PreparedTokenizer
+from bentobelt.loading.loader import ModelFacts
+from bentobelt.loading.tokenizer import PreparedTokenizer
 from bentobelt.textfiles import is_text
 
 Number = TypeVar("Number", int, float)

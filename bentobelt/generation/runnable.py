@@ -21,18 +21,19 @@ from bentobelt.generation.monitor import Monitor
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
 from bentobelt.lowrank import AdapterWeights
-from bentobelt.runtime import caller, tracing
-from bentobelt.runtime.caller import key_name
-from bentobelt.runtime.ledger import Need
+from bentobelt.memory import Need
+from bentobelt.runtime.calls import caller
+from bentobelt.runtime.calls.caller import key_name
 from bentobelt.runtime.runnable import Runnable, method, weighed_by
 from bentobelt.runtime.spec import RunnerSpec
+from bentobelt.runtime.telemetry import tracing
 from bentobelt.settings import Settings
 
 if TYPE_CHECKING:
     import torch
 
     from bentobelt.engine.loop import Engine
-    from bentobelt.generation.blueprint import Blueprint
+    from bentobelt.generation.builder import EngineBuilder
     from bentobelt.generation.prompter import Prompter
 
 logger = logging.getLogger(__name__)
@@ -49,9 +50,9 @@ class LanguageModel(Runnable):
     def __init__(self, model: Model | str | None = None) -> None:
         model = model_for(model, self.settings)
         adapters, refusals = _find_adapters(model, self.settings, self._is_reload)
-        blueprint = _blueprint(self.name, model, self.settings, self.device, self.threads, adapters)
-        self._limits = blueprint.limits
-        self._start(replace(blueprint, grant=self._grant))
+        builder = _builder(self.name, model, self.settings, self.device, self.threads, adapters)
+        self._limits = builder.limits
+        self._start(replace(builder, memory_budget=self._memory_budget))
         self._adapter_bytes = 0
         self._adapters: dict[str, Mapping[str, str | None]] = {}  # as `_adapter_states` gives them
         try:
@@ -95,17 +96,17 @@ class LanguageModel(Runnable):
             self._monitor.record(report)
         return self._engine.seconds_until_work()
 
-    def _start(self, blueprint: "Blueprint") -> None:
+    def _start(self, builder: "EngineBuilder") -> None:
         from bentobelt.generation.process.remote import RemoteEngine
 
         self._engine: Engine | RemoteEngine
         if self._needs_own_process():
-            self._engine = RemoteEngine(blueprint.build, self.device, self.threads, self.settings.stuck_s)
-            self._engine.on_news(lambda: self.stir())
+            self._engine = RemoteEngine(builder.build, self.device, self.threads, self.settings.stuck_s)
+            self._engine.on_news(lambda: self.wake_up())
             facts = self._engine.facts
-            self._prompter = blueprint.prompter(facts)
+            self._prompter = builder.prompter(facts)
         else:
-            built = blueprint.build()
+            built = builder.build()
             facts = built.facts
             self._engine = built.engine
             self._prompter = built.prompter
@@ -126,7 +127,7 @@ class LanguageModel(Runnable):
             if inbox.is_behind:
                 inbox.paused.append(output.request)
                 self._engine.pause(output.request)
-                self.stir()  # for a step whose report shows it
+                self.wake_up()  # for a step whose report shows it
         for output in awaited:
             self._inboxes[output.request].put(output)
 
@@ -139,7 +140,7 @@ class LanguageModel(Runnable):
             return None
         model = model_for(spec.init.get("model"), settings)
         adapters, _ = _find_adapters(model, settings, spec.is_reload)
-        return _blueprint(spec.name, model, settings, device, threads, adapters).need()
+        return _builder(spec.name, model, settings, device, threads, adapters).need()
 
     @classmethod
     def _model_files(cls, spec: RunnerSpec, settings: Settings) -> Model | None:
@@ -154,7 +155,7 @@ class LanguageModel(Runnable):
     def _set_adapter(self, name: str, weights: AdapterWeights | None, source: Mapping[str, str | None]) -> None:
         self._adapter_bytes = self._engine.set_adapter(name, weights)
         self._adapters = {**self._adapters, name: source}
-        self.stir()
+        self.wake_up()
 
     def _release(self) -> None:
         from bentobelt.generation.process.remote import RemoteEngine
@@ -192,7 +193,7 @@ class LanguageModel(Runnable):
             for request in requests:
                 self._inboxes[request] = inbox
                 self._engine.add(request)
-            self.stir()
+            self.wake_up()
             while inbox.unfinished:
                 news = await inbox.take()
                 if account:
@@ -203,7 +204,7 @@ class LanguageModel(Runnable):
                 yield news
                 for request in inbox.caught_up():
                     self._engine.resume(request)
-                    self.stir()
+                    self.wake_up()
         finally:
             for request in requests:
                 self._inboxes.pop(request, None)
@@ -243,13 +244,13 @@ def _noting_refusal(adapter: str, refusals: dict[str, str], is_reload: bool) -> 
         refusals[adapter] = str(error)
 
 
-def _blueprint(
+def _builder(
     name: str, model: Model, settings: Settings, device: "torch.device", threads: int, adapters: list[AdapterFiles]
-) -> "Blueprint":
-    from bentobelt.generation.blueprint import Blueprint  # here, since `bentoml serve` needs no torch
+) -> "EngineBuilder":
+    from bentobelt.generation.builder import EngineBuilder  # here, since `bentoml serve` needs no torch
 
     adapter_bytes = sum(files.stored_bytes() for files in adapters)
-    return Blueprint(
+    return EngineBuilder(
         name, checkpoint_of(model), settings, _limits(settings, device.type), device, threads, adapter_bytes
     )
 

@@ -8,7 +8,7 @@ from bentobelt.errors import StartupError, brief
 from bentobelt.textfiles import is_text, open_text
 
 if TYPE_CHECKING:
-    from bentobelt.models.tokenizer import PreparedTokenizer
+    from bentobelt.loading.tokenizer import PreparedTokenizer
 
 SAMPLE = "zqsample"
 

@@ -33,7 +33,7 @@ SITE_FIELDS = len(Site._fields)
 SITE_ADDRESSES = [Site._fields.index(name) for name in ("a", "b", "first_ranks")]
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive rows that have the same adapter."""
 
     first_row: int
@@ -41,35 +41,35 @@ class Stretch(NamedTuple):
     adapter: Any
 
 
-class Stretches(NamedTuple):
+class Segments(NamedTuple):
     """Of a step. Rows of the base model are in none."""
 
-    of_rows: list[Stretch]
-    of_logit_rows: list[Stretch]
+    of_rows: list[Segment]
+    of_logit_rows: list[Segment]
 
     @classmethod
-    def find(cls, spans: Sequence[Span], longest: int = ANY_ROWS) -> "Stretches":
+    def find(cls, spans: Sequence[Span], longest: int = ANY_ROWS) -> "Segments":
         if all(span.adapter is None for span in spans):
             return cls([], [])
-        of_rows = _stretches(spans, [len(span.tokens) for span in spans], longest)
-        of_logit_rows = _stretches(spans, [span.logit_count for span in spans], longest)
+        of_rows = _segments(spans, [len(span.tokens) for span in spans], longest)
+        of_logit_rows = _segments(spans, [span.logit_count for span in spans], longest)
         return cls(of_rows, of_logit_rows)
 
 
-def _stretches(spans: Sequence[Span], row_counts: Sequence[int], longest: int) -> list[Stretch]:
-    whole: list[Stretch] = []
+def _segments(spans: Sequence[Span], row_counts: Sequence[int], longest: int) -> list[Segment]:
+    whole: list[Segment] = []
     row = 0
     for span, count in zip(spans, row_counts, strict=True):
         if whole and whole[-1].adapter is span.adapter:
-            whole[-1] = Stretch(whole[-1].first_row, whole[-1].rows + count, span.adapter)
+            whole[-1] = Segment(whole[-1].first_row, whole[-1].rows + count, span.adapter)
         else:
-            whole.append(Stretch(row, count, span.adapter))
+            whole.append(Segment(row, count, span.adapter))
         row += count
     cut = []
     for first_row, rows, adapter in whole:
         if adapter is not None:
             for offset in range(0, rows, longest):
-                cut.append(Stretch(first_row + offset, min(longest, rows - offset), adapter))
+                cut.append(Segment(first_row + offset, min(longest, rows - offset), adapter))
     return cut
 
 

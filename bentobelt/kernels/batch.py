@@ -7,16 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from adaptive_batching.tokens.cache.windows import first_block
+
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence. `blocks` hold its keys and values from position 0 to the span's end."""
+    """Consecutive tokens of one sequence.
+
+    It has a block table for each of the decoder's `windows`. Each starts at the first block that the span's first token
+    sees, and reaches at least to the span's end.
+    """
 
     sequence: int
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]
     logit_count: int  # logits are computed for this many of the span's last tokens
     adapter: Any = None  # from the decoder's `adapter`
+
+
+def block_tables(decoder: Any, blocks: Sequence[int], start: int = 0) -> list[list[int]]:
+    """For a span that no scheduler has planned. `blocks` are its sequence's in every layer, from position 0 on."""
+    count = len(decoder.windows)
+    firsts = [first_block(start, window, decoder.block_size) for window in decoder.windows]
+    return [[block * count + table for block in blocks[first:]] for table, first in enumerate(firsts)]
 
 
 def fed_token(row: int) -> int:
@@ -42,7 +55,7 @@ class Run(NamedTuple):
     first_row: int
     rows: int
     position: int  # of its first row
-    table_start: int  # where its span's blocks start in `PackedStep.tables`
+    table_start: int  # where its sequence's block 0 is in `PackedStep.tables`, or would be if it had not been freed
 
 
 RUN_FIELDS = len(Run._fields)
@@ -54,33 +67,33 @@ class PackedStep:
 
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]
-    slots: NDArray[np.int32]  # where each token's key and value go: block * block_size + offset
+    slots: NDArray[np.int32]  # [tables, rows], where each token's key and value go: block * block_size + offset
     logit_rows: NDArray[np.int32]  # the rows that need logits
-    runs: NDArray[np.int32]  # [runs, RUN_FIELDS]
+    runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.tokens), len(self.logit_rows), len(self.runs), int(self.runs[:, 1].max(initial=0)))
+        return Shape(len(self.tokens), len(self.logit_rows), self.runs.shape[1], int(self.runs[..., 1].max(initial=0)))
 
     def padded(self, shape: Shape, spare_slot: int) -> "PackedStep":
         """The further rows are in no run, and write to the spare slot. The further runs are empty."""
         return PackedStep(
             tokens=_padded(self.tokens, shape.rows),
             positions=_padded(self.positions, shape.rows),
-            slots=_padded(self.slots, shape.rows, spare_slot),
+            slots=_padded(self.slots, shape.rows, axis=1, filling=spare_slot),
             logit_rows=_padded(self.logit_rows, shape.logit_rows),
-            runs=_padded(self.runs, shape.runs),
+            runs=_padded(self.runs, shape.runs, axis=1),
             tables=self.tables,
         )
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], block_size: int, run_length: int) -> "PackedStep":
+    def pack(cls, spans: Sequence[Span], windows: Sequence[int], block_size: int, run_length: int) -> "PackedStep":
         tokens: list[int] = []
         positions: list[int] = []
-        slots: list[int] = []
         logit_rows: list[int] = []
-        runs: list[int] = []  # flat, since NumPy is slow to read named tuples
+        slots: list[list[int]] = [[] for _ in windows]
+        runs: list[list[int]] = [[] for _ in windows]  # flat, since NumPy is slow to read named tuples
         tables: list[int] = []
         for span in spans:
             first_row = len(tokens)
@@ -88,24 +101,34 @@ class PackedStep:
             places = range(span.start, span.start + count)
             tokens += span.tokens
             positions += places
-            slots += [span.blocks[place // block_size] * block_size + place % block_size for place in places]
             logit_rows += range(len(tokens) - span.logit_count, len(tokens))
-            for offset in range(0, count, run_length):
-                rows = min(run_length, count - offset)
-                runs += Run(first_row + offset, rows, span.start + offset, len(tables))
-            tables += span.blocks
+            for window, blocks, own_slots, own_runs in zip(windows, span.tables, slots, runs, strict=True):
+                first = first_block(span.start, window, block_size)
+                own_slots += [blocks[place // block_size - first] * block_size + place % block_size for place in places]
+                for offset in range(0, count, run_length):
+                    rows = min(run_length, count - offset)
+                    own_runs += Run(first_row + offset, rows, span.start + offset, len(tables) - first)
+                tables += blocks
         tables.append(0)
         return cls(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
             slots=np.array(slots, np.int32),
             logit_rows=np.array(logit_rows, np.int32),
-            runs=np.array(runs, np.int32).reshape(-1, RUN_FIELDS),
+            runs=np.array(runs, np.int32).reshape(len(windows), -1, RUN_FIELDS),
             tables=np.array(tables, np.int32),
         )
 
 
-def _padded(array: NDArray[np.int32], length: int, filling: int = 0) -> NDArray[np.int32]:
-    padded = np.full((length, *array.shape[1:]), filling, np.int32)
-    padded[: len(array)] = array
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """Of an encoder's batch. Its layers are all given the same one, so a backend may keep what it works out from it."""
+
+    is_seen: NDArray[np.bool_]  # [texts, positions]
+    skips_masked: bool  # whether the other positions get zeros, and not their states
+
+
+def _padded(array: NDArray[np.int32], length: int, axis: int = 0, filling: int = 0) -> NDArray[np.int32]:
+    padded = np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), filling, np.int32)
+    padded[tuple(map(slice, array.shape))] = array
     return padded

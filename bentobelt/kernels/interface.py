@@ -1,25 +1,25 @@
-"""What a model may ask of a device."""
+"""What a model may ask of a device, and what the engine may ask of a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from bentobelt.kernels.batch import Span
+from bentobelt.graph.nodes import Activation, KVCache, Norm, Value
+from bentobelt.graph.program import Program
+from bentobelt.kernels.batch import Padding, Span
+from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
-# Handles that only the kernels which made them can read.
-Rows: TypeAlias = Any
-Matrix: TypeAlias = Any
-Vector: TypeAlias = Any
-AttentionState: TypeAlias = Any
-
-Forward: TypeAlias = Callable[[Sequence[Span]], torch.Tensor]
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Matrix: TypeAlias = Any  # which only the kind of backend that made it can read
+Forward: TypeAlias = Callable[[Sequence[Span]], Tensor]
+# [texts, positions, width] to the same. The last argument, [heads, positions, positions], is added to the scores.
+Encode: TypeAlias = Callable[[Tensor, Padding, Tensor | None], Tensor]
 
 # How one row of logits is drawn from. `uniform` is in [0, 1); `mask` indexes the bitsets, or is -1.
 DRAW = np.dtype(
@@ -32,28 +32,43 @@ NO_TOKEN = -1  # drawn from a row that holds NaN or infinity, or allows nothing
 class Capacity:
     """The most that a model will ever be asked for, and how its KV cache is kept."""
 
-    cache_tokens: int
+    cache_tokens: int  # that fit in every layer. With 0, one page stands for all, to see what else a step takes
     context: int
     step_tokens: int
     sequences: int
     int8_cache: bool = False  # keys and values in 8 bits, with a scale for each token and head
+    frees_windows: bool = True
 
 
 @dataclass(frozen=True)
-class Attention:
-    """One layer's attention. Its input rows are queries, keys and values side by side."""
+class AttentionOptions:
+    """How queries meet keys. A window belongs to the layer's cache."""
 
-    heads: int
-    kv_heads: int
-    dim: int
-    window: int  # a token sees this many positions, its own included; 0 for all
-    rotary: Vector | None  # [context, rotary_dim]: cosines, then sines
-    query_norm_weight: Vector | None
-    key_norm_weight: Vector | None
-    eps: float
-    scale: float  # multiplies the scores
-    rotary_dim: int  # a head's first dims are rotated, and the rest stay
-    softcap: float = 0.0  # unless 0, scores become softcap * tanh(score / softcap)
+    scale: float
+    softcap: float = 0.0
+    chunk_size: int = 0  # a token sees only its own chunk of this many positions: transformers' "chunked attention"
+    sinks: Tensor | None = None  # [heads]: a score that takes weight and gives no value
+
+
+class NormWeights(NamedTuple):
+    """In float32 on the device, with the norm's offset and scale in them."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class LoadedProgram(NamedTuple):
+    """A program as a backend has fused it, with its weights on that backend's device."""
+
+    program: Program
+    matrices: Mapping[Value, Matrix]  # of each Embed and Linear
+    norms: Mapping[Norm, NormWeights]
+
+
+class StepRows(NamedTuple):
+    tokens: Tensor
+    positions: Tensor
+    logit_rows: Tensor
 
 
 class Adapter(Protocol):
@@ -63,64 +78,64 @@ class Adapter(Protocol):
     def nbytes(self) -> int: ...
 
 
-class Packer(Protocol):
-    def matrix(self, *parts: Weight, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Matrix:
+class Backend(Protocol):
+    """It runs whole programs. For transformers' modules it also multiplies and attends alone, on tensors.
+
+    It takes one caller at a time. Results are float32 on a CPU, and else in the model's dtype.
+    """
+
+    device: torch.device
+    block_size: int
+
+    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Keep `parts`, each [outputs, inputs] and each in its own format, as one matrix.
 
         With a `gate` there are two parts, and the matrix's product is gate(the first's) * the second's.
         """
 
+    def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
+        """A new KV cache, with these layers. What was compiled for an earlier one must not run again."""
 
-class Products(Packer, Protocol):
-    """The matrix product alone, on tensors. Results are new: float32 on a CPU, and else in the model's dtype."""
+    def fuse(self, program: Program) -> Program:
+        """Into the operations that it runs fastest. This comes before the weights are read, since it joins some."""
 
-    def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        """[rows, inputs] to [rows, outputs], with the matrix's bias and gate."""
+    def compile(self, loaded: LoadedProgram) -> Forward:
+        """After `allocate`. It gives float32 logits [logit rows, vocabulary], which are valid until the next step."""
 
-    def lookup(self, tokens: torch.Tensor, table: Matrix) -> torch.Tensor:
-        """[rows] to those rows of a matrix of one part."""
-
-
-class Kernels(Packer, Protocol):
-    """The operations of a decoder. They are valid only inside the function given to `compile`."""
-
-    block_size: int
-
-    def vector(self, values: torch.Tensor) -> Vector:
-        """Keep a norm's weight or a rotary table, in float32."""
-
-    def attention_state(self, attention: Attention) -> AttentionState:
-        """Keep one layer's attention, with a new KV cache for it."""
+    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
+        """For a program that has an Input, and no cache."""
 
     def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
         """After `compile`. The columns of a matrix with a gate are those of its first part, and then its second's."""
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        """The table's rows for the step's tokens, times `scale`."""
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[rows, inputs] to a new [rows, outputs], with the matrix's bias and gate."""
 
-    def norm(self, x: Rows, norm_weight: Vector, eps: float) -> Rows:
-        """RMS norm."""
+    def lookup(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """[rows] to those rows of a matrix of one part."""
 
-    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """x @ matrix.T, with each row's adapter, and the matrix's bias and gate.
+    def begin(self, spans: Sequence[Span]) -> StepRows:
+        """A step, for the calls of `attend` that follow."""
 
-        With `add_to`, the result is their sum. It is made in place, so `add_to` must not be used again.
-        """
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        """Store the keys and values, and then attend. All are [rows, heads, dim], with any strides."""
 
-    def add(self, x: Rows, add_to: Rows, scale: float = 1.0) -> Rows:
-        """add_to + scale * x, in place as in `linear`."""
 
-    def softcap(self, x: Rows, cap: float) -> Rows:
-        """cap * tanh(x / cap). It may be made in place, so `x` must not be used again."""
+class Decoder(Protocol):
+    """A language model, on any path."""
 
-    def attend(self, qkv: Rows, state: AttentionState) -> Rows:
-        """Norm and rotate, store every row's key and value, and only then attend. So spans may share new blocks."""
+    block_size: int
+    windows: tuple[int, ...]  # as in `CacheLayout`: a span has a block table for each
+    shares_blocks: bool  # whether a block computed for one sequence can serve another
 
-    def logit_rows(self, x: Rows) -> Rows:
-        """Only the rows that need logits. Every later product must be on these."""
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        """Float32 logits for the spans' logit rows, in order. Running a span again, or from position 0, is allowed."""
 
-    def compile(self, forward: Callable[[], Rows]) -> Forward:
-        """A function from spans to float32 logits [logit rows, vocabulary], which are valid until its next call."""
+    def forget(self, sequence: int) -> None:
+        """The sequence has ended or was preempted."""
+
+    def adapter(self, updates: Mapping[str, Update]) -> Adapter:
+        """From updates by the names of modules. Raises Unsupported if one does not fit the model."""
 
 
 class Sampler(Protocol):

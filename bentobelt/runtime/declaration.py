@@ -12,9 +12,9 @@ import bentoml
 
 from adaptive_batching import Batching
 from adaptive_batching.rows import annotations
+from bentobelt.serving.bentoml.marks import hook_names, is_api, is_legacy
 
 MARK = "__bentobelt_method__"
-APP_LISTS = ("__bentoml_mounted_apps__", "__bentoml_gradio_apps__")  # that BentoML's class decorators leave
 SCALARS = ("str", "bytes", "int", "float", "bool")
 LEGACY_MAX_BATCH_SIZE = 100  # BentoML's default
 CONTEXT_NAMES = ("ctx", "context")  # BentoML fills no parameter of another name
@@ -102,14 +102,6 @@ class Method:
         return next((name for name, hint in annotations(self.function).items() if hint is bentoml.Context), None)
 
 
-def is_api(member: Any) -> bool:
-    return type(member).__name__ == "APIMethod"
-
-
-def is_legacy(member: Any) -> bool:
-    return type(member).__name__ == "RunnableMethod"
-
-
 def methods(owner: type) -> dict[str, Method]:
     """A subclass that overrides a method without marking it keeps the options that it had."""
     found: dict[str, Method] = {}
@@ -126,12 +118,6 @@ def methods(owner: type) -> dict[str, Method]:
                 if marked:
                     found[name] = replace(marked, function=member)
     return found
-
-
-def hook_names(owner: type, moment: Literal["startup", "shutdown", "deployment"]) -> list[str]:
-    """Of the members that `bentoml.on_startup` or its like has marked, in the order in which BentoML runs them."""
-    mark = f"__bentoml_{moment}_hook__"
-    return [name for name in dir(owner) if getattr(getattr(owner, name, None), mark, None) is True]
 
 
 async def run_hooks(instance: object, moment: Literal["startup", "shutdown"]) -> None:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 import bentoml.legacy
 
 from adaptive_batching import Batching
-from bentobelt.runtime.declaration import MARK, Method, is_api, is_legacy
-from bentobelt.runtime.ledger import Need
+from bentobelt.memory import Need
+from bentobelt.runtime.declaration import MARK, Method
 from bentobelt.runtime.spec import ModelFiles, RunnerSpec
+from bentobelt.serving.bentoml.marks import is_api, is_legacy
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +93,7 @@ class Runnable(bentoml.legacy.Runnable):
     settings: "Settings"
     name: str
     precision: str  # of its weights, for the list of models, if it cares to say
-    _grant: int | None = None  # the bytes that the ledger lets it take
+    _memory_budget: int | None = None  # the bytes that the ledger lets it take
     _is_reload = False  # as its spec says
     _takes_adapters: ClassVar[bool] = False
 
@@ -109,7 +110,7 @@ class Runnable(bentoml.legacy.Runnable):
         """Advance the self-scheduled calls. Return the seconds to rest, which a new or ended call cuts short."""
         return math.inf
 
-    def stir(self) -> None:
+    def wake_up(self) -> None:
         """Cut the rest short, from a call that has new work for `step` after an await. The runtime replaces this."""
 
     def status(self) -> Mapping[str, Any]:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from bentobelt.runtime.declaration import methods
-from bentobelt.runtime.dependencies import dependency_names
-from bentobelt.runtime.entry import Entry
-from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.replica import Replica
+from bentobelt.runtime.registry.group import RunnerGroup
+from bentobelt.runtime.registry.served_model import ServedModel
+from bentobelt.runtime.replicas.replica import Replica
 from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.runner_method import RunnerMethod
 from bentobelt.runtime.spec import Balance, RunnerSpec
+from bentobelt.serving.bentoml.marks import dependency_names
 from bentobelt.settings import Settings
 
 
@@ -55,19 +55,19 @@ class Runner:
             memory=memory,
         )
         _check(spec)
-        self._entry = Entry(spec)
+        self._served = ServedModel(spec)
         self._group: RunnerGroup | None = None  # its own, from `with`. In a service, it is part of the service's
         for method_name in spec.methods:
             if hasattr(self, method_name):
                 raise TypeError(f"{runnable.__name__}.{method_name}: a method cannot have this name")
-            setattr(self, method_name, RunnerMethod(self._entry, method_name))
+            setattr(self, method_name, RunnerMethod(self._served, method_name))
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> "RunnerMethod": ...
 
     def __enter__(self) -> Self:
-        self._group = RunnerGroup([self._entry], self._entry.spec.settings or Settings())
+        self._group = RunnerGroup([self._served], self._served.spec.settings or Settings())
         self._group.start()
         return self
 
@@ -77,7 +77,7 @@ class Runner:
 
     @property
     def _replicas(self) -> list[Replica]:
-        return self._entry.replicas
+        return self._served.replicas
 
 
 def _check(spec: RunnerSpec) -> None:
@@ -100,6 +100,6 @@ def _check(spec: RunnerSpec) -> None:
             raise TypeError(f"{owner}: process_replicas cannot go with {obstacle}")
 
 
-def entry_of(runner: Runner) -> Entry:
+def served_model_of(runner: Runner) -> ServedModel:
     """For a group to start. It is no attribute, since a Runner's public names belong to its Runnable's methods."""
-    return runner._entry
+    return runner._served

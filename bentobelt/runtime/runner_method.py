@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bentobelt.runtime.blocking import check_not_circular, note_caller, waiting_for
-from bentobelt.runtime.call import END, Call
-from bentobelt.runtime.charge import Charge, counts_tokens
-from bentobelt.runtime.entry import Entry, Lease
-from bentobelt.runtime.loops import WorkLoop
-from bentobelt.runtime.meters import Meter
-from bentobelt.runtime.pipelines import stage
-from bentobelt.runtime.pool import ReplicaPool
-from bentobelt.runtime.tracing import CallTrace
+from bentobelt.runtime.calls.call import END, Call
+from bentobelt.runtime.calls.charge import Charge, counts_tokens
+from bentobelt.runtime.calls.loops import WorkLoop
+from bentobelt.runtime.calls.pipelines import stage
+from bentobelt.runtime.registry.served_model import Lease, ServedModel
+from bentobelt.runtime.replicas.blocking import check_not_circular, note_caller, waiting_for
+from bentobelt.runtime.replicas.pool import ReplicaPool
+from bentobelt.runtime.telemetry.meters import Meter
+from bentobelt.runtime.telemetry.tracing import CallTrace
 
 Args = tuple[Any, ...]
 Options = dict[str, Any]
@@ -23,12 +23,12 @@ Options = dict[str, Any]
 class RunnerMethod:
     """A stream starts when it is first read. Closing it, or cancelling an async call, cancels the work."""
 
-    def __init__(self, entry: Entry, name: str) -> None:
-        self._entry = entry
+    def __init__(self, served: ServedModel, name: str) -> None:
+        self._served = served
         self._name = name
-        self._method = entry.spec.methods[name]
-        self._full_name = f"{entry.name}.{name}"
-        self._counts_tokens = counts_tokens(name, self._method, is_adopted=entry.spec.adopted is not None)
+        self._method = served.spec.methods[name]
+        self._full_name = f"{served.name}.{name}"
+        self._counts_tokens = counts_tokens(name, self._method, is_adopted=served.spec.adopted is not None)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with self._lease(streaming=False) as lease, self._begin(lease, args, kwargs) as running:
@@ -59,7 +59,7 @@ class RunnerMethod:
 
     @cached_property
     def _meter(self) -> Meter:
-        return Meter(self._entry.name, self._name)
+        return Meter(self._served.name, self._name)
 
     @contextmanager
     def _lease(self, streaming: bool) -> Iterator[Lease]:
@@ -68,7 +68,7 @@ class RunnerMethod:
             verbs = "stream or async_stream" if self._method.streams else "run or async_run"
             raise TypeError(f"call {self._full_name} with {verbs}")
         try:
-            with stage(self._full_name), self._entry.lease() as lease:
+            with stage(self._full_name), self._served.lease() as lease:
                 yield lease
         except Exception as error:
             self._meter.error(error)
@@ -90,7 +90,7 @@ class RunnerMethod:
         return self._call(pool, args, kwargs, charge, blocks=False)
 
     def _new_charge(self) -> Charge | None:
-        return Charge(self._entry.name, self._name, self._method, self._meter) if self._counts_tokens else None
+        return Charge(self._served.name, self._name, self._method, self._meter) if self._counts_tokens else None
 
     @contextmanager
     def _call(

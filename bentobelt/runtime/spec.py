@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from bentobelt.errors import StartupError
+from bentobelt.runtime.calls.threads import SharedThreads
 from bentobelt.runtime.declaration import Method
-from bentobelt.runtime.threads import SharedThreads
 from bentobelt.settings import Settings
 
 Balance = Literal["round_robin", "least_loaded"]

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from bentobelt.errors import BentobeltError, Forbidden, InvalidRequest, Overloaded, StartupError, brief
-from bentobelt.serving import exchange as exchanges
 from bentobelt.serving.changes import Changes, Fields
+from bentobelt.serving.http import exchange as exchanges
+from bentobelt.serving.http.replies import error_response, json_response
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.serving.replies import error_response, json_response
 
 logger = logging.getLogger(__name__)
 

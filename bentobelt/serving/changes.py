@@ -7,8 +7,8 @@ from typing import Any
 
 from bentobelt import server_state
 from bentobelt.errors import InvalidRequest, UnknownModel
-from bentobelt.runtime.entry import Entry
-from bentobelt.runtime.group import RunnerGroup
+from bentobelt.runtime.registry.group import RunnerGroup
+from bentobelt.runtime.registry.served_model import ServedModel
 from bentobelt.runtime.spec import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -33,79 +33,81 @@ class Changes:
 
     def __init__(self, group: RunnerGroup) -> None:
         self.group = group
-        self._as_configured = {entry: self._standing(entry) for entry in group.entries}
+        self._as_configured = {served: self._stats(served) for served in group.served_models}
 
     def add(self, fields: Fields) -> str:
         raise InvalidRequest("this service cannot add a model, since it has no openai_app to serve one through")
 
     def replace(self, fields: Fields) -> str:
         """Build it anew, from whatever its files now hold."""
-        entry = self.entry(fields)
-        self.group.registry.install(entry, entry.spec)
-        return entry.name
+        served = self.served(fields)
+        self.group.registry.install(served, served.spec)
+        return served.name
 
     def remove(self, fields: Fields) -> str:
-        entry = self.entry(fields)
-        self.group.registry.remove(entry)
-        return entry.name
+        served = self.served(fields)
+        self.group.registry.remove(served)
+        return served.name
 
     def load(self, fields: Fields) -> str:
-        entry = self.entry(fields)
-        self.group.registry.load(entry)
-        return entry.name
+        served = self.served(fields)
+        self.group.registry.load(served)
+        return served.name
 
     def unload(self, fields: Fields) -> str:
-        entry = self.entry(fields)
-        self.group.registry.unload(entry)
-        return entry.name
+        served = self.served(fields)
+        self.group.registry.unload(served)
+        return served.name
 
-    def entry(self, fields: Fields) -> Entry:
+    def served(self, fields: Fields) -> ServedModel:
         """The one that the only field, `name`, names."""
-        entries = {entry.name: entry for entry in self.group.entries}
+        served_models = {served.name: served for served in self.group.served_models}
         name = fields.get("name")
         if not isinstance(name, str):
             raise InvalidRequest("name: it is needed, as text", "name")
-        parents = {adapter: entry.name for entry in entries.values() for adapter in entry.adapter_names}
+        parents = {adapter: served.name for served in served_models.values() for adapter in served.adapter_names}
         if name in parents:
             raise InvalidRequest(f"{name} is an adapter of {parents[name]}, and this takes a model", "name")
-        if name not in entries:
-            known = ", ".join([*entries, *parents]) or "none"
+        if name not in served_models:
+            known = ", ".join([*served_models, *parents]) or "none"
             raise UnknownModel(f"there is no model {name!r} here, only {known}", "name")
         if others := fields.keys() - {"name"}:
             raise InvalidRequest(f"{min(others)}: this change to {name} takes only its name", min(others))
-        return entries[name]
+        return served_models[name]
 
     def save(self, service: str) -> None:
-        standings = {entry: self._standing(entry) for entry in self.group.all_entries}
-        changed = [each for entry, each in standings.items() if each != self._as_configured.get(entry)]
+        all_stats = {served: self._stats(served) for served in self.group.all_models}
+        changed = [each for served, each in all_stats.items() if each != self._as_configured.get(served)]
         server_state.write(f"changes of {service}", changed)
 
     def restore(self, service: str) -> None:
         """Before the group starts."""
         changed: Changed
         for changed in server_state.read(f"changes of {service}") or ():
-            entries = {(entry.name, entry.spec.runnable.__qualname__): entry for entry in self.group.all_entries}
-            entry = entries.get((changed.name, changed.runnable)) or self._add_again(changed)
-            if entry is None:  # the service's code has been edited since
+            served_models = {
+                (served.name, served.spec.runnable.__qualname__): served for served in self.group.all_models
+            }
+            served = served_models.get((changed.name, changed.runnable)) or self._add_again(changed)
+            if served is None:  # the service's code has been edited since
                 continue
-            entry.is_removed = changed.is_removed
-            entry.spec = replace(
-                entry.spec,
-                init={**entry.spec.init, **changed.files},
+            served.is_removed = changed.is_removed
+            served.spec = replace(
+                served.spec,
+                init={**served.spec.init, **changed.files},
                 changed_settings=changed.settings,
                 version=changed.version,
                 is_reload=True,
             )
-            standing = "removed" if changed.is_removed else f"at version {changed.version}"
-            logger.info("This worker takes over the admin's changes: %r stays %s", changed.name, standing)
+            stats = "removed" if changed.is_removed else f"at version {changed.version}"
+            logger.info("This worker takes over the admin's changes: %r stays %s", changed.name, stats)
 
-    def _add_again(self, changed: Changed) -> Entry | None:
+    def _add_again(self, changed: Changed) -> ServedModel | None:
         return None
 
     @staticmethod
-    def _standing(entry: Entry) -> Changed:
-        spec = entry.spec
+    def _stats(served: ServedModel) -> Changed:
+        spec = served.spec
         files = {name: each._afresh() for name, each in spec.model_files.items()}
         return Changed(
-            entry.name, spec.runnable.__qualname__, spec.version, files, spec.changed_settings, entry.is_removed
+            served.name, spec.runnable.__qualname__, spec.version, files, spec.changed_settings, served.is_removed
         )

@@ -13,11 +13,11 @@ import anyio
 
 from bentobelt import machine
 from bentobelt.errors import StartupError, Unavailable
-from bentobelt.runtime.group import RunnerGroup
-from bentobelt.runtime.loops import ServerLoop, WorkerCommand
-from bentobelt.serving import supervisor
-from bentobelt.serving.connections import Connections
-from bentobelt.serving.exchange import FAREWELL_SECONDS, Exchange
+from bentobelt.runtime.calls.loops import ServerLoop, WorkerCommand
+from bentobelt.runtime.registry.group import RunnerGroup
+from bentobelt.serving.bentoml import supervisor
+from bentobelt.serving.bentoml.connections import Connections
+from bentobelt.serving.http.exchange import FAREWELL_SECONDS, Exchange
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,9 @@ class Lifecycle:
             raise Unavailable(self._refusal)
 
     def _load(self, loop: asyncio.AbstractEventLoop, loaded: asyncio.Event) -> None:
-        names = ", ".join(entry.name + (" (on demand)" if entry.is_on_demand else "") for entry in self.group.entries)
+        names = ", ".join(
+            served.name + (" (on demand)" if served.is_on_demand else "") for served in self.group.served_models
+        )
         level = logging.DEBUG if self.is_in_worker else logging.INFO
         try:
             logger.log(level, "Loading: %s", names)

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
+from bentobelt.serving.http.metrics import Gauges
+from bentobelt.serving.http.replies import json_response
 from bentobelt.serving.lifecycle import Lifecycle
-from bentobelt.serving.metrics import Gauges
-from bentobelt.serving.pages import live_routes
-from bentobelt.serving.replies import json_response
+from bentobelt.serving.live.pages import live_routes
 
 POLLED = ("/status", "/status/models", "/metrics")  # its other routes for a GET hold no state
 

@@ -10,10 +10,10 @@ from starlette.applications import Starlette
 
 from bentobelt.errors import StartupError
 from bentobelt.runtime.runnable import Runnable
-from bentobelt.runtime.runner import Runner, entry_of
+from bentobelt.runtime.runner import Runner, served_model_of
 from bentobelt.runtime.spec import Balance
-from bentobelt.serving.front import front_service
-from bentobelt.serving.plain_class.service import plain_service
+from bentobelt.serving.bentoml.class_service.service import class_service
+from bentobelt.serving.bentoml.runnable_service import runnable_service
 from bentobelt.settings import Settings
 
 
@@ -41,15 +41,15 @@ def service(
     try:
         settings = settings or Settings()
         if isinstance(first, type) and not issubclass(first, bentoml.legacy.Runnable) and not others:
-            built = plain_service(first, name, replicas, balance, settings, config)
+            built = class_service(first, name, replicas, balance, settings, config)
             if app:
                 built.mount_asgi_app(app)
             return built
         pipelines: list[Any] = [part for part in parts if _is_pipeline(part)]
-        entries = [entry_of(_as_runner(part)) for part in parts if not _is_pipeline(part)]
-        if not entries:
+        served_models = [served_model_of(_as_runner(part)) for part in parts if not _is_pipeline(part)]
+        if not served_models:
             raise TypeError("a service needs at least one Runnable or Runner")
-        return front_service(entries, pipelines, name, replicas, balance, app, settings, config)
+        return runnable_service(served_models, pipelines, name, replicas, balance, app, settings, config)
     except StartupError as error:
         raise SystemExit(f"bentobelt: {error}") from None
 

@@ -15,7 +15,7 @@ from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import find
 from runners.embedding import Embedding
 from tests import tiny
-from tests.models.checks import assert_matches, loaded
+from tests.loading.checks import assert_matches, loaded
 
 
 def is_mapped(folder):

@@ -7,8 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.prompter import Prompter
-from bentobelt.models.loading import ModelFacts
-from bentobelt.models.tokenizer import PreparedTokenizer, TokenizerConfig
+from bentobelt.loading.loader import ModelFacts
+from bentobelt.loading.tokenizer import PreparedTokenizer, TokenizerConfig
 
 SPECIAL = re.compile(r"<\|[^<>\s]+\|>|\[/?[A-Z]+\]")
 ORDINARY = re.compile(r"</?(?:think|call|key|value)>")  # added, but not special

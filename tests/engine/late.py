@@ -6,10 +6,10 @@ import torch
 
 from bentobelt.kernels import transfers
 from bentobelt.kernels.interface import Capacity
-from bentobelt.kernels.pytorch.backend import TorchKernels
-from bentobelt.kernels.pytorch.sampling import TorchSampler
-from bentobelt.models import devices
-from bentobelt.models.loading import LoadedModel
+from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.kernels.reference.sampling import TorchSampler
+from bentobelt.loading import backends
+from bentobelt.loading.loader import LoadedModel
 from tests import tiny
 
 ON_GPU = torch.cuda.is_available()
@@ -49,9 +49,9 @@ class LateDevice:
     def _model(self, cache_tokens):
         device = torch.device("cuda" if ON_GPU else "cpu")
         capacity = Capacity(cache_tokens, context=min(512, cache_tokens), step_tokens=512, sequences=64)
-        kernels = TorchKernels(torch.float32, capacity, device)
-        decoder = tiny.tuned(tiny.build("llama"), kernels, capacity.context)
+        kernels = ReferenceBackend(torch.float32, device)
+        decoder = tiny.tuned(tiny.build("llama"), kernels, capacity)
         forward = decoder.forward
         decoder.forward = lambda spans: self.log.append("forward") or forward(spans)
-        feed = devices.checked_feed(kernels)
+        feed = backends.checked_feed(kernels, decoder)
         return LoadedModel(decoder, TorchSampler(), capacity, tiny.VOCABULARY, [0], "tuned", device, feed)

@@ -9,7 +9,7 @@ import torch
 
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.messages import Request
-from bentobelt.errors import Overloaded
+from bentobelt.errors import BentobeltError, Overloaded
 from tests import tiny as models
 
 
@@ -28,7 +28,7 @@ def finish(engine, added):
     while engine.seconds_until_work() < math.inf:
         for output in engine.step().outputs:
             results[output.request] = output.error or results[output.request] + output.prompt_logprobs + output.logprobs
-    assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    assert engine.scheduler.cache.pool.free == engine.scheduler.cache.pool.count
     return [results[request] for request in added]
 
 
@@ -42,6 +42,42 @@ def test_answers_are_bit_equal_alone_in_a_crowd_from_the_cache_and_after_preempt
     cramped = models.engine(tiny, cache_tokens=480, max_running=8, step_tokens=29)
     assert finish(cramped, crowd) == expected
     assert cramped.scheduler.totals.preemptions
+
+
+WINDOWS = {
+    "gemma3_text": {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]},
+    "mistral": {},
+}
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_freed_windows_change_no_bit_and_keep_the_prefix_cache(kind, tmp_path):
+    folder = models.save(models.build(kind, sliding_window=40, **WINDOWS[kind]), tmp_path)
+    stem, *tails = models.texts(300, 1, 30, 90, 150)
+    crowd = [
+        Request(stem[:length] + tail, 40, SamplingParams(seed="1"), top_logprobs=2)
+        for length in (300, 70)
+        for tail in tails
+    ]
+    unfreed = models.engine(folder, cache_tokens=8192, frees_windows=False)
+    expected = [finish(unfreed, [request])[0] for request in crowd]
+    roomy = models.engine(folder, cache_tokens=8192, max_running=8, step_tokens=50)
+    assert finish(roomy, crowd) == expected
+    assert roomy.scheduler.totals.cached >= 3 * 288 + 4 * 64
+    small = models.engine(folder, cache_tokens=256, max_running=8, step_tokens=50)
+    assert small._model.capacity.context == 512  # twice what would fit if every layer kept every token
+    assert finish(small, crowd) == expected
+
+
+@pytest.mark.slow
+def test_the_paged_path_frees_windows_too(tmp_path):
+    model = models.build("starcoder2", sliding_window=9)
+    engine = models.engine(models.save(model, tmp_path), cache_tokens=128, max_running=1, step_tokens=32)
+    (prompt,) = models.texts(400)
+    (scores,) = finish(engine, [Request(prompt, 8, SamplingParams(temperature=0), top_logprobs=0)])
+    expected = models.reference(model, prompt + [score.token for score in scores])[399:-1].log_softmax(1).max(1)
+    assert engine._model.path == "paged"
+    assert [score.logprob for score in scores] == pytest.approx(expected.values.tolist(), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -68,7 +104,7 @@ def test_sequences_join_and_leave_at_any_step(tiny):
     engine.add(second)
     assert engine.step().sequences == 2
     engine.cancel(first)
-    assert engine.scheduler.pool.count - engine.scheduler.pool.free == 1
+    assert engine.scheduler.cache.pool.count - engine.scheduler.cache.pool.free == 1
     assert [output.request for output in engine.step().outputs] == [second]
 
 
@@ -96,7 +132,12 @@ def test_a_fault_in_a_step_fails_only_the_request_concerned(tiny, fault):
 
     decoder.forward = forward
     failed, *others = finish(engine, crowd)
-    assert failed is fault or "NaN" in str(failed)
+    if fault == "NaN":
+        assert isinstance(failed, BentobeltError)
+        assert "no usable logits" in str(failed)
+    else:
+        assert failed is fault
+    assert not isinstance(expected[0], Exception)
     assert others == expected
     assert finish(engine, crowd[1:2]) == expected[:1]
 

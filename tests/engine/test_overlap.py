@@ -45,7 +45,7 @@ def finish(engine, requests, between_steps=lambda _: None):
         for output in engine.step().outputs:
             outputs[output.request].append(output.checked())
         between_steps(outputs)
-    assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    assert engine.scheduler.cache.pool.free == engine.scheduler.cache.pool.count
     return [summary(outputs[each]) for each in requests]
 
 

@@ -18,8 +18,8 @@ from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.engine.speculation.suffixes import SuffixDrafter
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.prompter import Prompter
-from bentobelt.models.loading import LoadOptions, load
-from bentobelt.models.tokenizer import load_tokenizer
+from bentobelt.loading.loader import LoadOptions, load
+from bentobelt.loading.tokenizer import load_tokenizer
 from tests import tiny as models
 from tests.engine.crowd import TEMPLATE, crowd
 from tests.engine.late import LateDevice
@@ -67,7 +67,7 @@ class Gambler:
                 known = [*self._answers[state.request][generated:], *[5] * count][:count]
                 draft = [token if self._chance.random() < 0.9 else self._chance.randrange(300) for token in known]
                 draft = state.checkable(draft)
-                drafts[chunk.sequence_id] = draft[: scheduler.pool.borrow(state.sequence, len(draft))]
+                drafts[chunk.sequence_id] = draft[: scheduler.cache.borrow(state.sequence, len(draft))]
                 room -= len(draft)
         return scheduler.with_drafts(plan, drafts)
 
@@ -104,7 +104,7 @@ def outputs_of(engine, requests):
     while engine.seconds_until_work() < math.inf:
         for output in engine.step().outputs:
             outputs[output.request].append(output.checked())
-    assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    assert engine.scheduler.cache.pool.free == engine.scheduler.cache.pool.count
     return [outputs[each] for each in requests]
 
 

@@ -8,14 +8,22 @@ from triton.backends.compiler import GPUTarget
 from bentobelt.kernels.batch import RUN_FIELDS
 from bentobelt.kernels.cuda import fused, lowrank
 from bentobelt.kernels.cuda.attention import join_splits, paged_attention
-from bentobelt.kernels.cuda.narrow import narrow_product
+from bentobelt.kernels.cuda.quantized import quantized_product
 from bentobelt.kernels.cuda.sampling import cut_offs
 
-KERNELS = (paged_attention, join_splits, cut_offs, narrow_product, fused.rms_norm, fused.gated, fused.rotate_and_store)
+KERNELS = (
+    paged_attention,
+    join_splits,
+    cut_offs,
+    quantized_product,
+    fused.rms_norm,
+    fused.gated,
+    fused.rotate_and_store,
+)
 KERNELS += (lowrank.shrink, lowrank.expand)
 TYPES = {  # every other argument points to the model's dtype
-    **dict.fromkeys(("runs", "tables", "positions", "slots", "stretches"), "*i64"),
-    **dict.fromkeys(("window", "segment", "rows", "outputs", "splits", "vocabulary", "site"), "i32"),
+    **dict.fromkeys(("runs", "tables", "positions", "slots", "segments"), "*i64"),
+    **dict.fromkeys(("window", "chunk_size", "rows", "outputs", "splits", "vocabulary", "site"), "i32"),
     **dict.fromkeys(("scales", "offsets", "levels", "bias", "key_scales", "value_scales"), "*fp32"),
     **dict.fromkeys(("scale_multipliers", "offset_multipliers"), "*i8"),
     **dict.fromkeys(("partial_sums", "partial_weights", "weights", "targets", "bounds", "shrunk"), "*fp32"),
@@ -29,6 +37,8 @@ CONSTANTS = {
     "MAX_SPLITS": 32,
     "KV_HEADS": 8,
     "BLOCK_SIZE": 16,
+    "PAGE_STRIDE": 2**20,
+    **dict.fromkeys(("QUERY_STRIDE", "KEY_STRIDE", "VALUE_STRIDE"), 6144),
     "RUN_FIELDS": RUN_FIELDS,
     "TILE_POSITIONS": 64,
     "ROTARY_DIM": 96,
@@ -49,7 +59,7 @@ CASES = {
 
 
 def check(kernel, architecture, dtype):
-    case = CASES[dtype] | {"GROUP": 32 if kernel is narrow_product else 4}
+    case = CASES[dtype] | {"GROUP": 32 if kernel is quantized_product else 4}
     types = TYPES | (dict.fromkeys(("keys", "values"), "*i8") if case["INT8"] else {})
     constants = {name: case[name] for name in kernel.arg_names if name.isupper()}
     signature = {name: "constexpr" if name in constants else types.get(name, dtype) for name in kernel.arg_names}

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 
-def attention(queries, keys, values, scale, window=0, segment=0, softcap=0.0, sinks=None):
+def attention(queries, keys, values, scale, window=0, chunk_size=0, softcap=0.0, sinks=None):
     """Keys and values are [positions, kv_heads, dim]. Queries are [rows, heads, dim], for the last positions."""
     rows, heads, _ = queries.shape
     positions, kv_heads, value_dim = values.shape
     out = np.zeros((rows, heads, value_dim))
     for row in range(rows):
         own = positions - rows + row
-        visible = [other for other in range(positions) if _sees(own, other, window, segment)]
+        visible = [other for other in range(positions) if _sees(own, other, window, chunk_size)]
         for head in range(heads):
             kv_head = head * kv_heads // heads
             total = 0.0 if sinks is None else math.exp(sinks[head])
@@ -26,12 +26,12 @@ def attention(queries, keys, values, scale, window=0, segment=0, softcap=0.0, si
     return out
 
 
-def _sees(own, other, window, segment):
+def _sees(own, other, window, chunk_size):
     if other > own:
         return False
     if window and own - other >= window:
         return False
-    return not segment or own // segment == other // segment
+    return not chunk_size or own // chunk_size == other // chunk_size
 
 
 def rms_norm(x, weight, eps):

@@ -1,37 +1,36 @@
 """On a GPU if there is one, and else under Triton's interpreter, which has no bfloat16."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from bentobelt.kernels.batch import Span
-from bentobelt.kernels.pytorch.backend import AttentionOptions, TorchKernels
-from bentobelt.kernels.pytorch.sampling import TorchSampler
+from bentobelt import families
+from bentobelt.hf import tiny_model
+from bentobelt.hf.paged import PagedDecoder, declared_caches
+from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.kernels.reference.sampling import TorchSampler
+from bentobelt.loading import backends
+from bentobelt.loading.rounding import rounded
 from bentobelt.lowrank import Update
-from bentobelt.models import devices, families
-from bentobelt.models.paged import PagedDecoder
-from bentobelt.models.rounding import rounded
-from bentobelt.models.tuned import TunedDecoder
 from tests import tiny
 from tests.cases import sampled
 from tests.kernels import attention_checks as checks
 from tests.kernels import product_checks
 from tests.kernels.attention_checks import CAPACITY
-from tests.models.architectures import ARCHITECTURES
+from tests.kernels.backends import DEVICE, ON_GPU, recorder
 
 pytest.importorskip("triton")
 from bentobelt.kernels.cuda import products
-from bentobelt.kernels.cuda.backend import TritonKernels
-from bentobelt.kernels.cuda.graphs import Recorder
+from bentobelt.kernels.cuda.backend import TritonBackend
 from bentobelt.kernels.cuda.sampling import TritonSampler
 from tests.kernels import fake_graphs
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
 if ON_GPU:
     TOLERANCES[torch.bfloat16] = 8e-2
@@ -41,12 +40,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 only_faked = pytest.mark.skipif(ON_GPU, reason="a real graph with this fault could read freed memory")
 
 
-def recorder():
-    return Recorder() if ON_GPU else fake_graphs.record
-
-
-def specimen(**changes):
-    return devices.specimen(families.describe(tiny.build("llama", **changes).config))
+def on_tiny_mistral():
+    config = tiny.build("mistral", sliding_window=4096, num_attention_heads=2, num_key_value_heads=1).config
+    return partial(backends.on_random_weights, families.record(tiny_model.with_real_heads(config)))
 
 
 @pytest.mark.slow
@@ -54,14 +50,14 @@ def specimen(**changes):
 @pytest.mark.parametrize("options", checks.OPTIONS)
 @pytest.mark.parametrize("shape", checks.HEAD_SHAPES)
 def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
-    checks.check_paged_attention(TritonKernels(dtype, CAPACITY, DEVICE), TOLERANCES[dtype], options, shape)
+    checks.check_paged_attention(TritonBackend(dtype, DEVICE), TOLERANCES[dtype], options, shape)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", checks.OPTIONS)
 def test_attention_that_is_split_along_the_context_agrees_with_the_oracle(options):
-    kernels = TritonKernels(torch.float32, CAPACITY, DEVICE)
-    kernels.processors = 6  # which gives three stretches
+    kernels = TritonBackend(torch.float32, DEVICE)
+    kernels.processors = 6  # which gives three segments
     checks.check_paged_attention(kernels, 1e-4, options, checks.HEAD_SHAPES[1])
 
 
@@ -72,7 +68,7 @@ def test_the_search_for_cut_offs_keeps_what_a_sort_does(with_top_k):
     weights = (logits - logits.amax(1, keepdim=True)).exp().to(DEVICE)
     top_k = torch.tensor([[0], [300], [1], [2000], [20]], device=DEVICE) if with_top_k else None
     top_p = torch.tensor([[0.9], [1], [0.5], [0], [0.99]], device=DEVICE)
-    sampler = devices.checked_sampler(DEVICE)
+    sampler = backends.checked_sampler(DEVICE)
     assert isinstance(sampler, TritonSampler)
     assert sampler.keep_top(weights, top_k, top_p, 1500).equal(TorchSampler().keep_top(weights, top_k, top_p, 1500))
 
@@ -87,12 +83,11 @@ def test_chunks_and_drafts_run_as_graphs_that_are_all_captured_beforehand():
 
     model = tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     capacity = replace(CAPACITY, sequences=2, step_tokens=8)
-    kernels = TritonKernels(torch.float32, capacity, DEVICE, record)
-    decoder = tiny.tuned(model, kernels, CAPACITY.context)
-    kernels.give_up_cache()
-    kernels.settle(capacity)
+    kernels = TritonBackend(torch.float32, DEVICE, record)
+    decoder = tiny.tuned(model, kernels, capacity)
+    kernels.capture_graphs()
     assert len(captured) == 4  # for one decode and two, and for four rows and eight
-    kernels.embed = None  # so that an eager step would fail
+    kernels.lookup = None  # so that an eager step would fail
     texts = tiny.texts(9, 6)
     for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 3, [7, 2]), strict=True):
         torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-4, rtol=0)
@@ -101,13 +96,13 @@ def test_chunks_and_drafts_run_as_graphs_that_are_all_captured_beforehand():
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", sampled(checks.LAYERS))
 def test_a_layers_attention_agrees_with_the_oracle(layer):
-    checks.check_attend(TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), 1e-4, **checks.LAYERS[layer])
+    checks.check_attend(TritonBackend(torch.float32, DEVICE, recorder()), 1e-4, **checks.LAYERS[layer])
 
 
 @pytest.mark.slow
 def test_attention_over_a_cache_of_8_bits_is_close_to_the_oracle():
-    kernels = TritonKernels(torch.float32, replace(CAPACITY, int8_cache=True), DEVICE, recorder())
-    checks.check_attend(kernels, 0.04, **checks.LAYERS["full"])
+    kernels = TritonBackend(torch.float32, DEVICE, recorder())
+    checks.check_attend(kernels, 0.04, capacity=replace(CAPACITY, int8_cache=True), **checks.LAYERS["full"])
 
 
 @pytest.mark.slow
@@ -121,7 +116,7 @@ def test_a_narrow_product_is_that_of_the_dequantized_weights(dtype, rows, kind, 
 @pytest.mark.slow
 @pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh"])
 def test_the_parts_of_a_matrix_may_differ_in_format(gate):
-    product_checks.check_mixed_parts(devices.checked_products(torch.float32, DEVICE), 1e-4, gate)
+    product_checks.check_mixed_parts(backends.checked_products(torch.float32, DEVICE), 1e-4, gate)
 
 
 def test_a_narrow_kernel_that_is_wrong_is_not_used(caplog, monkeypatch):
@@ -138,58 +133,46 @@ def test_rounded_weights_decode_through_a_graph_as_they_do_in_pytorch():
         def make(stored):
             return kernels.matrix(*rounded(stored.read(), bits=4), bias=stored.bias, gate=stored.gate)
 
-        decoder = TunedDecoder(families.describe(model.config), model.state_dict(), kernels, CAPACITY.context, make)
+        decoder = tiny.tuned(model, kernels, replace(CAPACITY, sequences=1), make)
         return tiny.chunked_logits(decoder, tiny.texts(5), 3, [3])
 
-    capacity = replace(CAPACITY, sequences=1)
-    found = logits(TritonKernels(torch.float32, capacity, DEVICE, recorder()))
-    torch.testing.assert_close(found, logits(TorchKernels(torch.float32, capacity, DEVICE)), atol=1e-4, rtol=0)
+    found = logits(TritonBackend(torch.float32, DEVICE, recorder()))
+    torch.testing.assert_close(found, logits(ReferenceBackend(torch.float32, DEVICE)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(["gemma2", "qwen3", "smollm3", "phi3/partial"]))
-def test_the_tuned_path_matches_transformers_through_padded_graphs(name):
-    model = tiny.build(name.partition("/")[0], **ARCHITECTURES[name][1])
-    texts = tiny.texts(21, 6, 9)
-    decoder = tiny.tuned(model, TritonKernels(torch.float32, CAPACITY, DEVICE, recorder()), CAPACITY.context)
-    decoder.forward([Span(0, texts[0], 0, range(4), logit_count=0)])
-    for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 16, [19, 3, 7]), strict=True):
-        torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-4, rtol=0)
-
-
-class ReallocatesIndices(TritonKernels):
+class ReallocatesIndices(TritonBackend):
     def begin(self, spans, into=None):
         super().begin(spans, into._replace(tensor=into.tensor.clone()))
 
 
-class KeepsSlotsOnTheHost(TritonKernels):
+class KeepsSlotsOnTheHost(TritonBackend):
     def begin(self, spans, into=None):
         super().begin(spans, into)
-        self.slots = self.indices.slots.tolist()
+        self.slots = self.indices.slots[0].tolist()
 
-    def rotate_and_store(self, qkv, attention, cache):
+    def attend_in_program(self, *arguments):
         slots = torch.zeros_like(self.indices.slots)
         for row, slot in enumerate(self.slots):
-            slots[row].fill_(slot)
-        self.indices = replace(self.indices, slots=slots)
-        return super().rotate_and_store(qkv, attention, cache)
+            slots[0, row].fill_(slot)
+        self.indices = self.indices._replace(slots=slots)
+        return super().attend_in_program(*arguments)
 
 
-class ReadsIndicesBack(TritonKernels):
-    def logit_rows(self, x):
-        return x[self.indices.logit_rows.tolist()]
+class ReadsIndicesBack(TritonBackend):
+    def lookup(self, tokens, table):
+        return super().lookup(tokens, table)[: len(tokens.tolist())]
 
 
 def decode_error(kind, record):
     model = tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     (text,) = tiny.texts(3)
-    kernels = kind(torch.float32, replace(CAPACITY, sequences=1), DEVICE, record)
-    (logits,) = tiny.chunked_logits(tiny.tuned(model, kernels, CAPACITY.context), [text], 1)
+    kernels = kind(torch.float32, DEVICE, record)
+    (logits,) = tiny.chunked_logits(tiny.tuned(model, kernels, replace(CAPACITY, sequences=1)), [text], 1)
     return (logits - tiny.reference(model, text)).nan_to_num(1).abs().max()
 
 
 def test_decoding_through_a_graph_matches_transformers():
-    assert decode_error(TritonKernels, recorder()) < 1e-4
+    assert decode_error(TritonBackend, recorder()) < 1e-4
 
 
 @only_faked
@@ -211,28 +194,33 @@ def test_the_paged_path_matches_transformers():
     model = tiny.build("gemma2", sliding_window=5, attn_logit_softcapping=2.0).to(DEVICE)
     texts = tiny.texts(21, 6)
     expected = [tiny.reference(model, text) for text in texts]
-    decoder = PagedDecoder(model, TritonKernels(torch.float32, CAPACITY, DEVICE))
+    decoder = PagedDecoder(model, declared_caches(model), TritonBackend(torch.float32, DEVICE), CAPACITY)
     torch.testing.assert_close(tiny.chunked_logits(decoder, texts, 16, [19, 5]), expected, atol=1e-4, rtol=0)
 
 
+class SeesOneTokenTooMany(TritonBackend):
+    def paged_attention(self, queries, cache, options):
+        return super().paged_attention(queries, cache._replace(window=cache.window + 1), options)
+
+
 @pytest.mark.slow
-def test_the_self_check_keeps_what_works(caplog):
-    kernels = devices.checked_kernels(specimen(num_attention_heads=2), torch.float16, CAPACITY, DEVICE)
-    assert isinstance(kernels, TritonKernels)
-    assert ("without CUDA graphs" in caplog.text) != ON_GPU
+@pytest.mark.parametrize(
+    ("kind", "given_up"),
+    [
+        (TritonBackend, []),
+        pytest.param(ReadsIndicesBack, ["CUDA graphs"], marks=only_faked),
+        (SeesOneTokenTooMany, ["CUDA graphs", "Triton kernels"]),
+    ],
+)
+def test_the_self_check_keeps_just_what_works(kind, given_up, caplog, monkeypatch):
+    def triton_backend(dtype, device, graphs):
+        return kind(dtype, device, recorder() if graphs else None)
 
-
-def test_the_self_check_falls_back_when_a_kernel_is_wrong(caplog, monkeypatch):
-    class IgnoresWindows(TorchKernels):
-        def paged_attention(self, queries, cache, options):
-            return super().paged_attention(queries, cache, AttentionOptions(options.scale))
-
-    monkeypatch.setattr(
-        devices, "_triton", lambda dtype, capacity, device, graphs: IgnoresWindows(dtype, capacity, device)
-    )
-    kernels = devices.checked_kernels(specimen(), torch.bfloat16, CAPACITY, DEVICE)
-    assert type(kernels) is TorchKernels
-    assert "without Triton kernels" in caplog.text
+    monkeypatch.setattr(backends, "_triton", triton_backend)
+    backend = backends.checked_triton(on_tiny_mistral(), torch.float16, DEVICE)
+    assert re.findall(r"Going on without ([\w ]+),", caplog.text) == given_up
+    assert type(backend) is (ReferenceBackend if "Triton kernels" in given_up else kind)
+    assert (getattr(backend, "_record", None) is None) == bool(given_up)
 
 
 @pytest.mark.slow
@@ -248,8 +236,8 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(target):
 def test_adapters_share_a_graph_and_give_the_logits_of_merged_weights(dtype, is_broken, monkeypatch, caplog):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 150}
     model = tiny.build("llama", **shape)
-    kernels = TritonKernels(dtype, replace(CAPACITY, sequences=3, step_tokens=32), DEVICE, recorder())
-    decoder = tiny.tuned(model, kernels, CAPACITY.context)
+    kernels = TritonBackend(dtype, DEVICE, recorder())
+    decoder = tiny.tuned(model, kernels, replace(CAPACITY, sequences=3, step_tokens=32))
     if is_broken:
         monkeypatch.setattr("bentobelt.kernels.cuda.adapters._launch", lambda *_: None)
     references = [model]

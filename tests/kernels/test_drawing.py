@@ -5,7 +5,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from bentobelt.kernels.cpu.backend import CpuSampler
 from bentobelt.kernels.interface import DRAW, NO_TOKEN
-from bentobelt.kernels.pytorch.sampling import TorchSampler
+from bentobelt.kernels.reference.sampling import TorchSampler
 
 VOCABULARY = 1003
 DRAWS = 2000
@@ -14,7 +14,7 @@ NO_MASKS = np.zeros((0, 32), np.int32)
 
 @pytest.fixture(scope="module", params=["numba", "torch"])
 def draw(request):
-    sampler = CpuSampler(VOCABULARY, 2) if request.param == "numba" else TorchSampler()
+    sampler = CpuSampler(2) if request.param == "numba" else TorchSampler()
     device = "cuda" if request.param == "torch" and torch.cuda.is_available() else "cpu"
 
     def sample(logits, draws, masks=NO_MASKS):

@@ -12,7 +12,7 @@ from bentobelt.api.responses.tools import CUSTOM_KEY, CustomTool, FunctionTool
 from bentobelt.errors import InvalidRequest, PromptTooLong
 from bentobelt.generation.completion import new_id
 from bentobelt.generation.turn_fields import as_much_as_parses
-from bentobelt.serving import replies
+from bentobelt.serving.http import replies
 
 if TYPE_CHECKING:
     from bentobelt.generation.prompter import Prompter

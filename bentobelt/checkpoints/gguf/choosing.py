@@ -12,8 +12,8 @@ from bentobelt.checkpoints import repository
 from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.names import Reference
 from bentobelt.checkpoints.repository import Folder, Repository, Snapshot
+from bentobelt.disk_cache import CacheEntry
 from bentobelt.errors import StartupError
-from bentobelt.records import Record
 
 
 class Chosen(NamedTuple):
@@ -58,7 +58,7 @@ def _cached(reference: Reference, revision: str | None) -> Chosen | None:
     if snapshot is None:
         return None
     cached = Folder(snapshot.folder)
-    if listed := _listing_record(snapshot).read():
+    if listed := _cached_listing(snapshot).read():
         found = names.matching(reference.choice, listed)
     else:
         found = names.matching_exactly(reference.choice, cached.names())
@@ -67,8 +67,8 @@ def _cached(reference: Reference, revision: str | None) -> Chosen | None:
     return None
 
 
-def _listing_record(snapshot: Snapshot) -> Record:
-    return Record("listings", [str(snapshot.folder)])
+def _cached_listing(snapshot: Snapshot) -> CacheEntry:
+    return CacheEntry("listings", [str(snapshot.folder)])
 
 
 def _on_hub(location: str, reference: Reference, revision: str | None) -> Chosen:
@@ -77,7 +77,7 @@ def _on_hub(location: str, reference: Reference, revision: str | None) -> Chosen
     if listing:
         name = _pick(location, reference.choice, listing.names)
         snapshot = repository.snapshot_at(hub_id, revision, listing.commit)
-        _listing_record(snapshot).write(listing.names)
+        _cached_listing(snapshot).keep(listing.names)
         return Chosen(snapshot, names.shard_names(name))
     guesses = [reference.choice]
     if not names.is_gguf(reference.choice):

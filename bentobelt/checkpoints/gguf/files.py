@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from bentobelt.checkpoints.digests import stamp
-from bentobelt.checkpoints.gguf.cache import cached_files
 from bentobelt.checkpoints.gguf.choosing import Chosen, choose
 from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
 from bentobelt.checkpoints.repository import Repository, Snapshot
 from bentobelt.checkpoints.weights import Quantization, Weights
+from bentobelt.disk_cache import CacheEntry, sources_digest
 from bentobelt.errors import StartupError, brief
 
 
@@ -91,7 +91,9 @@ class GgufFiles:
     @functools.cached_property
     def _converted(self) -> dict[str, Path]:
         with self._refusing():
-            return cached_files(self._identity(), self._convert)
+            entry = CacheEntry("gguf", [self._identity(), sources_digest("checkpoints/gguf/*.py")])
+            folder = entry.folder(lambda: {name: text.encode() for name, text in self._convert().items()})
+        return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
 
     @functools.cached_property
     def _index(self) -> Index:

@@ -77,8 +77,8 @@ def _modules(tensors: Collection[StoredTensor], scheme: Scheme) -> list[Module]:
 
 
 def _is_quantized(module: Module) -> bool:
-    has_narrow_weight = module.has("weight") and module.tensors["weight"].dtype not in FLOATS
-    return has_narrow_weight or not MARKS.isdisjoint(module.tensors)
+    has_quantized_weight = module.has("weight") and module.tensors["weight"].dtype not in FLOATS
+    return has_quantized_weight or not MARKS.isdisjoint(module.tensors)
 
 
 def _quantized_readers(module: Module) -> Readers:

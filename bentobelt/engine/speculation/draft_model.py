@@ -15,7 +15,7 @@ from bentobelt.engine.speculation.chances import Chances
 from bentobelt.engine.speculation.drafts import Draft, Source
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.transfers import Fence
-from bentobelt.models.loading import LoadedModel
+from bentobelt.loading.loader import LoadedModel
 
 MAX_DEPTH = 8
 WARM_UP_TOKENS = 16
@@ -29,7 +29,7 @@ class Order(NamedTuple):
     """For a draft of up to `depth` tokens, which `blocks` have room for."""
 
     sequence: Sequence
-    blocks: list[int]
+    blocks: tuple[int, ...]
     depth: int
     chances: Chances
 
@@ -50,7 +50,7 @@ class DraftModel:
         """While every block is free."""
         for index, length in enumerate((1, 1, min(WARM_UP_TOKENS, self._model.capacity.context))):
             blocks = list(range(math.ceil(length / self._model.decoder.block_size)))
-            self._forward([Span(-1, [0] * length, 0, blocks, logit_count=1)])
+            self._forward([Span(-1, [0] * length, 0, [blocks], logit_count=1)])
             if index == 0:  # it pays for what is done only once
                 self._cost.reset()
 
@@ -128,7 +128,7 @@ class DraftModel:
         start = self._read[order.sequence.id]
         self._read[order.sequence.id] += len(tokens)
         known = [min(token, self._vocabulary - 1) for token in tokens]
-        return Span(order.sequence.id, known, start, order.blocks, logit_count)
+        return Span(order.sequence.id, known, start, [order.blocks], logit_count)
 
     def _forward(self, spans: list[Span]) -> torch.Tensor:
         started = self._clock()

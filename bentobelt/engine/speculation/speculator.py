@@ -134,7 +134,7 @@ class Speculator:
         orders = []
         for state in ordering:
             sequence = state.sequence
-            blocks = scheduler.pool.tables[sequence].blocks
+            (blocks,) = scheduler.cache.page_tables(sequence, 0)  # beside a draft model, no window is freed
             orders.append(Order(sequence, blocks, counts[sequence.id], self._guessing[sequence.id].chances))
         seconds_each = min(offer.seconds_each for offer in offers.values())
         drafts = model.drafts(orders, scheduler.break_even(plan, seconds_each))

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from bentobelt.engine.messages import Output, Request
-from bentobelt.generation.blueprint import BuiltEngine
+from bentobelt.generation.builder import BuiltEngine
 from bentobelt.generation.process.wire import Add, OutputRow, Steer, Stepped, row_of
+from bentobelt.loading.loader import ModelFacts
 from bentobelt.lowrank import AdapterWeights
-from bentobelt.models.loading import ModelFacts
 from bentobelt.runtime.runnable import Runnable, method
 
 
@@ -53,7 +53,7 @@ class EngineHost(Runnable):
             yield await self._unsent.get()
             if self._is_held:
                 self._is_held = False
-                self.stir()
+                self.wake_up()
 
     def step(self) -> float:
         """It waits only while so many reports are unread that their stream has paused."""

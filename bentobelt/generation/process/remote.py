@@ -13,18 +13,18 @@ import torch
 
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import Unavailable
-from bentobelt.generation.blueprint import BuiltEngine
+from bentobelt.generation.builder import BuiltEngine
 from bentobelt.generation.process.host import EngineHost
 from bentobelt.generation.process.wire import Add, Steer, Stepped
+from bentobelt.loading.loader import ModelFacts
 from bentobelt.lowrank import AdapterWeights
-from bentobelt.models.loading import ModelFacts
-from bentobelt.runtime.call import Call
+from bentobelt.runtime.calls.call import Call
 from bentobelt.runtime.declaration import methods
-from bentobelt.runtime.device import current_thread
-from bentobelt.runtime.processes.channel import Start
-from bentobelt.runtime.processes.pickling import dumps
-from bentobelt.runtime.processes.spawning import plain_command
-from bentobelt.runtime.processes.worker import RemoteCall, Worker
+from bentobelt.runtime.replicas.device import current_thread
+from bentobelt.runtime.replicas.processes.channel import Start
+from bentobelt.runtime.replicas.processes.pickling import dumps
+from bentobelt.runtime.replicas.processes.spawning import plain_command
+from bentobelt.runtime.replicas.processes.worker import RemoteCall, Worker
 from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.settings import Settings
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, WIDTH, kernel, round_up
-from bentobelt.kernels.cpu.program import COHORT_BYTES, RUN_BYTES, cohort_at, run_at, step_at
+from bentobelt.kernels.cpu.records import PREFIX_GROUP_BYTES, RUN_BYTES, prefix_group_at, run_at, step_at
 from bentobelt.kernels.cpu.scalars import (
     exp,
     f32,
@@ -32,8 +32,8 @@ def _first_visible(op: Any, position: int) -> int:
     first = 0
     if op.window:
         first = max(first, position + 1 - op.window)
-    if op.segment:
-        first = max(first, position - position % op.segment)
+    if op.chunk_size:
+        first = max(first, position - position % op.chunk_size)
     return first
 
 
@@ -120,7 +120,7 @@ def _work_from(op: Any, work: Work, query: int) -> Work:
 @kernel
 def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks:
     size = block_head_bytes(op.kind, lines)
-    return Blocks(cache + kv_head * size, table, op.kv_heads * size, size)
+    return Blocks(cache + kv_head * size, table, op.page_bytes, size)
 
 
 @kernel
@@ -262,13 +262,13 @@ def attend(op: Any, first: int, last: int, scratch: int) -> None:
     """
     step = step_at(op.step)
     for task in range(first, last):
-        kv_head, index = divmod(task, step.cohort_count)
-        cohort = cohort_at(step.cohorts + index * COHORT_BYTES)
-        runs = step.runs + cohort.first_run * RUN_BYTES
-        together = np.int64(cohort.runs)
-        shared = np.int64(cohort.shared_blocks * WIDTH)
+        kv_head, index = divmod(task, step.prefix_group_count)
+        prefix_group = prefix_group_at(step.prefix_groups + index * PREFIX_GROUP_BYTES)
+        runs = step.runs + (op.table * step.run_count + prefix_group.first_run) * RUN_BYTES
+        together = np.int64(prefix_group.runs)
+        shared = np.int64(prefix_group.shared_blocks * WIDTH)
         if not _sees_first_block(op, runs, together):  # a window has moved on
             together = np.int64(1)
             shared = np.int64(0)
-        for member in range(0, cohort.runs, together):
+        for member in range(0, prefix_group.runs, together):
             _attend_together(op, runs + member * RUN_BYTES, together, shared, kv_head, scratch)

@@ -1,55 +1,112 @@
-"""The kernel interface on a CPU. `compile` records a forward pass once, as a program that every step replays."""
+"""The backend for a CPU. `compile` lowers a program once, to instructions that every step replays.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+A row's result has the same bits whatever other rows come with it.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from bentobelt.graph import fusion, nodes
+from bentobelt.graph.nodes import KVCache
+from bentobelt.graph.program import Program
 from bentobelt.kernels.adapters import SiteWeights, pack, stacked
-from bentobelt.kernels.batch import Span
-from bentobelt.kernels.cpu import buffers, kv, lowrank, operations, program, sampling
-from bentobelt.kernels.cpu.buffers import Operation, Rows
-from bentobelt.kernels.cpu.isa import HAS_FLOAT16, WIDTH
-from bentobelt.kernels.cpu.kv import AttentionState
+from bentobelt.kernels.batch import Padding, Span
+from bentobelt.kernels.cache_layout import CacheLayout
+from bentobelt.kernels.cpu import encoding, instructions, lowrank, records, sampling
+from bentobelt.kernels.cpu.buffers import Instruction, Rows, padded_width
+from bentobelt.kernels.cpu.isa import HAS_FLOAT16, WIDTH, round_up
+from bentobelt.kernels.cpu.kv import CpuCache
+from bentobelt.kernels.cpu.lowering import Lowering
 from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.steps import CurrentStep
-from bentobelt.kernels.cpu.team import Team
+from bentobelt.kernels.cpu.texts import pieces
 from bentobelt.kernels.cpu.weights import KINDS, CpuPacker, Matrix
-from bentobelt.kernels.interface import Attention, Capacity, Forward
+from bentobelt.kernels.cpu.workspace import Executable, Workspace
+from bentobelt.kernels.interface import AttentionOptions, Capacity, Encode, Forward, LoadedProgram, StepRows
 from bentobelt.lowrank import Update
 
+CROWDED_FLOATS = 512  # rows that are a multiple of this apart fall into the same few sets of the L1 cache
+MAX_PRODUCT_ROWS = 2048  # that `multiply` runs at once, since the workspace keeps what it has touched
 
-class CpuKernels(CpuPacker):
-    """Rows are float32."""
 
+class CpuBackend(CpuPacker):
     block_size = WIDTH
+    device = torch.device("cpu")
 
-    def __init__(self, dtype: torch.dtype, capacity: Capacity, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(dtype)
-        self._capacity = capacity
-        self._team = Team(threads)
-        self._step = CurrentStep(capacity, threads)
-        self._scratch_floats = operations.SCRATCH_FLOATS
+        self.cache: CpuCache
+        self.step: CurrentStep
+        self._workspace = Workspace(threads)
         self._adapter_dtype = torch.float16 if HAS_FLOAT16 and dtype != torch.float32 else torch.float32
-        self._sites: dict[Matrix, operations.Sites] = {}
+        self._sites: dict[Matrix, instructions.Sites] = {}
         self._site_count = 0
-        # A program holds only addresses. These keep alive all that they point to.
-        self._operations: list[Operation] = []
-        self._buffers: dict[Rows, torch.Tensor] = {}
-        self._scratch: torch.Tensor
+        # What has been run alone, with the rows that it is given.
+        self._products: dict[Matrix, tuple[Executable, Rows, Rows, bool]] = {}
+        self._attentions: dict[tuple[int, int], tuple[Executable, list[Rows]]] = {}
 
-    def vector(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(torch.float32, copy=True).contiguous()
+    def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
+        self.cache = CpuCache(caches, self.dtype, capacity)
+        self.step = CurrentStep(self._workspace, self.cache.layout, capacity)
+        self._workspace.reserve(capacity.step_tokens)
+        self._attentions.clear()
+        return self.cache.layout
 
-    def attention_state(self, attention: Attention) -> AttentionState:
-        state = kv.attention_state(attention, self.dtype, self._capacity)
-        self._scratch_floats = max(self._scratch_floats, state.scratch_floats)
-        self._step.kv_heads = attention.kv_heads
-        return state
+    def fuse(self, program: Program) -> Program:
+        return fusion.fuse(program)
 
-    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> torch.Tensor:
+    def compile(self, loaded: LoadedProgram) -> Forward:
+        for value, matrix in loaded.matrices.items():
+            if isinstance(value, nodes.Linear) and matrix not in self._sites:
+                self._sites[matrix] = instructions.Sites(self._site_count, KINDS[self._adapter_dtype])
+                self._site_count += len(matrix.sections)
+        lowered = Lowering(loaded, self.cache, self._sites)
+        executable = Executable(self._workspace, lowered.instructions)
+        step = self.step
+        width = lowered.result.width
+
+        def forward(spans: Sequence[Span]) -> Tensor:
+            step.begin(spans)
+            step.adapt(spans)
+            executable.run(len(step.packed.tokens))
+            return torch.from_numpy(executable.result.numpy()[: len(step.packed.logit_rows), :width])
+
+        return forward
+
+    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
+        lowered = Lowering(loaded, None, {})
+        result = Rows(lowered.result.width)
+        scatter = Instruction(records.COPY, result, {"x": lowered.result, "scatters": 1})
+        executable = Executable(self._workspace, [*lowered.instructions, scatter], [lowered.states, result])
+        attending = [each for each in loaded.program.values if isinstance(each, nodes.AttendWithin)]
+        dim = max(each.width // each.heads for each in attending)
+        step = self._workspace.step[0]
+
+        def encode(states: Tensor, padding: Padding, position_bias: Tensor | None) -> Tensor:
+            positions = states.shape[1]
+            bias = None if position_bias is None else position_bias.float().contiguous()
+            is_bias_wrong = bias is not None and bias.shape != (attending[0].heads, positions, positions)
+            if states.shape != (*padding.is_seen.shape, lowered.states.width) or is_bias_wrong:
+                raise ValueError(f"states of the shape {list(states.shape)}, or their mask or bias, do not fit a layer")
+            x = states.float().flatten(0, 1).contiguous()
+            out = torch.from_numpy(np.zeros((len(x), result.width), np.float32))  # torch's own would wake its threads
+            fields = {"position_bias": 0 if bias is None else bias.data_ptr(), "bias_side": positions}
+            self._workspace.reserve(0, encoding.scratch_floats(positions, dim))
+            for piece in pieces(padding):
+                step["selected_rows"] = piece.rows.ctypes.data
+                step["prefix_group_count"] = len(piece.runs)
+                step["runs"] = piece.runs.ctypes.data
+                executable.run(len(piece.rows), {lowered.states: x, result: out}, **fields)
+            return out.view(*states.shape[:2], result.width)
+
+        return encode
+
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Tensor:
         def sites() -> Iterator[SiteWeights]:
             for matrix, own in updates.items():
                 a, b = stacked(own)
@@ -59,85 +116,87 @@ class CpuKernels(CpuPacker):
                     a = a[:0]
                     b = b[section.outputs :]
 
-        return pack(sites(), self._site_count, WIDTH, self._adapter_dtype, partial(pages, huge=True))
+        return pack(sites(), self._site_count, WIDTH, self._adapter_dtype, functools.partial(pages, huge=True))
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        return self._extend(operations.embed(table, scale))
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        rows, inputs = x.shape
+        if inputs != matrix.inputs:  # the kernels check no bounds
+            raise ValueError(f"rows of {inputs} do not fit a matrix of {matrix.outputs} by {matrix.inputs}")
+        executable, given, result, reads_floats = self._products.get(matrix) or self._prepare_product(matrix)
+        is_crowded = reads_floats and rows > 1 and x.stride(0) % CROWDED_FLOATS == 0
+        if is_crowded or x.dtype != torch.float32 or x.stride(1) != 1:
+            x = _empty(rows, padded_width(given))[:, :inputs].copy_(x)
+        out = _empty(rows, round_up(result.width + result.spare, WIDTH))
+        for first in range(0, rows, MAX_PRODUCT_ROWS):
+            tensors = {given: x[first:], result: out[first:]} if first else {given: x, result: out}
+            executable.run(min(MAX_PRODUCT_ROWS, rows - first), tensors)
+        return out if out.shape[1] == result.width else out[:, : result.width].contiguous()
 
-    def norm(self, x: Rows, norm_weight: torch.Tensor, eps: float) -> Rows:
-        return self._record(program.NORM, x, Rows(x.width, x.count_field), weights=norm_weight, eps=eps)
+    def lookup(self, tokens: Tensor, table: Matrix) -> Tensor:
+        numbers = tokens.numpy()
+        if len(numbers) and (numbers.min() < 0 or numbers.max() >= table.outputs):
+            raise IndexError(f"a token is outside the table's {table.outputs} rows")
+        numbers = numbers.astype(np.int32)
+        self._workspace.step["tokens"] = numbers.ctypes.data
+        embed = instructions.embed(table, scale=1)
+        out = _empty(len(numbers), table.inputs)
+        Executable(self._workspace, [embed], [embed.out]).run(len(numbers), {embed.out: out})
+        return out
 
-    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        if matrix not in self._sites:
-            self._sites[matrix] = operations.Sites(self._site_count, KINDS[self._adapter_dtype])
-            self._site_count += len(matrix.sections)
-        return self._extend(*operations.linear(x, matrix, add_to, self._sites[matrix]))
+    def begin(self, spans: Sequence[Span]) -> StepRows:
+        self.step.begin(spans)
+        packed = self.step.packed
+        return StepRows(*(torch.from_numpy(getattr(packed, name).astype(np.int64)) for name in StepRows._fields))
 
-    def add(self, x: Rows, add_to: Rows, scale: float = 1.0) -> Rows:
-        return self._extend(operations.add(x, add_to, scale))
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        kv_heads, key_dim, value_dim, _ = self.cache.layout.layers[layer].cache
+        rows = len(self.step.packed.tokens)
+        heads = queries.shape[1]
+        shapes = [tuple(each.shape) for each in (queries, keys, values)]
+        fitting = [(rows, heads, key_dim), (rows, kv_heads, key_dim), (rows, kv_heads, value_dim)]
+        if heads % kv_heads or shapes != fitting:  # the kernels check no bounds
+            raise ValueError(f"queries, keys and values of shapes {shapes} do not fit their step and cache")
+        tensors = [each.flatten(1).float().contiguous() for each in (queries, keys, values)]
+        if (layer, heads) not in self._attentions:
+            q, k, v = (Rows(each.shape[1]) for each in tensors)
+            both = instructions.attend(self.cache, layer, q, k, v, {})
+            outside = [q, k, v, both[-1].out]
+            self._attentions[layer, heads] = (Executable(self._workspace, both, outside), outside)
+        executable, outside = self._attentions[layer, heads]
+        out = _empty(rows, heads * value_dim)
+        sinks = None if options.sinks is None else options.sinks.float().reshape(heads).contiguous()
+        fields = vars(options) | {"sinks": 0 if sinks is None else sinks.data_ptr()}
+        executable.run(rows, dict(zip(outside, [*tensors, out], strict=True)), **fields)
+        return out.view(rows, heads, value_dim).to(queries.dtype)
 
-    def softcap(self, x: Rows, cap: float) -> Rows:
-        out = Rows(x.width, x.count_field)
-        return self._extend(Operation(program.SOFTCAP, None, out, {"softcap": cap}, in_place=x))
-
-    def attend(self, qkv: Rows, state: AttentionState) -> Rows:
-        queries = self._record(program.STORE, qkv, Rows(state.query_width, qkv.count_field), **state.fields)
-        return self._record(program.ATTEND, queries, Rows(state.query_width, qkv.count_field), **state.fields)
-
-    def logit_rows(self, x: Rows) -> Rows:
-        return self._record(program.GATHER, x, Rows(x.width, "logit_row_count"))
-
-    def compile(self, forward: Callable[[], Rows]) -> Forward:
-        result = forward()
-        self._buffers = buffers.assign(self._operations, result, self._capacity.step_tokens)
-        self._scratch = operations.scratch(self._team.threads, self._scratch_floats)
-        ops = operations.encode(self._operations, self._step.record, self._scratch)
-        operations.link(self._operations, ops, self._buffers)
-        logits = self._buffers[result].numpy()
-
-        def run(spans: Sequence[Span]) -> torch.Tensor:
-            self._step.begin(spans)
-            self._step.adapt(spans)
-            packed = self._step.packed
-            if len(packed.tokens) > self._capacity.step_tokens:  # the kernels check no bounds
-                raise ValueError(f"a step is over its capacity: {self._capacity}")
-            self._team.run(ops)
-            return torch.from_numpy(logits[: len(packed.logit_rows), : result.width])
-
-        return run
-
-    def _record(self, code: int, x: Rows, out: Rows, /, **fields: torch.Tensor | float | None) -> Rows:
-        return self._extend(Operation(code, x, out, fields))
-
-    def _extend(self, *more: Operation) -> Rows:
-        self._operations += more
-        return more[-1].out
+    def _prepare_product(self, matrix: Matrix) -> tuple[Executable, Rows, Rows, bool]:
+        x = Rows(matrix.inputs)
+        linear = instructions.linear(x, matrix)
+        products = [each for each in linear if each.code == records.LINEAR]
+        result = products[0].out  # any further sections write into the same rows
+        reads_floats = any(each.fields["x"] is x for each in products)  # and not a rounded copy
+        self._products[matrix] = (Executable(self._workspace, linear, [x, result]), x, result, reads_floats)
+        return self._products[matrix]
 
 
 class CpuSampler:
     """Draws tokens for any model whose logits are on the CPU."""
 
-    def __init__(self, vocabulary: int, threads: int) -> None:
-        self._team = Team(threads)
-        self._scratch = operations.scratch(threads, sampling.SCRATCH_ROWS * vocabulary)
-        self._row_count = np.zeros(1, np.int64)
-        self._ops = np.zeros(2, program.OP)  # the second stays END
-        op = self._ops[0]
-        op["code"] = program.SAMPLE
-        op["width"] = vocabulary
-        op["rows"] = self._row_count.ctypes.data
-        op["scratch"] = self._scratch.data_ptr()
-        op["scratch_stride"] = operations.stride(self._scratch)
+    def __init__(self, threads: int) -> None:
+        self._workspace = Workspace(threads)
+        self._logits = Rows(0)
+        self._tokens = Rows(1)
+        sample = Instruction(records.SAMPLE, self._tokens, {"x": self._logits})
+        self._executable = Executable(self._workspace, [sample], [self._logits, self._tokens])
 
-    def sample(self, logits: torch.Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> torch.Tensor:
-        tokens = np.empty(len(draws), np.int32)
-        self._row_count[0] = len(draws)
-        op = self._ops[0]
-        op["x"] = logits.data_ptr()
-        op["x_stride"] = operations.stride(logits)
-        op["out"] = tokens.ctypes.data
-        op["draws"] = draws.ctypes.data
-        op["masks"] = masks.ctypes.data
-        op["mask_stride"] = masks.strides[0]
-        self._team.run(self._ops)
-        return torch.from_numpy(tokens)
+    def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> Tensor:
+        vocabulary = logits.shape[1]
+        self._workspace.reserve(0, sampling.SCRATCH_ROWS * vocabulary)
+        tokens = torch.from_numpy(np.empty(len(draws), np.int32))
+        fields = {"draws": draws.ctypes.data, "masks": masks.ctypes.data, "mask_stride": masks.strides[0]}
+        self._executable.run(len(draws), {self._logits: logits, self._tokens: tokens}, width=vocabulary, **fields)
+        return tokens
+
+
+def _empty(rows: int, width: int) -> Tensor:
+    return torch.empty(rows, width, dtype=torch.float32, device="cpu")

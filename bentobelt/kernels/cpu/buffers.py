@@ -1,70 +1,77 @@
-"""A forward pass recorded on symbolic values, and the buffers that those values get by their lifetimes."""
+"""Instructions on rows that have no memory yet, and the buffers that those get by their lifetimes."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import torch
 
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, TALL, WIDTH, round_up
-from bentobelt.kernels.cpu.memory import pages
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, WIDTH, round_up
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """What one operation writes. It has no memory until the whole pass is known."""
+    """What one instruction writes, in float32."""
 
     width: int
-    count_field: str  # the field of `program.STEP` that says how many rows there are
+    count_field: str = "row_count"  # the field of `records.STEP` that says how many rows there are
     spare: int = 0  # further columns that may be written
+    within: "Rows | None" = None  # if it is only some columns of those, from `column` on
+    column: int = 0
+
+    @property
+    def whole(self) -> "Rows":
+        return self.within or self
+
+
+Fields: TypeAlias = dict[str, Rows | torch.Tensor | float | None]  # of `records.OP`. Rows fill a stride too
 
 
 @dataclass(frozen=True)
-class Operation:
+class Instruction:
     """It must not count on what its buffer held before, even in the padding after a row's last column."""
 
     code: int
-    x: Rows | None
     out: Rows
-    fields: Mapping[str, torch.Tensor | float | None]  # the rest of `program.OP`
-    in_place: Rows | None = None  # `out` takes over this value's buffer, with what it holds
+    fields: Mapping[str, Rows | torch.Tensor | float | None]
+    in_place: Rows | None = None  # `out` takes over the buffer of these, with what it holds
     column: int = 0  # the first that it writes
-    shrunk: Rows | None = None  # `x` in the ranks of each row's adapter
+    scratch_floats: int = 0  # that each thread needs
 
     @property
-    def inputs(self) -> list[Rows]:
-        return [rows for rows in (self.x, self.in_place, self.shrunk) if rows is not None]
+    def inputs(self) -> dict[str, Rows]:
+        return {name: value for name, value in self.fields.items() if isinstance(value, Rows)}
 
 
-def assign(operations: Sequence[Operation], result: Rows, max_rows: int) -> dict[Rows, torch.Tensor]:
-    """A buffer for each value, with room for whole tiles. It is given out again after the value's last use."""
-    last_use = _last_uses(operations, result)
-    buffers: dict[Rows, torch.Tensor] = {}
-    free: dict[int, list[torch.Tensor]] = defaultdict(list)  # by padded width
-    for index, operation in enumerate(operations):
-        out = operation.out
-        if operation.in_place is not None:
-            if last_use[operation.in_place] > index or operation.in_place is operation.x:
-                raise ValueError("a value is overwritten in place, so nothing may read it afterwards")
-            buffers[out] = buffers[operation.in_place]
-        elif free[padded_width(out)]:
-            buffers[out] = free[padded_width(out)].pop()  # the last one freed is the likeliest to be in a cache
-        else:
-            buffers[out] = _allocate(max_rows + TALL, padded_width(out))
-        # Inputs are freed only once the output has its buffer, so that it is never one of theirs.
-        for rows in (*operation.inputs, out):
-            if last_use[rows] == index and rows is not operation.in_place:
-                free[buffers[rows].shape[1]].append(buffers[rows])
-    return buffers
+class Buffer(NamedTuple):
+    width: int
+    number: int  # among those of its width
 
 
-def _last_uses(operations: Sequence[Operation], result: Rows) -> dict[Rows, int]:
+def assign(instructions: Sequence[Instruction], outside: Collection[Rows]) -> dict[Rows, Buffer | Rows]:
+    """A buffer is given out again after its last use. Rows that are `outside` get none, and stand for themselves."""
     last_use = {}
-    for index, operation in enumerate(operations):
-        for rows in (*operation.inputs, operation.out):
-            last_use[rows] = index
-    last_use[result] = len(operations)
-    return last_use
+    for index, instruction in enumerate(instructions):
+        for rows in (*instruction.inputs.values(), instruction.in_place or instruction.out, instruction.out):
+            last_use[rows.whole] = index
+    homes: dict[Rows, Buffer | Rows] = {rows: rows for rows in outside}
+    free: dict[int, list[Buffer]] = defaultdict(list)  # by width
+    made: Counter[int] = Counter()
+    for index, instruction in enumerate(instructions):
+        out = instruction.out
+        width = padded_width(out)
+        if instruction.in_place:
+            homes[out] = homes[instruction.in_place]
+        elif out not in homes:
+            made[width] += not free[width]
+            # The last one freed is the likeliest to be in a cache.
+            homes[out] = free[width].pop() if free[width] else Buffer(width, made[width])
+        # Inputs are freed only once the output has its buffer, so that it is never one of theirs.
+        for rows in dict.fromkeys(rows.whole for rows in instruction.inputs.values()):
+            if last_use[rows] == index and isinstance(home := homes[rows], Buffer):
+                free[home.width].append(home)
+    return homes
 
 
 def padded_width(rows: Rows) -> int:
@@ -73,7 +80,3 @@ def padded_width(rows: Rows) -> int:
     if width % (2 * CACHE_LINE_FLOATS) == 0:
         width += CACHE_LINE_FLOATS
     return width
-
-
-def _allocate(rows: int, width: int) -> torch.Tensor:
-    return pages(rows * width * FLOAT_BYTES).view(torch.float32).view(rows, width)

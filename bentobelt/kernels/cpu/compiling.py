@@ -4,30 +4,33 @@ Another process compiles it, and every start loads it from the cache. The proces
 kernel as it was optimized alone, whose last bits differ. It would also keep the compiler's memory.
 """
 
-import hashlib
 import logging
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import binding
 
-from bentobelt.kernels.cpu.cache import checked_folder
+from bentobelt.disk_cache import CacheEntry, files_in, sources_digest
 from bentobelt.kernels.cpu.isa import FEATURES, ISA, OPTIONS
-from bentobelt.machine import cache_folder, child_environment, sources_digest
+from bentobelt.machine import child_environment
 
 logger = logging.getLogger(__name__)
 
 SOURCES = ("kernels/cpu/*.py", "kernels/adapters.py")
-PROGRAM = f"import pickle, sys, {__name__} as compiling; compiling.through_cache(*pickle.load(sys.stdin.buffer))"
+PROGRAM = f"import pickle, sys, {__name__} as compiling; compiling.through_folder(*pickle.load(sys.stdin.buffer))"
 
 
 class CacheLocator:
-    """Tells Numba where its cache is. Its own locators go by a file's path and time, which each new Bento changes."""
+    """Tells Numba where its files are. Its own locators go by a file's path and time, which each new Bento changes."""
+
+    folder: Path
 
     def __init__(self, file: str) -> None:
         self._py_file = file
@@ -37,13 +40,13 @@ class CacheLocator:
         return cls(file)
 
     def get_cache_path(self) -> str:
-        return str(_folder())
+        return str(self.folder)
 
     def ensure_cache_path(self) -> None:
-        """`checked_folder` has made it."""
+        """It is there."""
 
     def get_source_stamp(self) -> str:
-        return _folder().name
+        return sources_digest(*SOURCES)
 
     def get_disambiguator(self) -> str:
         return "entry"
@@ -51,38 +54,33 @@ class CacheLocator:
 
 def entry(function: Callable[..., Any], signature: str) -> Any:
     """The function, compiled with everything that it calls."""
-    folder = _folder()
+    tools = f"{sys.implementation.cache_tag} {numba.__version__} {binding.get_host_cpu_name()} {sorted(FEATURES)}"
+    cached = CacheEntry("kernels", [function.__name__, tools, ISA.name, sources_digest(*SOURCES)])
     try:
-        with checked_folder(folder):
-            if not any(folder.iterdir()):
-                logger.info("Compiling the kernels for this CPU, which is done once")
-                _compile_apart(function, signature)
-            return through_cache(function, signature)
-    except OSError:  # the folder cannot be written to, or the disk is full
+        return through_folder(function, signature, cached.folder(partial(_compile_apart, function, signature)))
+    except OSError:  # no folder can be written to
         return numba.njit(signature, **OPTIONS)(function)
 
 
-def through_cache(function: Callable[..., Any], signature: str) -> Any:
+def through_folder(function: Callable[..., Any], signature: str, folder: Path) -> Any:
     config: Any = numba.config
     previous_locators = config.CACHE_LOCATOR_CLASSES
     config.CACHE_LOCATOR_CLASSES = f"{__name__}.{CacheLocator.__name__}"
+    CacheLocator.folder = folder
     try:
         return numba.njit(signature, cache=True, **OPTIONS)(function)
     finally:
         config.CACHE_LOCATOR_CLASSES = previous_locators
 
 
-def _compile_apart(function: Callable[..., Any], signature: str) -> None:
-    """If that fails, this process finds the cache empty, and meets the cause itself."""
-    subprocess.run(
-        [sys.executable, "-P", "-c", PROGRAM],
-        input=pickle.dumps((function, signature)),
-        capture_output=True,
-        env=child_environment(),
-    )
-
-
-def _folder() -> Path:
-    tools = f"{sys.implementation.cache_tag} {numba.__version__}"
-    facts = f"{tools} {binding.get_host_cpu_name()} {sorted(FEATURES)} {sources_digest(*SOURCES)}"
-    return cache_folder() / "kernels" / f"{ISA.name}-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
+def _compile_apart(function: Callable[..., Any], signature: str) -> dict[str, bytes]:
+    """Numba's files. If that fails there are none, and this process meets the cause itself."""
+    logger.info("Compiling the kernels for this CPU, which is done once")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [sys.executable, "-P", "-c", PROGRAM],
+            input=pickle.dumps((function, signature, Path(folder))),
+            capture_output=True,
+            env=child_environment(),
+        )
+        return files_in(Path(folder))

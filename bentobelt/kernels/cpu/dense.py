@@ -6,7 +6,7 @@ import numpy as np
 
 from bentobelt.kernels.cpu.calls import LookupArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, kernel
-from bentobelt.kernels.cpu.program import step_at
+from bentobelt.kernels.cpu.records import step_at
 from bentobelt.kernels.cpu.rounding import fold
 from bentobelt.kernels.cpu.scalars import f32, floats, ints, read, shorts, tanh
 from bentobelt.kernels.cpu.tile import PAIRS, SCALED
@@ -43,12 +43,12 @@ def _read_column(op: Any, panel: int, column: int, out: Any) -> None:
 
 
 @kernel
-def gather(op: Any, first: int, last: int) -> None:
-    """A task is a row that needs logits."""
-    logit_rows = ints(step_at(op.step).logit_rows)
+def copy(op: Any, first: int, last: int) -> None:
+    """A task is a row, which may come from one of the step's selected rows, or go to one."""
+    selected = ints(step_at(op.step).selected_rows)
     for row in range(first, last):
-        x = floats(op.x + logit_rows[row] * op.x_stride)
-        out = floats(op.out + row * op.out_stride)
+        x = floats(op.x + (selected[row] if op.gathers else row) * op.x_stride)
+        out = floats(op.out + (selected[row] if op.scatters else row) * op.out_stride)
         for i in range(op.width):
             out[i] = x[i]
 
@@ -65,11 +65,42 @@ def rms_norm(x: Any, norm_weight: Any, out: Any, count: int, eps: float) -> None
 
 @kernel
 def norm(op: Any, first: int, last: int) -> None:
+    """A task is a row, of which each `dim` columns are normed apart."""
+    for row in range(first, last):
+        for start in range(0, op.width * FLOAT_BYTES, op.dim * FLOAT_BYTES):
+            x = floats(op.x + row * op.x_stride + start)
+            rms_norm(x, floats(op.weights), floats(op.out + row * op.out_stride + start), op.dim, op.eps)
+
+
+@kernel
+def layer_norm(op: Any, first: int, last: int) -> None:
     """A task is a row."""
+    weights = floats(op.weights)
+    bias = floats(op.bias)
     for row in range(first, last):
         x = floats(op.x + row * op.x_stride)
         out = floats(op.out + row * op.out_stride)
-        rms_norm(x, floats(op.weights), out, op.width, op.eps)
+        total = f32(0)
+        for i in range(op.width):
+            total += x[i]
+        mean = total / f32(op.width)
+        squares = f32(0)
+        for i in range(op.width):
+            out[i] = x[i] - mean
+            squares += out[i] * out[i]
+        inverse = f32(1) / np.sqrt(squares / f32(op.width) + op.eps)
+        for i in range(op.width):
+            out[i] = out[i] * inverse * weights[i] + bias[i]
+
+
+@kernel
+def multiply_rows(op: Any, first: int, last: int) -> None:
+    """Element by element. A task is a row."""
+    for row in range(first, last):
+        x = floats(op.x + row * op.x_stride)
+        out = floats(op.out + row * op.out_stride)
+        for i in range(op.width):
+            out[i] *= x[i]
 
 
 @kernel

@@ -1,61 +1,18 @@
-"""The operations that only an encoder needs. Nothing that one text gets from them depends on another text."""
+"""An encoder's attention. Nothing that one text gets from it depends on another text."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from bentobelt.kernels.cpu.attention import scores_stride, softmax
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, TALL, WIDTH, kernel, round_up
-from bentobelt.kernels.cpu.program import RUN_BYTES, run_at, step_at
-from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints
+from bentobelt.kernels.cpu.records import RUN_BYTES, run_at, step_at
+from bentobelt.kernels.cpu.scalars import f32, floats, ints
 from bentobelt.kernels.cpu.storing import padded
 from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, Input, Output, multiply, whole_panel
 
 QUERIES = 2 * TALL  # that attend together
 LINE_BYTES = WIDTH * FLOAT_BYTES
-ROOT_HALF = math.sqrt(0.5)
-# Abramowitz and Stegun's 7.1.26: erfc(z) is exp(-z^2) times a polynomial in 1 / (1 + ERFC_P * z), within 1.5e-7.
-ERFC_P = 0.3275911
-ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-
-
-@kernel
-def gelu(op: Any, first: int, last: int) -> None:
-    """The exact one, in place. A task is a row."""
-    for row in range(first, last):
-        out = floats(op.out + row * op.out_stride)
-        for i in range(op.width):
-            z = abs(out[i]) * f32(ROOT_HALF)
-            t = f32(1) / (f32(1) + f32(ERFC_P) * z)
-            series = f32(ERFC_TERMS[0]) * t + f32(ERFC_TERMS[1])
-            series = series * t + f32(ERFC_TERMS[2])
-            series = series * t + f32(ERFC_TERMS[3])
-            series = series * t + f32(ERFC_TERMS[4])
-            tail = f32(0.5) * series * t * exp(-z * z)
-            out[i] *= tail if out[i] < 0 else f32(1) - tail
-
-
-@kernel
-def layer_norm(op: Any, first: int, last: int) -> None:
-    """A task is a row. If the op scatters, it is written to the row that `dense.gather` would have read it from."""
-    weights = floats(op.weights)
-    bias = floats(op.bias)
-    for row in range(first, last):
-        x = floats(op.x + row * op.x_stride)
-        target = ints(step_at(op.step).logit_rows)[row] if op.scatters else row
-        out = floats(op.out + target * op.out_stride)
-        total = f32(0)
-        for i in range(op.width):
-            total += x[i]
-        mean = total / f32(op.width)
-        squares = f32(0)
-        for i in range(op.width):
-            out[i] = x[i] - mean
-            squares += out[i] * out[i]
-        inverse = f32(1) / np.sqrt(squares / f32(op.width) + op.eps)
-        for i in range(op.width):
-            out[i] = out[i] * inverse * weights[i] + bias[i]
 
 
 def scratch_floats(length: int, dim: int) -> int:
@@ -69,7 +26,7 @@ def scratch_floats(length: int, dim: int) -> int:
 def _lay_out_keys(op: Any, source: int, length: int, keys: int) -> None:
     """As a panel [dim, WIDTH] for each WIDTH positions. What follows the last gives scores that nothing reads."""
     for position in range(length):
-        key = floats(source + position * op.x_stride)
+        key = floats(source + position * op.new_keys_stride)
         column = floats(keys + position // WIDTH * op.dim * LINE_BYTES + position % WIDTH * FLOAT_BYTES)
         for i in range(op.dim):
             column[i * WIDTH] = key[i]
@@ -80,7 +37,7 @@ def _lay_out_values(op: Any, source: int, length: int, values: int) -> None:
     """As a panel [length, WIDTH] for each WIDTH dims."""
     for start in range(0, op.dim, WIDTH):
         for position in range(length):
-            value = floats(source + position * op.x_stride + start * FLOAT_BYTES)
+            value = floats(source + position * op.new_values_stride + start * FLOAT_BYTES)
             line = floats(values + (start // WIDTH * length + position) * LINE_BYTES)
             for i in range(min(WIDTH, op.dim - start)):
                 line[i] = value[i]
@@ -90,7 +47,7 @@ def _lay_out_values(op: Any, source: int, length: int, values: int) -> None:
 def _add_position_bias(op: Any, head: int, first_row: int, query: int, length: int, address: int) -> None:
     """By the tokens' places in the padded batch, since a mask may leave holes."""
     scores = floats(address)
-    places = ints(step_at(op.step).logit_rows + first_row * INT_BYTES)
+    places = ints(step_at(op.step).selected_rows + first_row * INT_BYTES)
     start = places[0] - places[0] % op.bias_side  # of the text
     bias = floats(op.position_bias + (head * op.bias_side + places[query] - start) * op.bias_side * FLOAT_BYTES)
     for i in range(length):
@@ -113,8 +70,8 @@ def _attend_for_head(op: Any, first_row: int, rows: int, length: int, head: int,
     panel_bytes = padded(length) * padded(op.dim) * FLOAT_BYTES
     keys = scratch
     values = keys + panel_bytes
-    _lay_out_keys(op, queries + op.heads * head_bytes, length, keys)
-    _lay_out_values(op, queries + 2 * op.heads * head_bytes, length, values)
+    _lay_out_keys(op, op.new_keys + first_row * op.new_keys_stride + head * head_bytes, length, keys)
+    _lay_out_values(op, op.new_values + first_row * op.new_values_stride + head * head_bytes, length, values)
     sums = Output(values + panel_bytes, padded(op.dim) * FLOAT_BYTES, REPLACE)
     totals = sums.address + QUERIES * sums.stride
     scores = Input(totals + padded(QUERIES) * FLOAT_BYTES, scores_stride(length))
@@ -143,7 +100,7 @@ def _attend_for_head(op: Any, first_row: int, rows: int, length: int, head: int,
 
 @kernel
 def attend_within(op: Any, first: int, last: int, scratch: int) -> None:
-    """Every row of a run sees the first `position` rows of that run. x is queries, keys and values side by side.
+    """Every row of a run sees the first `position` rows of that run. x is the queries.
 
     A task is a run and a head. Scores sum in order of dim, and outputs in order of position.
     """

@@ -1,13 +1,17 @@
-"""One layer's KV cache, in the layout that `attention` reads."""
+"""The KV cache, in the layout that `attention` reads."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from bentobelt.graph.nodes import KVCache
+from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cpu import attention, tile
+from bentobelt.kernels.cpu.buffers import Fields
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HAS_FLOAT16, TALL, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import pages
-from bentobelt.kernels.interface import Attention, Capacity
+from bentobelt.kernels.interface import Capacity
 
 RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
 KINDS = {  # by the dtype of the weights
@@ -17,46 +21,39 @@ KINDS = {  # by the dtype of the weights
     torch.int16: tile.FLOAT16 if HAS_FLOAT16 else tile.BFLOAT16,
 }
 
-Fields = dict[str, torch.Tensor | float | None]  # of `program.OP`, for STORE and ATTEND
+
+class CpuCache:
+    def __init__(self, caches: Sequence[KVCache], dtype: torch.dtype, capacity: Capacity) -> None:
+        int8 = capacity.int8_cache
+        self.layout = CacheLayout.plan(caches, partial(token_bytes, dtype=dtype, int8=int8), capacity.frees_windows)
+        self.memory = pages(round_up(capacity.cache_tokens or 1, WIDTH) * max(1, self.layout.token_bytes))
+        self.context = capacity.context
+        self._kind = _kind(dtype, int8)
+
+    def fields(self, layer: int) -> Fields:
+        """Those that tell STORE and ATTEND where its cache is."""
+        cache, table, offset = self.layout.layers[layer]
+        keys = self.memory[offset * WIDTH :]
+        return {
+            "kind": self._kind,
+            "kv_heads": cache.kv_heads,
+            "dim": cache.key_dim,
+            "value_dim": cache.value_dim,
+            "window": cache.window,
+            "table": table,
+            "page_bytes": self.layout.page_token_bytes * WIDTH,
+            "keys": keys,
+            "values": keys[cache.kv_heads * _head_bytes(self._kind, cache.key_dim) * WIDTH :],
+        }
+
+    def scratch_floats(self, layer: int, heads: int) -> int:
+        kv_heads, key_dim, value_dim, _ = self.layout.layers[layer].cache
+        return attention.scratch_floats(RUN_LENGTH * heads // kv_heads, max(key_dim, value_dim), self.context)
 
 
-@dataclass(frozen=True)
-class AttentionState:
-    fields: Fields
-    query_width: int
-    scratch_floats: int
-
-
-def attention_state(layer: Attention, dtype: torch.dtype, capacity: Capacity) -> AttentionState:
-    # Each field of Attention is a field of `program.OP` too.
-    fields = vars(layer) | allocate(layer.kv_heads, layer.dim, layer.dim, dtype, capacity)
-    scratch = scratch_floats(layer.heads // layer.kv_heads, layer.dim, capacity)
-    return AttentionState(fields, layer.heads * layer.dim, scratch)
-
-
-def allocate(kv_heads: int, key_dim: int, value_dim: int, dtype: torch.dtype, capacity: Capacity) -> Fields:
-    """A new cache, as the fields that say where it is and how it is laid out."""
-    kind = _kind(dtype, capacity.int8_cache)
-    heads = round_up(capacity.cache_tokens, WIDTH) * kv_heads
-    return {
-        "kind": kind,
-        "kv_heads": kv_heads,
-        "dim": key_dim,
-        "value_dim": value_dim,
-        "keys": pages(heads * _head_bytes(kind, key_dim)),
-        "values": pages(heads * _head_bytes(kind, round_up(value_dim, WIDTH))),
-    }
-
-
-def token_bytes(kv_heads: int, key_dim: int, value_dim: int, dtype: torch.dtype, int8_cache: bool) -> int:
-    """What one token takes in one layer's cache."""
-    kind = _kind(dtype, int8_cache)
-    return kv_heads * (_head_bytes(kind, key_dim) + _head_bytes(kind, round_up(value_dim, WIDTH)))
-
-
-def scratch_floats(group: int, dim: int, capacity: Capacity) -> int:
-    """For each thread, if `group` heads share a kv_head, and no key or value is wider than `dim`."""
-    return attention.scratch_floats(RUN_LENGTH * group, dim, capacity.context)
+def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
+    kind = _kind(dtype, int8)
+    return cache.kv_heads * (_head_bytes(kind, cache.key_dim) + _head_bytes(kind, round_up(cache.value_dim, WIDTH)))
 
 
 def _kind(dtype: torch.dtype, int8_cache: bool) -> int:

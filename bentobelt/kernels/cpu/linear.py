@@ -1,23 +1,19 @@
 """The matrix product, as tasks for a tile."""
 
-import math
 from typing import Any
 
+from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.calls import TileArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
 from bentobelt.kernels.cpu.lowrank import expand, prefetch_expansion
-from bentobelt.kernels.cpu.program import SILU
-from bentobelt.kernels.cpu.scalars import exp, f32, floats
+from bentobelt.kernels.cpu.scalars import floats
 from bentobelt.kernels.cpu.tile import SCALED, Input, Output, multiply, whole_panel
 
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
 AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
 FLOAT_ROWS = 4  # a few rows of floats take as long as this many
-NARROW_AHEAD = 4096
-# GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
-GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
+QUANTIZED_AHEAD = 4096
 
 
 @kernel
@@ -45,20 +41,20 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         count = min(rows, pieces * (band + 1) // bands * together) - row
         x = Input(op.x + row * op.x_stride, op.x_stride)
         out = Output(op.out + row * op.out_stride + index * TILE_ROW_BYTES, op.out_stride, op.add)
-        product = Output(scratch, TILE_ROW_BYTES, add=0) if op.gate else out
+        product = Output(scratch, TILE_ROW_BYTES, add=0) if op.activation else out
         panel = op.weights + index * op.panel_bytes
         if op.shrunk:
             prefetch_expansion(op, row, count, index)
         if op.tile:
-            _multiply_narrow(op, count, x, panel, product)
+            _multiply_quantized(op, count, x, panel, product)
         else:
             _multiply(op, count, x, panel, product)
         if op.shrunk:
             expand(op, row, count, index, product)
         if op.bias:
             _add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
-        if op.gate:
-            _gate(op.gate, out, scratch, count)
+        if op.activation:
+            _gate(op.activation, out, scratch, count)
 
 
 @kernel
@@ -73,10 +69,10 @@ def _multiply(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
 
 
 @kernel
-def _multiply_narrow(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
+def _multiply_quantized(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
     """Each tile prefetches a share of the next panel, as large as its share of the rows."""
     chunks = op.blocks * op.steps * op.chunks
-    ahead = panel + (op.panel_bytes if rows > op.tile_rows else NARROW_AHEAD)
+    ahead = panel + (op.panel_bytes if rows > op.tile_rows else QUANTIZED_AHEAD)
     for row in range(0, rows, op.tile_rows):
         count = min(op.tile_rows, rows - row)
         inputs = x.address + row * x.stride
@@ -116,13 +112,7 @@ def _gate(activation: int, out: Output, scratch: int, rows: int) -> None:
         line = floats(out.address + row * out.stride)
         for i in range(WIDTH):
             gate[row * WIDTH + i] = line[i]
-    if activation == SILU:
-        for i in range(rows * WIDTH):
-            up[i] = gate[i] * up[i] / (f32(1) + exp(-gate[i]))
-    else:
-        for i in range(rows * WIDTH):
-            inner = gate[i] * (f32(GELU_LINEAR) + f32(GELU_CUBIC) * gate[i] * gate[i])
-            up[i] = gate[i] * up[i] / (f32(1) + exp(-inner))
+    activations.gate(activation, gate, up, rows * WIDTH)
     for row in range(rows):
         line = floats(out.address + row * out.stride)
         for i in range(WIDTH):

@@ -1,6 +1,6 @@
 """The two halves of LoRA. Each row is summed alone, in an order that only its adapter decides.
 
-A stretch has at most TALL rows.
+A segment has at most TALL rows.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, WIDTH, kernel
-from bentobelt.kernels.cpu.program import SITE_BYTES, STRETCH_BYTES, site_at, step_at, stretch_at
+from bentobelt.kernels.cpu.records import SEGMENT_BYTES, SITE_BYTES, segment_at, site_at, step_at
 from bentobelt.kernels.cpu.scalars import longs, prefetch
 from bentobelt.kernels.cpu.tile import (
     ADD,
@@ -24,7 +24,7 @@ from bentobelt.kernels.cpu.tile import (
     whole_panel,
 )
 
-SHARES = 2  # of a stretch's panels, so that one stream has work for more than one thread
+SHARES = 2  # of a segment's panels, so that one stream has work for more than one thread
 AHEAD = 2048  # bytes to prefetch while shrinking
 
 _tile = inline_tile(FLOAT16, FLOAT32)  # an expansion is so short that a call to `multiply` would show
@@ -37,47 +37,47 @@ def in_panels(a: Tensor) -> Tensor:
 
 
 @kernel
-def _stretch_count(op: Any) -> Any:
+def _segment_count(op: Any) -> Any:
     step = step_at(op.step)
-    return step.logit_stretch_count if op.on_logit_rows else step.stretch_count
+    return step.logit_segment_count if op.on_logit_rows else step.segment_count
 
 
 @kernel
-def _stretch(op: Any, index: int) -> Any:
+def _segment(op: Any, index: int) -> Any:
     step = step_at(op.step)
-    address = step.logit_stretches if op.on_logit_rows else step.stretches
-    return stretch_at(address + index * STRETCH_BYTES)
+    address = step.logit_segments if op.on_logit_rows else step.segments
+    return segment_at(address + index * SEGMENT_BYTES)
 
 
 @kernel
 def task_count(op: Any) -> Any:
-    return _stretch_count(op) * SHARES
+    return _segment_count(op) * SHARES
 
 
 @kernel
 def shrink(op: Any, first: int, last: int) -> None:
-    """out[rows, ranks] = x[rows, inputs] @ a. A task is a share of one stretch's panels."""
+    """out[rows, ranks] = x[rows, inputs] @ a. A task is a share of one segment's panels."""
     size = op.width * line_bytes(op.adapter_kind)
     for task in range(first, last):
         index, share = divmod(task, SHARES)
-        stretch = _stretch(op, index)
-        site = site_at(stretch.adapter + op.site * SITE_BYTES)
+        segment = _segment(op, index)
+        site = site_at(segment.adapter + op.site * SITE_BYTES)
         panels = site.ranks // WIDTH
-        x = Input(op.x + stretch.first_row * op.x_stride, op.x_stride)
-        first_out = op.out + stretch.first_row * op.out_stride
+        x = Input(op.x + segment.first_row * op.x_stride, op.x_stride)
+        first_out = op.out + segment.first_row * op.out_stride
         for panel in range(panels * share // SHARES, panels * (share + 1) // SHARES):
             a = whole_panel(op, site.a + panel * size, op.width, AHEAD)
             out = Output(first_out + panel * WIDTH * FLOAT_BYTES, op.out_stride, REPLACE)
-            multiply(op.adapter_kind, stretch.rows, x, a, out)
+            multiply(op.adapter_kind, segment.rows, x, a, out)
 
 
 @kernel
 def prefetch_expansion(op: Any, first_row: int, rows: int, panel: int) -> None:
     """What `expand` will read, so that it arrives during the base model's product."""
-    for index in range(_stretch_count(op)):
-        stretch = _stretch(op, index)
-        if first_row - stretch.rows < stretch.first_row < first_row + rows:
-            site = site_at(stretch.adapter + op.site * SITE_BYTES)
+    for index in range(_segment_count(op)):
+        segment = _segment(op, index)
+        if first_row - segment.rows < segment.first_row < first_row + rows:
+            site = site_at(segment.adapter + op.site * SITE_BYTES)
             size = site.depth * line_bytes(op.adapter_kind)
             for offset in range(0, size, CACHE_LINE_BYTES):
                 prefetch(site.b + panel * size + offset)
@@ -86,11 +86,11 @@ def prefetch_expansion(op: Any, first_row: int, rows: int, panel: int) -> None:
 @kernel
 def expand(op: Any, first_row: int, rows: int, panel: int, product: Output) -> None:
     """Add to one panel's product for a band of rows."""
-    for index in range(_stretch_count(op)):
-        stretch = _stretch(op, index)
-        start = max(first_row, stretch.first_row)
-        stop = min(first_row + rows, stretch.first_row + stretch.rows)
-        site = site_at(stretch.adapter + op.site * SITE_BYTES)
+    for index in range(_segment_count(op)):
+        segment = _segment(op, index)
+        start = max(first_row, segment.first_row)
+        stop = min(first_row + rows, segment.first_row + segment.rows)
+        site = site_at(segment.adapter + op.site * SITE_BYTES)
         if start < stop and panel < site.panels:
             first_rank = longs(site.first_ranks)[panel]
             shrunk = Input(op.shrunk + start * op.shrunk_stride + first_rank * FLOAT_BYTES, op.shrunk_stride)

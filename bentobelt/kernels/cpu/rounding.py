@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
-from bentobelt.kernels.cpu.program import FACTORS_BYTES, factors_at
+from bentobelt.kernels.cpu.records import FACTORS_BYTES, factors_at
 from bentobelt.kernels.cpu.scalars import f32, floats, longs, rank, shorts, to_bfloat16, unrank
 from bentobelt.kernels.cpu.tile import F32, I8, I16, I32, SCALED, emit_call
 

@@ -1,57 +1,60 @@
-"""Telling a program of the step that it is to run."""
+"""Telling the kernels of the step that they are to run."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bentobelt.kernels.adapters import Stretch, Stretches
+from bentobelt.kernels.adapters import Segment, Segments
 from bentobelt.kernels.batch import PackedStep, Span
-from bentobelt.kernels.cpu import cohorts, program
+from bentobelt.kernels.cache_layout import CacheLayout
+from bentobelt.kernels.cpu import prefix_groups, records
 from bentobelt.kernels.cpu.isa import TALL, WIDTH
 from bentobelt.kernels.cpu.kv import RUN_LENGTH
+from bentobelt.kernels.cpu.workspace import Workspace
 from bentobelt.kernels.interface import Capacity
 
 
 class CurrentStep:
-    """`record` is the STEP that operations point to. This keeps alive what that points to in turn."""
+    """It fills in a workspace's STEP, and keeps alive what that points to."""
 
-    def __init__(self, capacity: Capacity, threads: int) -> None:
-        self.record = np.zeros(1, program.STEP)
-        self.kv_heads = 1  # of a layer, once it is known
+    def __init__(self, workspace: Workspace, layout: CacheLayout, capacity: Capacity) -> None:
         self.packed: PackedStep
-        self._attending: cohorts.Attending
-        self._stretches: list[NDArray[np.void]] = []
+        self.attending: prefix_groups.Attending
+        self._segments: list[NDArray[np.void]] = []
+        self._step = workspace.step[0]
+        self._threads = workspace.thread_pool.threads
+        self._windows = layout.windows
+        self._kv_heads = min((layer.cache.kv_heads for layer in layout.layers), default=1)
         self._capacity = capacity
-        self._threads = threads
 
     def begin(self, spans: Sequence[Span]) -> None:
-        packed = PackedStep.pack(spans, WIDTH, RUN_LENGTH)
-        if packed.positions.max() >= self._capacity.context:  # the kernels check no bounds
-            raise ValueError(f"a step is over its capacity: {self._capacity}")
+        packed = PackedStep.pack(spans, self._windows, WIDTH, RUN_LENGTH)
+        if packed.positions.max() >= self._capacity.context or len(packed.tokens) > self._capacity.step_tokens:
+            raise ValueError(f"a step is over its capacity: {self._capacity}")  # the kernels check no bounds
         self.packed = packed
-        self._attending = cohorts.arrange(packed, self.kv_heads, self._threads)
-        step = self.record[0]
-        step["row_count"] = len(packed.tokens)
+        self.attending = prefix_groups.arrange(packed, self._windows[0], self._kv_heads, self._threads)
+        step = self._step
         step["logit_row_count"] = len(packed.logit_rows)
-        step["cohort_count"] = len(self._attending.cohorts)
+        step["run_count"] = packed.runs.shape[1]
+        step["prefix_group_count"] = len(self.attending.prefix_groups)
         step["tokens"] = packed.tokens.ctypes.data
         step["positions"] = packed.positions.ctypes.data
         step["slots"] = packed.slots.ctypes.data
-        step["logit_rows"] = packed.logit_rows.ctypes.data
-        step["runs"] = self._attending.runs.ctypes.data
-        step["cohorts"] = self._attending.cohorts.ctypes.data
+        step["selected_rows"] = packed.logit_rows.ctypes.data
+        step["runs"] = self.attending.runs.ctypes.data
+        step["prefix_groups"] = self.attending.prefix_groups.ctypes.data
         step["tables"] = packed.tables.ctypes.data
 
     def adapt(self, spans: Sequence[Span]) -> None:
         """Their adapters must outlive the step."""
-        of_rows, of_logit_rows = self._stretches = [_records(each) for each in Stretches.find(spans, longest=TALL)]
-        step = self.record[0]
-        step["stretch_count"] = len(of_rows)
-        step["stretches"] = of_rows.ctypes.data
-        step["logit_stretch_count"] = len(of_logit_rows)
-        step["logit_stretches"] = of_logit_rows.ctypes.data
+        of_rows, of_logit_rows = self._segments = [_records(each) for each in Segments.find(spans, longest=TALL)]
+        step = self._step
+        step["segment_count"] = len(of_rows)
+        step["segments"] = of_rows.ctypes.data
+        step["logit_segment_count"] = len(of_logit_rows)
+        step["logit_segments"] = of_logit_rows.ctypes.data
 
 
-def _records(stretches: list[Stretch]) -> NDArray[np.void]:
-    return np.array([(each.first_row, each.rows, each.adapter.data_ptr()) for each in stretches], program.STRETCH)
+def _records(segments: list[Segment]) -> NDArray[np.void]:
+    return np.array([(each.first_row, each.rows, each.adapter.data_ptr()) for each in segments], records.SEGMENT)

@@ -1,7 +1,7 @@
 """Writing a step's keys and values into the cache, and its queries for attention. A block is WIDTH tokens.
 
-keys     [block, kv_head, dim, token]                        a panel over tokens
-values   [block, kv_head, value_dim / WIDTH, token, WIDTH]   panels over the head's width
+keys     [page, kv_head, dim, token]                         a panel over tokens
+values   [page, kv_head, value_dim / WIDTH, token, WIDTH]    panels over the head's width
 queries  [kv_head, row, group, dim]                          so a run's queries for one kv_head are evenly spaced
 
 In an INT8 cache, each head's keys and each head's values in a block end with a float32 scale for each token.
@@ -13,7 +13,7 @@ import numpy as np
 
 from bentobelt.kernels.cpu.dense import rms_norm
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HALF_BYTES, WIDTH, kernel
-from bentobelt.kernels.cpu.program import step_at
+from bentobelt.kernels.cpu.records import step_at
 from bentobelt.kernels.cpu.scalars import (
     f32,
     floats,
@@ -84,7 +84,7 @@ def _spread(x: Any, dim: int, spare: Any) -> None:
 
 
 @kernel
-def _narrow(kind: int, x: Any, count: int, address: int, scale_address: int) -> None:
+def _encode(kind: int, x: Any, count: int, address: int, scale_address: int) -> None:
     """Write x as the cache keeps it. An INT8's scale is NaN if any of x is not finite."""
     if kind != INT8:
         for i in range(count):
@@ -120,8 +120,8 @@ def _store_key(op: Any, key: Any, slot: int, kv_head: int, spare: int) -> None:
     block, token = divmod(slot, WIDTH)
     size = block_head_bytes(op.kind, op.dim)
     entry = line_bytes(op.kind) // WIDTH
-    head = op.keys + (block * op.kv_heads + kv_head) * size
-    _narrow(op.kind, key, op.dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
+    head = op.keys + block * op.page_bytes + kv_head * size
+    _encode(op.kind, key, op.dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
     _copy_entries(entry, spare, op.dim, head + token * entry, WIDTH)
 
 
@@ -130,8 +130,8 @@ def _store_value(op: Any, value: Any, slot: int, kv_head: int, spare: int) -> No
     block, token = divmod(slot, WIDTH)
     size = block_head_bytes(op.kind, padded(op.value_dim))
     line = line_bytes(op.kind)
-    head = op.values + (block * op.kv_heads + kv_head) * size
-    _narrow(op.kind, value, op.value_dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
+    head = op.values + block * op.page_bytes + kv_head * size
+    _encode(op.kind, value, op.value_dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
     for column in range(0, op.value_dim, WIDTH):  # whole lines, whose padding only meets sums that nobody reads
         source = longs(spare + column // WIDTH * line)
         target = longs(head + (column + token) * line)
@@ -149,10 +149,10 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
     spare = scratch + head_bytes
     for row in range(first, last):
         queries = op.x + row * op.x_stride
-        keys = queries + op.heads * head_bytes
-        values = keys + op.kv_heads * head_bytes
+        keys = op.new_keys + row * op.new_keys_stride
+        values = op.new_values + row * op.new_values_stride
         position = np.int64(ints(step.positions)[row])
-        slot = np.int64(ints(step.slots)[row])
+        slot = np.int64(ints(step.slots)[op.table * step.row_count + row])
         for head in range(op.heads):
             place = (head // group * step.row_count + row) * group + head % group
             query = op.out + place * head_bytes
@@ -161,3 +161,13 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
             _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, position, key, spare)
             _store_key(op, floats(key), slot, head, spare)
             _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
+
+
+@kernel
+def rope(op: Any, first: int, last: int, scratch: int) -> None:
+    """Alone, where it could not be fused into `store`. A task is a row."""
+    for row in range(first, last):
+        position = np.int64(ints(step_at(op.step).positions)[row])
+        for start in range(0, op.width * FLOAT_BYTES, op.dim * FLOAT_BYTES):
+            source = op.x + row * op.x_stride + start
+            _norm_and_rotate(op, source, op.query_norm_weight, position, op.out + row * op.out_stride + start, scratch)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
+from bentobelt.graph.nodes import Activation
 from bentobelt.kernels.cpu import tile
 from bentobelt.kernels.cpu.isa import FEATURES, HAS_FLOAT16, ISA, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import Arena
-from bentobelt.kernels.cpu.narrow import packing
-from bentobelt.kernels.cpu.narrow.layout import panel_bytes
-from bentobelt.kernels.cpu.narrow.packing import Plan
+from bentobelt.kernels.cpu.quantized import packing
+from bentobelt.kernels.cpu.quantized.layout import panel_bytes
+from bentobelt.kernels.cpu.quantized.packing import Plan
 from bentobelt.kernels.cpu.rounding import row_scale
-from bentobelt.kernels.interface import Activation
 from bentobelt.quantized import Quantized, Transform, Weight, as_floats, join_alike
 
 KINDS = {
@@ -53,6 +53,10 @@ class Matrix:
             return self.sections[0].outputs
         return sum(section.outputs for section in self.sections)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(section.panels.nbytes for section in self.sections)
+
 
 def fastest(stored: torch.dtype) -> torch.dtype:
     """The dtype, as wide as this one, that this CPU multiplies fastest. An x86 does twice as many int16 as floats."""
@@ -83,7 +87,7 @@ class CpuPacker:
         first = 0
         for weight in parts if gate else join_alike(parts):
             if isinstance(weight, Quantized) and weight.has_byte_levels:
-                section = self._narrow(weight)
+                section = self._quantized(weight)
             else:
                 section = self._wide(as_floats(weight))
             if bias is not None:
@@ -103,7 +107,7 @@ class CpuPacker:
         _fill(panels.view(self.dtype).view(-1, lines, WIDTH, per_entry), weight.detach(), kind)
         return Section(panels, outputs, depth, kind)
 
-    def _narrow(self, weight: Quantized) -> Section:
+    def _quantized(self, weight: Quantized) -> Section:
         outputs = weight.shape[0]
         plan = packing.plan(packing.with_byte_levels(weight[:1]))
         panels = self._panels(outputs, panel_bytes(plan.layout, plan.counts, WIDTH))

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from bentobelt.errors import brief
-from bentobelt.kernels.adapters import MAX_SITE_RANKS, SiteWeights, Stretch, Stretches, pack, stacked
+from bentobelt.kernels.adapters import MAX_SITE_RANKS, Segment, Segments, SiteWeights, pack, stacked
 from bentobelt.kernels.cuda import lowrank
 from bentobelt.kernels.cuda.products import CHECK_TOLERANCE
 from bentobelt.kernels.interface import Capacity
@@ -30,8 +30,8 @@ class TritonAdapters:
     def __init__(self, dtype: torch.dtype, device: torch.device, capacity: Capacity) -> None:
         self._dtype = dtype
         self._device = device
-        max_stretches = capacity.sequences + capacity.step_tokens // TILE_ROWS
-        self._table = torch.zeros(2, max_stretches, len(Stretch._fields), dtype=torch.int64, device=device)
+        max_segments = capacity.sequences + capacity.step_tokens // TILE_ROWS
+        self._table = torch.zeros(2, max_segments, len(Segment._fields), dtype=torch.int64, device=device)
 
     @cached_property
     def work(self) -> bool:
@@ -53,42 +53,42 @@ class TritonAdapters:
         sites = (SiteWeights(number, *stacked(own)) for number, own in updates.items())
         return pack(sites, site_count, PANEL_COLUMNS, self._dtype, allocate)
 
-    def begin(self, stretches: Stretches) -> None:
+    def begin(self, segments: Segments) -> None:
         table = np.zeros(self._table.shape, np.int64)
-        for rows, own in zip(table, stretches, strict=True):
-            for index, stretch in enumerate(own):
-                rows[index] = (stretch.first_row, stretch.rows, stretch.adapter.data_ptr())
+        for rows, own in zip(table, segments, strict=True):
+            for index, segment in enumerate(own):
+                rows[index] = (segment.first_row, segment.rows, segment.adapter.data_ptr())
         to_device(table, self._device, into=self._table)
 
     def add_updates(self, site: int, x: Tensor, out: Tensor, on_logit_rows: bool, spans: int) -> None:
         """The step has no more than this many `spans`."""
-        stretch_count = min(len(x), spans + len(x) // TILE_ROWS, self._table.shape[1])
-        _launch(site, x, out, self._table[int(on_logit_rows), :stretch_count])
+        segment_count = min(len(x), spans + len(x) // TILE_ROWS, self._table.shape[1])
+        _launch(site, x, out, self._table[int(on_logit_rows), :segment_count])
 
     def _check(self, rows: int) -> None:
         chance = np.random.default_rng(0)
         a, b, x = (chance.normal(0, 0.25, shape).astype(np.float32) for shape in ((20, 150), (140, 20), (rows, 150)))
         adapter = self.pack({1: [Update(a, b, column=10)]}, site_count=2)
-        stretches = torch.tensor([[1, 2, adapter.data_ptr()]], device=self._device)
+        segments = torch.tensor([[1, 2, adapter.data_ptr()]], device=self._device)
         out = torch.ones(rows, 160, dtype=self._dtype, device=self._device)
-        _launch(1, torch.from_numpy(x).to(self._device, self._dtype), out, stretches)
+        _launch(1, torch.from_numpy(x).to(self._device, self._dtype), out, segments)
         expected = torch.ones(rows, 160)
         expected[1:3, 10:150] += torch.from_numpy(x[1:3] @ a.T @ b.T)
         if not (out.float().cpu() - expected).norm() <= CHECK_TOLERANCE * expected[1:3].norm():
             raise ValueError("their results are wrong")
 
 
-def _launch(site: int, x: Tensor, out: Tensor, stretches: Tensor) -> None:
-    if not len(stretches):
+def _launch(site: int, x: Tensor, out: Tensor, segments: Tensor) -> None:
+    if not len(segments):
         return
     rows, inputs = x.shape
     outputs = out.shape[1]
     splits = SPLITS if rows <= FEW_ROWS else 1
     shrunk = x.new_empty(splits, rows, MAX_SITE_RANKS, dtype=torch.float32)
     tiling = {"SPLITS": splits, "TILE_ROWS": TILE_ROWS}
-    lowrank.shrink[len(stretches), splits](
-        x.contiguous(), shrunk, stretches, site, rows, INPUTS=inputs, TILE_INPUTS=TILE_INPUTS, **tiling
+    lowrank.shrink[len(segments), splits](
+        x.contiguous(), shrunk, segments, site, rows, INPUTS=inputs, TILE_INPUTS=TILE_INPUTS, **tiling
     )
-    lowrank.expand[len(stretches), triton.cdiv(outputs, PANEL_COLUMNS)](
-        shrunk, out, stretches, site, rows, outputs, TILE_OUTPUTS=PANEL_COLUMNS, **tiling
+    lowrank.expand[len(segments), triton.cdiv(outputs, PANEL_COLUMNS)](
+        shrunk, out, segments, site, rows, outputs, TILE_OUTPUTS=PANEL_COLUMNS, **tiling
     )

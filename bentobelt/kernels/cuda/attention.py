@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from bentobelt.kernels.cuda.fused import SCALE_BYTES
+
 
 @triton.jit
 def paged_attention(
@@ -20,7 +22,7 @@ def paged_attention(
     scale: float,
     softcap: float,
     window: int,
-    segment: int,
+    chunk_size: int,
     splits: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -28,6 +30,7 @@ def paged_attention(
     VALUE_DIM: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     RUN_FIELDS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
@@ -39,11 +42,11 @@ def paged_attention(
 ) -> None:
     """A program takes one run, one kv_head, and TILE_QUERIES of the run's (token, head in the group) pairs.
 
-    queries and out are [rows, heads, dim]; keys and values are [slots, kv_heads, dim]. The WIDTHs are the dims
-    rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a running softmax.
-    `window` and `segment` are larger than any position when they do not apply.
+    queries and out are [rows, heads, dim]; the rest is a `LayerCache`, whose pages are PAGE_STRIDE keys apart. The
+    WIDTHs are the dims rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a
+    running softmax. `window` and `chunk_size` are larger than any position when they do not apply.
 
-    With SPLIT, a program takes only one of `splits` stretches of the positions. It leaves its weighted sum of values
+    With SPLIT, a program takes only one of `splits` parts of the positions. It leaves its weighted sum of values
     in partial_sums [rows, heads, splits, dim], and its top score and total in partial_weights, for `join_splits`.
     """
     run = runs + tl.program_id(0) * RUN_FIELDS
@@ -64,12 +67,12 @@ def paged_attention(
         value_dims = tl.arange(0, VALUE_WIDTH)
         query = tl.load(queries + place[:, None] * KEY_DIM + key_dims[None, :], key_dims[None, :] < KEY_DIM, other=0.0)
         own = (position + token).to(tl.int32)
-        first_visible = tl.maximum(own - window + 1, own - own % segment)
+        first_visible = tl.maximum(own - window + 1, own - own % chunk_size)
         first_block = tl.min(first_visible, 0) // BLOCK_SIZE
         last_block = tl.max(own, 0) // BLOCK_SIZE
-        stretch = ((last_block - first_block) // splits + 1) * BLOCK_SIZE
-        begin = first_block * BLOCK_SIZE + split * stretch
-        end = tl.minimum(begin + stretch, tl.max(own, 0) + 1)
+        share = ((last_block - first_block) // splits + 1) * BLOCK_SIZE
+        begin = first_block * BLOCK_SIZE + split * share
+        end = tl.minimum(begin + share, tl.max(own, 0) + 1)
 
         top = tl.full([TILE_QUERIES], -1e30, tl.float32)  # finite, since a query may see nothing in the first tile
         total = tl.zeros([TILE_QUERIES], tl.float32)
@@ -81,12 +84,14 @@ def paged_attention(
             seen = start + tl.arange(0, TILE_POSITIONS)
             exists = seen < end
             block = tl.load(tables + table_start + seen // BLOCK_SIZE, exists, other=0)
-            cached = (block * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head
+            page = block * PAGE_STRIDE
+            in_page = seen % BLOCK_SIZE * KV_HEADS + kv_head
+            of_scale = page // SCALE_BYTES + in_page
 
             key_mask = exists[None, :] & (key_dims[:, None] < KEY_DIM)
-            key = tl.load(keys + cached[None, :] * KEY_DIM + key_dims[:, None], key_mask, other=0.0)
+            key = tl.load(keys + (page + in_page * KEY_DIM)[None, :] + key_dims[:, None], key_mask, other=0.0)
             if INT8:
-                key = (key * tl.load(key_scales + cached, exists, other=0.0)[None, :]).to(query.dtype)
+                key = (key * tl.load(key_scales + of_scale, exists, other=0.0)[None, :]).to(query.dtype)
             scores = tl.dot(query, key, input_precision="ieee") * scale
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which `tl` lacks
@@ -97,9 +102,9 @@ def paged_attention(
             weights = tl.exp(scores - new_top[:, None])
             fade = tl.exp(top - new_top)
             value_mask = exists[:, None] & (value_dims[None, :] < VALUE_DIM)
-            value = tl.load(values + cached[:, None] * VALUE_DIM + value_dims[None, :], value_mask, other=0.0)
+            value = tl.load(values + (page + in_page * VALUE_DIM)[:, None] + value_dims[None, :], value_mask, other=0.0)
             if INT8:
-                value = (value * tl.load(value_scales + cached, exists, other=0.0)[:, None]).to(query.dtype)
+                value = (value * tl.load(value_scales + of_scale, exists, other=0.0)[:, None]).to(query.dtype)
             mixed = mixed * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
             total = total * fade + tl.sum(weights, 1)
             top = new_top

@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU: the PyTorch one, with its slow parts replaced and its small steps captured."""
+"""The backend for a GPU: the reference one, with programs fused, slow parts replaced, and steps captured."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -6,45 +6,52 @@ import torch
 import triton
 from torch import Tensor
 
+from bentobelt.graph import fusion, nodes
+from bentobelt.graph.nodes import Activation, KVCache
+from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import RUN_FIELDS, Span
+from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cuda import fused
 from bentobelt.kernels.cuda.adapters import TILE_ROWS, TritonAdapters
 from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
 from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.cuda.steps import GraphedSteps
-from bentobelt.kernels.interface import Activation, Adapter, Attention, Capacity, Forward
-from bentobelt.kernels.pytorch.adapters import DenseAdapter
-from bentobelt.kernels.pytorch.backend import AttentionOptions, Cache, FixedInputs, TorchKernels
-from bentobelt.kernels.pytorch.matrices import Matrix
+from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Forward, LoadedProgram, StepRows
+from bentobelt.kernels.reference.adapters import DenseAdapter
+from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
+from bentobelt.kernels.reference.cache import LayerCache
+from bentobelt.kernels.reference.matrices import Matrix
 from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
-ENDLESS = 2**30  # a window or a segment that no position reaches
+ENDLESS = 2**30  # a window or a chunk that no position reaches
 MIN_TILE = 16  # `tl.dot` takes nothing smaller
 WIDE_HEAD_BYTES = 256  # wider heads get smaller tiles, to stay within shared memory
 MAX_SPLITS = 32
 PROGRAMS_PER_PROCESSOR = 2
 
 
-class TritonKernels(TorchKernels):
+class TritonBackend(TritonProducts, ReferenceBackend):
     run_length = 64
 
     def __init__(
-        self,
-        dtype: torch.dtype,
-        capacity: Capacity,
-        device: torch.device,
-        record: Callable[[Replay], Replay] | None = None,
+        self, dtype: torch.dtype, device: torch.device, record: Callable[[Replay], Replay] | None = None
     ) -> None:
-        super().__init__(dtype, capacity, device)
-        self.products = TritonProducts(dtype, device)
+        """With no `record`, it captures no graphs."""
+        super().__init__(dtype, device)
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._record = record
         self._graphs: GraphedSteps | None = None
-        self._cache_stays = True
-        self._adapters = TritonAdapters(dtype, device, capacity)
+        self._adapters: TritonAdapters
         self._sites: dict[Matrix, int] = {}
+
+    def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
+        self._adapters = TritonAdapters(self.dtype, self.device, capacity)
+        return super().allocate(caches, capacity)
+
+    def fuse(self, program: Program) -> Program:
+        return fusion.fuse(program)
 
     def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         matrix = super().matrix(*parts, bias=bias, gate=gate)
@@ -54,57 +61,70 @@ class TritonKernels(TorchKernels):
     def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
         if not self._adapters.work:
             return super().adapter(updates)
-        self.stretch_length = TILE_ROWS
+        self.segment_length = TILE_ROWS
         return self._adapters.pack({self._sites[matrix]: own for matrix, own in updates.items()}, len(self._sites))
 
-    def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> None:
-        super().begin(spans, into)
+    def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> StepRows:
+        rows = super().begin(spans, into)
         if self._launches_adapters:
-            self._adapters.begin(self.stretches)
+            self._adapters.begin(self.segments)
+        return rows
 
-    def add_updates(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+    def add_updates(self, matrix: Matrix, x: Tensor, out: Tensor, on_logit_rows: bool) -> None:
         if self._launches_adapters:
-            self._adapters.add_updates(self._sites[matrix], x, out, self.on_logit_rows, spans=self.shape.runs)
+            self._adapters.add_updates(self._sites[matrix], x, out, on_logit_rows, spans=self.shape.runs)
         else:
-            super().add_updates(matrix, x, out)
+            super().add_updates(matrix, x, out, on_logit_rows)
 
-    def norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, dim = x.shape
-        out = torch.empty_like(x)
+        out = x.new_empty(rows, dim)
         if rows:
             warps = 4 if dim <= 2048 else 8
-            fused.rms_norm[(rows,)](x, norm_weight, out, eps, DIM=dim, WIDTH=_width(dim), num_warps=warps)
+            fused.rms_norm[(rows,)](x.contiguous(), weight, out, eps, DIM=dim, WIDTH=_width(dim), num_warps=warps)
         return out
 
-    def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Cache) -> Tensor:
-        queries = qkv.new_empty(len(qkv), attention.heads, attention.dim)
-        fused.rotate_and_store[len(qkv), attention.heads + attention.kv_heads](
-            qkv=qkv,
-            queries=queries,
+    def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
+        queries, keys, values = inputs
+        cache = self.caches[loaded.program.layers[value]]
+        kv_heads, dim, _, _ = value.cache
+        heads = value.width // dim
+        out = queries.new_empty(len(queries), heads, dim)
+        query_norm, key_norm = [loaded.norms[norm].weight for norm in value.norms] or [out, out]
+        fused.rotate_and_store[len(out), heads + kv_heads](
+            new_queries=queries,
+            new_keys=keys,
+            new_values=values,
+            queries=out,
             keys=cache.keys,
             values=cache.values,
-            key_scales=or_unread(cache.key_scales, qkv),
-            value_scales=or_unread(cache.value_scales, qkv),
+            key_scales=or_unread(cache.key_scales, out),
+            value_scales=or_unread(cache.value_scales, out),
             positions=self.indices.positions,
-            slots=self.indices.slots,
-            rotary=or_unread(attention.rotary, qkv),
-            query_norm_weight=or_unread(attention.query_norm_weight, qkv),
-            key_norm_weight=or_unread(attention.key_norm_weight, qkv),
-            eps=attention.eps,
-            HEADS=attention.heads,
-            KV_HEADS=attention.kv_heads,
-            DIM=attention.dim,
-            WIDTH=_width(attention.dim),
-            ROTARY_DIM=0 if attention.rotary is None else attention.rotary_dim,
+            slots=self.indices.slots[cache.table],
+            rotary=self.rotary_tables[value.rotary] if value.rotary else out,
+            query_norm_weight=query_norm,
+            key_norm_weight=key_norm,
+            eps=value.norms[0].eps if value.norms else 0.0,
+            QUERY_STRIDE=queries.stride(0),
+            KEY_STRIDE=keys.stride(0),
+            VALUE_STRIDE=values.stride(0),
+            PAGE_STRIDE=cache.keys.stride(0),
+            BLOCK_SIZE=self.block_size,
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            DIM=dim,
+            WIDTH=_width(dim),
+            ROTARY_DIM=value.rotary.dim if value.rotary else 0,
             INT8=cache.key_scales is not None,
-            NORMS=attention.query_norm_weight is not None,
+            NORMS=bool(value.norms),
             num_warps=1,
         )
-        return queries
+        return self.paged_attention(out, cache, AttentionOptions(value.scale, value.softcap))
 
-    def paged_attention(self, queries: Tensor, cache: Cache, options: AttentionOptions) -> Tensor:
+    def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
         rows, heads, key_dim = queries.shape
-        _, kv_heads, value_dim = cache.values.shape
+        _, _, kv_heads, value_dim = cache.values.shape
         group = heads // kv_heads
         longest_run = self.shape.longest_run
         tile_positions = 32 if _width(key_dim) * self.dtype.itemsize > WIDE_HEAD_BYTES else 64
@@ -123,13 +143,13 @@ class TritonKernels(TorchKernels):
             out=out,
             partial_sums=partial_sums,
             partial_weights=partial_weights,
-            runs=self.indices.runs,
+            runs=self.indices.runs[cache.table],
             tables=self.indices.tables,
             sinks=or_unread(options.sinks, out),
             scale=float(options.scale),
             softcap=float(options.softcap),
-            window=options.window or ENDLESS,
-            segment=options.segment or ENDLESS,
+            window=cache.window or ENDLESS,
+            chunk_size=options.chunk_size or ENDLESS,
             splits=splits,
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -137,6 +157,7 @@ class TritonKernels(TorchKernels):
             VALUE_DIM=value_dim,
             KEY_WIDTH=_width(key_dim),
             VALUE_WIDTH=_width(value_dim),
+            PAGE_STRIDE=cache.keys.stride(0),
             BLOCK_SIZE=self.block_size,
             RUN_FIELDS=RUN_FIELDS,
             TILE_QUERIES=tile_queries,
@@ -152,37 +173,31 @@ class TritonKernels(TorchKernels):
             join_splits[(rows * heads,)](partial_sums, partial_weights, out, splits, **widths)
         return out
 
-    def compile(self, forward: Callable[[], Tensor]) -> Forward:
-        eager = super().compile(forward)
-        if self._record is None:
+    def forward_of(self, run: Callable[[], Tensor]) -> Forward:
+        eager = super().forward_of(run)
+        if self._record is None or not self.capacity.cache_tokens:
             return eager
-        graphs = self._graphs = GraphedSteps(self, forward, self._record)
+        graphs = self._graphs = GraphedSteps(self, run, self._record)
 
-        def run(spans: Sequence[Span]) -> Tensor:
+        def forward(spans: Sequence[Span]) -> Tensor:
             has_dense_adapter = any(isinstance(span.adapter, DenseAdapter) for span in spans)
-            shape = graphs.shape_for(spans) if self._cache_stays and not has_dense_adapter else None
+            shape = None if has_dense_adapter else graphs.shape_for(spans)
             return graphs.run(spans, shape) if shape else eager(spans)
 
-        return run
+        return forward
 
-    def give_up_cache(self) -> None:
-        """Before any step, since a graph keeps the cache's addresses."""
-        super().give_up_cache()
-        self._cache_stays = False
-
-    def settle(self, capacity: Capacity) -> None:
-        super().settle(capacity)
-        self._cache_stays = True
+    def capture_graphs(self) -> None:
+        """Or each is captured when it is first needed."""
         if self._graphs:
             self._graphs.capture_all()
 
     @property
     def _launches_adapters(self) -> bool:
         """In the step that has begun. The paged path has adapters of its own kind."""
-        return any(isinstance(stretch.adapter, Tensor) for stretch in self.stretches.of_rows[:1])
+        return any(isinstance(segment.adapter, Tensor) for segment in self.segments.of_rows[:1])
 
     def _splits(self, programs: int) -> int:
-        """Into how many stretches to cut the context, so that a few sequences still keep the whole card busy."""
+        """Into how many parts to cut the context, so that a few sequences still keep the whole card busy."""
         return max(1, min(MAX_SPLITS, PROGRAMS_PER_PROCESSOR * self.processors // programs))
 
 

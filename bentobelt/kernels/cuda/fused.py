@@ -5,11 +5,12 @@ import math
 import triton
 import triton.language as tl
 
-from bentobelt.kernels.pytorch import cache
+from bentobelt.kernels.reference import cache
 
 ROOT_OF_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 GELU_CUBIC = tl.constexpr(0.044715)
 INT8_MAX = tl.constexpr(cache.INT8_MAX)
+SCALE_BYTES = tl.constexpr(cache.SCALE_BYTES)
 MIN_SCALE = tl.constexpr(cache.MIN_SCALE)
 
 
@@ -42,7 +43,9 @@ def gated(both: tl.tensor, out: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexp
 
 @triton.jit
 def rotate_and_store(
-    qkv: tl.tensor,
+    new_queries: tl.tensor,
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -54,6 +57,11 @@ def rotate_and_store(
     query_norm_weight: tl.tensor,
     key_norm_weight: tl.tensor,
     eps: float,
+    QUERY_STRIDE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -69,7 +77,10 @@ def rotate_and_store(
     real = dims < DIM
     half: tl.constexpr = ROTARY_DIM // 2
     partners = tl.where(dims < half, dims + half, dims - half) % DIM  # the dim that each is rotated with
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    if head < HEADS:
+        source = new_queries + row * QUERY_STRIDE + head * DIM
+    else:
+        source = new_keys + row * KEY_STRIDE + (head - HEADS) * DIM
     x = tl.load(source + dims, real, other=0.0).to(tl.float32)
     partner = tl.load(source + partners, real, other=0.0).to(tl.float32)
     if NORMS:
@@ -87,10 +98,13 @@ def rotate_and_store(
     if head < HEADS:
         tl.store(queries + (row * HEADS + head) * DIM + dims, x, real)
     else:
-        cached = tl.load(slots + row) * KV_HEADS + head - HEADS
-        value = tl.load(source + KV_HEADS * DIM + dims, real, other=0.0).to(tl.float32)
-        _keep(x, keys + cached * DIM + dims, key_scales + cached, real, INT8)
-        _keep(value, values + cached * DIM + dims, value_scales + cached, real, INT8)
+        slot = tl.load(slots + row)
+        page = slot // BLOCK_SIZE * PAGE_STRIDE
+        in_page = slot % BLOCK_SIZE * KV_HEADS + head - HEADS
+        value = tl.load(new_values + row * VALUE_STRIDE + (head - HEADS) * DIM + dims, real, other=0.0).to(tl.float32)
+        scale = page // SCALE_BYTES + in_page
+        _keep(x, keys + page + in_page * DIM + dims, key_scales + scale, real, INT8)
+        _keep(value, values + page + in_page * DIM + dims, value_scales + scale, real, INT8)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The two halves of LoRA, for all of a step's adapters in one launch each.
 
-`stretches` is [count, 3]: a first row, a number of rows up to TILE_ROWS, and the address of a packed adapter.
+`segments` is [count, 3]: a first row, a number of rows up to TILE_ROWS, and the address of a packed adapter.
 `shrunk` is [SPLITS, rows, MAX_RANKS] of float32: the sums over each share of the inputs.
 """
 
@@ -12,7 +12,7 @@ from bentobelt.kernels import adapters
 SITE_FIELDS = tl.constexpr(adapters.SITE_FIELDS)
 MAX_RANKS = tl.constexpr(adapters.MAX_SITE_RANKS)
 A, RANKS, B, PANELS, DEPTH, FIRST_RANKS = map(tl.constexpr, range(adapters.SITE_FIELDS))
-STRETCH_FIELDS = tl.constexpr(len(adapters.Stretch._fields))
+SEGMENT_FIELDS = tl.constexpr(len(adapters.Segment._fields))
 TILE_RANKS = tl.constexpr(16)
 
 
@@ -20,7 +20,7 @@ TILE_RANKS = tl.constexpr(16)
 def shrink(
     x: tl.tensor,
     shrunk: tl.tensor,
-    stretches: tl.tensor,
+    segments: tl.tensor,
     site: int,
     rows: int,
     INPUTS: tl.constexpr,
@@ -28,15 +28,15 @@ def shrink(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """The grid is (stretches, SPLITS)."""
-    stretch = stretches + tl.program_id(0) * STRETCH_FIELDS
-    count = tl.load(stretch + 1)
+    """The grid is (segments, SPLITS)."""
+    segment = segments + tl.program_id(0) * SEGMENT_FIELDS
+    count = tl.load(segment + 1)
     if count == 0:
         return
-    fields = tl.load(stretch + 2).to(tl.pointer_type(tl.int64)) + site * SITE_FIELDS
+    fields = tl.load(segment + 2).to(tl.pointer_type(tl.int64)) + site * SITE_FIELDS
     a = tl.load(fields + A).to(tl.pointer_type(x.dtype.element_ty))
     rank_count = tl.load(fields + RANKS).to(tl.int32)
-    row = tl.load(stretch) + tl.arange(0, TILE_ROWS)[:, None]
+    row = tl.load(segment) + tl.arange(0, TILE_ROWS)[:, None]
     is_own = tl.arange(0, TILE_ROWS)[:, None] < count
     split = tl.program_id(1)
     first_rank = 0
@@ -56,7 +56,7 @@ def shrink(
 def expand(
     shrunk: tl.tensor,
     out: tl.tensor,
-    stretches: tl.tensor,
+    segments: tl.tensor,
     site: int,
     rows: int,
     outputs: int,
@@ -64,19 +64,19 @@ def expand(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
-    """Adds to `out`. The grid is (stretches, panels), and a panel has TILE_OUTPUTS columns."""
-    stretch = stretches + tl.program_id(0) * STRETCH_FIELDS
-    count = tl.load(stretch + 1)
+    """Adds to `out`. The grid is (segments, panels), and a panel has TILE_OUTPUTS columns."""
+    segment = segments + tl.program_id(0) * SEGMENT_FIELDS
+    count = tl.load(segment + 1)
     if count == 0:
         return
-    fields = tl.load(stretch + 2).to(tl.pointer_type(tl.int64)) + site * SITE_FIELDS
+    fields = tl.load(segment + 2).to(tl.pointer_type(tl.int64)) + site * SITE_FIELDS
     panel = tl.program_id(1)
     if panel >= tl.load(fields + PANELS):
         return
     depth = tl.load(fields + DEPTH).to(tl.int32)
     b = tl.load(fields + B).to(tl.pointer_type(out.dtype.element_ty)) + panel * depth * TILE_OUTPUTS
     first_rank = tl.load(tl.load(fields + FIRST_RANKS).to(tl.pointer_type(tl.int64)) + panel)
-    row = tl.load(stretch) + tl.arange(0, TILE_ROWS)[:, None]
+    row = tl.load(segment) + tl.arange(0, TILE_ROWS)[:, None]
     is_own = tl.arange(0, TILE_ROWS)[:, None] < count
     column = tl.arange(0, TILE_OUTPUTS)[None, :]
     sums = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)

@@ -9,16 +9,16 @@ import triton
 from torch import Tensor
 
 from bentobelt.errors import brief
-from bentobelt.kernels.cuda import fused, narrow
-from bentobelt.kernels.interface import Activation
-from bentobelt.kernels.pytorch.matrices import Matrix, Narrow
-from bentobelt.kernels.pytorch.products import TorchProducts
+from bentobelt.graph.nodes import Activation
+from bentobelt.kernels.cuda import fused, quantized
+from bentobelt.kernels.reference.matrices import Matrix, QuantizedPart
+from bentobelt.kernels.reference.products import TorchProducts
 from bentobelt.quantized import Weight
 
 logger = logging.getLogger(__name__)
 
 GATE_COLUMNS = 1024
-MAX_NARROW_ROWS = 512  # more share one widening of the weights, and cuBLAS multiplies them
+MAX_QUANTIZED_ROWS = 512  # more share one widening of the weights, and cuBLAS multiplies them
 FEW_ROWS = 16  # these get narrow tiles, so that every multiprocessor has weights to read
 TILE_INPUTS = 128
 CHECK_TOLERANCE = 0.02  # of the product's length
@@ -32,7 +32,7 @@ class TritonProducts(TorchProducts):
     def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         matrix = super().matrix(*parts, bias=bias, gate=gate)
         for part in matrix.parts:
-            if isinstance(part, Narrow) and _kind(part) not in self._kernel_works:
+            if isinstance(part, QuantizedPart) and _kind(part) not in self._kernel_works:
                 self._kernel_works[_kind(part)] = self._passes_check(part)
         return matrix
 
@@ -45,22 +45,22 @@ class TritonProducts(TorchProducts):
             fused.gated[grid](both, out, DIM=dim, WIDTH=GATE_COLUMNS, GELU=activation == "gelu_tanh")
         return out
 
-    def narrow_product(self, x: Tensor, part: Narrow, add_to: Tensor | None) -> Tensor:
-        if 0 < len(x) <= MAX_NARROW_ROWS and self._kernel_works[_kind(part)]:
+    def quantized_product(self, x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
+        if 0 < len(x) <= MAX_QUANTIZED_ROWS and self._kernel_works[_kind(part)]:
             return _launch(x, part, add_to)
-        return super().narrow_product(x, part, add_to)
+        return super().quantized_product(x, part, add_to)
 
-    def _passes_check(self, part: Narrow) -> bool:
+    def _passes_check(self, part: QuantizedPart) -> bool:
         objection = self._objection(part)
         if objection:
             logger.warning("Going on without the Triton product for some weights, which will be slower: %s", objection)
         return objection is None
 
-    def _objection(self, part: Narrow) -> str | None:
+    def _objection(self, part: QuantizedPart) -> str | None:
         chance = torch.Generator().manual_seed(0)
         for rows in (1, FEW_ROWS + 1):
             x = torch.randn(rows, part.inputs, generator=chance, device="cpu").to(self.device, self.dtype)
-            expected = super().narrow_product(x, part, None).float()
+            expected = super().quantized_product(x, part, None).float()
             try:
                 error = (_launch(x, part, None).float() - expected).norm()
             except Exception as failure:
@@ -70,11 +70,11 @@ class TritonProducts(TorchProducts):
         return None
 
 
-def _launch(x: Tensor, part: Narrow, add_to: Tensor | None) -> Tensor:
+def _launch(x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
     rows = len(x)
     out = x.new_empty(rows, part.outputs) if add_to is None else add_to
     tile = FEW_ROWS if rows <= FEW_ROWS else 64
-    narrow.narrow_product[triton.cdiv(part.outputs, tile), triton.cdiv(rows, tile)](
+    quantized.quantized_product[triton.cdiv(part.outputs, tile), triton.cdiv(rows, tile)](
         x=x.contiguous(),
         codes=part.codes,
         scales=part.scales,
@@ -97,7 +97,7 @@ def _launch(x: Tensor, part: Narrow, add_to: Tensor | None) -> Tensor:
     return out
 
 
-def _constants(part: Narrow) -> dict[str, Any]:
+def _constants(part: QuantizedPart) -> dict[str, Any]:
     levels = "codes" if part.levels is None else "table"
     is_one_group = part.group == part.inputs
     return {
@@ -113,7 +113,7 @@ def _constants(part: Narrow) -> dict[str, Any]:
     }
 
 
-def _kind(part: Narrow) -> tuple[Any, ...]:
+def _kind(part: QuantizedPart) -> tuple[Any, ...]:
     return tuple(_constants(part).values())
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bentobelt.kernels.pytorch.sampling import TorchSampler
+from bentobelt.kernels.reference.sampling import TorchSampler
 
 MAX_SELECTED = 256  # up to this many of the best tokens are picked out faster than the search runs
 COLUMNS = 1024

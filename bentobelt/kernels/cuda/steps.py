@@ -6,50 +6,53 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from adaptive_batching.tokens.cache.windows import most_pages
 from bentobelt.kernels.batch import RUN_FIELDS, Shape, Span
 from bentobelt.kernels.cuda.graphs import Replay
-from bentobelt.kernels.pytorch.backend import FixedInputs, TorchKernels
+from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
 
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 MIXED_ROWS = (4, 8, 16, 32, 64, 128, 256, 384, 512)  # a larger step takes longer than its launches do
 MAX_LOGIT_ROWS = DECODE_ROWS[-1]
-INDICES_PER_ROW = 4 + RUN_FIELDS  # at most: its token, position, slot and logit row, and its run
 
 
 class GraphedSteps:
     """A shape's graph is captured when it is first needed. Steps that fit none run eagerly."""
 
     def __init__(
-        self, kernels: TorchKernels, forward: Callable[[], Tensor], record: Callable[[Replay], Replay]
+        self, backend: ReferenceBackend, forward: Callable[[], Tensor], record: Callable[[Replay], Replay]
     ) -> None:
-        self._kernels = kernels
+        self._backend = backend
         self._forward = forward
         self._record = record
-        self._shapes = _shapes(kernels.capacity.sequences, kernels.capacity.step_tokens, kernels.run_length)
+        self._shapes = _shapes(backend.capacity.sequences, backend.capacity.step_tokens, backend.run_length)
         self._graphs: dict[tuple[Shape, bool], Replay] = {}  # by shape, and by whether it has adapters
         rows = max(shape.rows for shape in self._shapes)
-        blocks = kernels.capacity.sequences * math.ceil(kernels.capacity.context / kernels.block_size)
-        self._table_room = blocks
-        self._inputs = torch.zeros(rows * INDICES_PER_ROW + blocks + 1, dtype=torch.int64, device=kernels.device)
+        capacity = backend.capacity
+        windows = backend.layout.windows
+        pages = most_pages(capacity.context, windows, capacity.step_tokens, backend.block_size)
+        self._table_room = capacity.sequences * pages
+        for_a_row = 3 + len(windows) * (1 + RUN_FIELDS)  # its token, position and logit row; and its slots and runs
+        self._inputs = torch.zeros(rows * for_a_row + self._table_room + 1, dtype=torch.int64, device=backend.device)
         self._logits: Tensor | None = None  # that every graph writes to
 
     def shape_for(self, spans: Sequence[Span]) -> Shape | None:
         lengths = [len(span.tokens) for span in spans]
-        run_length = self._kernels.run_length
+        run_length = self._backend.run_length
         needed = Shape(
             rows=sum(lengths),
             logit_rows=sum(span.logit_count for span in spans),
             runs=sum(math.ceil(length / run_length) for length in lengths),
             longest_run=min(run_length, max(lengths)),
         )
-        if sum(len(span.blocks) for span in spans) > self._table_room:
+        if sum(len(table) for span in spans for table in span.tables) > self._table_room:
             return None
         return next((shape for shape in self._shapes if shape.holds(needed)), None)
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span], shape: Shape) -> Tensor:
-        self._kernels.begin(spans, FixedInputs(self._inputs, shape))
-        key = (shape, bool(self._kernels.stretches.of_rows))
+        self._backend.begin(spans, FixedInputs(self._inputs, shape))
+        key = (shape, bool(self._backend.segments.of_rows))
         if key not in self._graphs:
             self._graphs[key] = self._record(self._forward_into_logits)
         return self._graphs[key]()[: sum(span.logit_count for span in spans)]

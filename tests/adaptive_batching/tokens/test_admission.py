@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from adaptive_batching.tokens.waiting import Hold
+from adaptive_batching.tokens.waiting import WaitReason
 from tests.adaptive_batching.tokens.simulation import Simulation, streaming
 from tests.cases import sampled
 
@@ -42,16 +42,16 @@ def test_free_slots_are_filled_in_one_step():
     simulation = Simulation(max_running=8)
     sequences = [simulation.add(10, 5) for _ in range(20)]
     assert [chunk.sequence_id for chunk in simulation.step().chunks] == [each.id for each in sequences[:8]]
-    assert simulation.scheduler.waiting.reasons() == {Hold.SLOTS: 12}
+    assert simulation.scheduler.waiting.reasons() == {WaitReason.SLOTS: 12}
 
 
 @pytest.mark.parametrize(
     ("limits", "hold"),
     [
-        ({"max_running": 1}, Hold.SLOTS),
-        ({"blocks": 10}, Hold.CACHE),
-        ({"step_tokens": 100}, Hold.BUDGET),
-        ({"fill": 5, "flush_after": 1}, Hold.FILL),
+        ({"max_running": 1}, WaitReason.SLOTS),
+        ({"blocks": 10}, WaitReason.CACHE),
+        ({"step_tokens": 100}, WaitReason.BUDGET),
+        ({"fill": 5, "flush_after": 1}, WaitReason.FILL),
     ],
 )
 def test_a_waiting_request_knows_which_limit_holds_it(limits, hold):
@@ -86,7 +86,7 @@ def test_the_speed_floor_stops_admission():
         simulation.step()
     # The floor is a step of 0.05 s. The cost model knows nothing of tiles, so it may admit one tile too many.
     assert 0.04 < statistics.median(simulation.step_times[-20:]) < 0.06
-    assert set(simulation.scheduler.waiting.reasons()) <= {Hold.FLOOR, Hold.BUDGET}
+    assert set(simulation.scheduler.waiting.reasons()) <= {WaitReason.FLOOR, WaitReason.BUDGET}
     assert len(simulation.scheduler.running) <= 36
 
 

@@ -1,7 +1,7 @@
 import statistics
 
 from adaptive_batching.tokens.sequence import Tier
-from adaptive_batching.tokens.waiting import Hold
+from adaptive_batching.tokens.waiting import WaitReason
 from tests.adaptive_batching.tokens.simulation import Simulation, streaming
 
 
@@ -14,7 +14,7 @@ def test_bulk_work_takes_what_is_left_and_does_not_starve():
         simulation.step()
     share = statistics.mean(each.tier is Tier.BULK for each in simulation.finished)
     assert 0.03 < share < 0.1
-    assert simulation.scheduler.waiting.reasons()[Hold.LIVE] > 300
+    assert simulation.scheduler.waiting.reasons()[WaitReason.LIVE] > 300
 
 
 def test_bulk_work_does_not_slow_a_live_stream_past_its_gap():

@@ -9,12 +9,15 @@ from tests.adaptive_batching.tokens.simulation import Simulation
 from tests.cases import sampled
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), 20))
+@pytest.mark.parametrize("seed", sampled(range(300), 40))
 def test_every_request_ends_and_no_limit_is_passed_whatever_happens(seed):
     chance = random.Random(seed)
     running, size = chance.randint(1, 12), chance.choice([4, 16])
+    windows = chance.choice([(0,), (0,), (0, 9, 9), (20,), (0, 0, 33, 1), (40, 8)])
     simulation = Simulation(
-        blocks=chance.randint(130, 400) // size + 1,
+        blocks=(chance.randint(130, 400) // size + 1) * len(windows),
+        windows=windows,
+        seed=seed,
         block_size=size,
         max_running=running,
         max_waiting=chance.randint(1, 40),
@@ -23,6 +26,8 @@ def test_every_request_ends_and_no_limit_is_passed_whatever_happens(seed):
         min_tokens_per_s=chance.choice([0, 0, 60]),
     )
     simulation.forced_share = 0.03
+    simulation.draft_share = chance.choice([0, 0.5])
+    simulation.overlap_share = chance.choice([0, 0.5, 1])
     paused = []
     stems = [[chance.randrange(1000) for _ in range(70)] for _ in range(3)]
     for _ in range(200):

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests import tiny
 from tests.checkpoints.gguf import writer
-from tests.models.checks import assert_matches, loaded
+from tests.loading.checks import assert_matches, loaded
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import torch
 from bentobelt.checkpoints.gguf.blocks import BLOCK_TYPES
 from bentobelt.checkpoints.gguf.index import Entry, Index
 from bentobelt.checkpoints.gguf.reader import open_weights
-from bentobelt.kernels.cpu.products import CpuProducts
+from bentobelt.kernels.cpu.backend import CpuBackend
 
 SHAPE = (40, 512)
 
@@ -37,7 +37,7 @@ def test_a_type_keeps_its_integers_and_means_what_the_gguf_package_says(type_nam
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
 def test_the_cpus_kernels_hold_a_type_exactly_and_multiply_by_it(type_name, tmp_path):
     ours, theirs = random_weights(type_name, tmp_path)
-    products = CpuProducts(torch.float32, threads=1)
+    products = CpuBackend(torch.float32, threads=1)
     matrix = products.matrix(ours)
     torch.testing.assert_close(products.lookup(torch.arange(SHAPE[0]), matrix), theirs, atol=1e-4, rtol=1e-6)
     x = torch.randn(5, SHAPE[1], generator=torch.Generator().manual_seed(0))

@@ -88,7 +88,7 @@ def test_a_cached_file_of_a_like_name_does_not_stand_in_for_the_one_asked_for(
 
     assert fetched("UD-Q4_K_M") == "tiny-UD-Q4_K_M.gguf"
     if not is_listing_kept:
-        monkeypatch.setattr("bentobelt.records.cache_folder", lambda: tmp_path / "empty")
+        monkeypatch.setattr("bentobelt.disk_cache.cache_folder", lambda: tmp_path / "empty")
     assert (fetched("Q4_K_M"), fetched("Q8_0")) == ("tiny-Q4_K_M.gguf", "tiny-UD-Q8_0.gguf")
     hub.stop()
     assert fetched("Q8_0") == "tiny-UD-Q8_0.gguf"

@@ -5,7 +5,7 @@ import torch
 
 from tests import tiny
 from tests.checkpoints.safetensors import writers
-from tests.models.checks import assert_matches, loaded
+from tests.loading.checks import assert_matches, loaded
 
 pytestmark = pytest.mark.slow
 

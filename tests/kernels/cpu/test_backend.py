@@ -5,9 +5,11 @@ import random
 import pytest
 import torch
 
+from bentobelt.graph import ops
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.cpu.backend import CpuKernels
-from bentobelt.kernels.cpu.buffers import Rows
+from bentobelt.kernels.cpu.backend import CpuBackend
+from bentobelt.kernels.cpu.buffers import Instruction, Rows
+from bentobelt.kernels.cpu.workspace import Executable, Workspace
 from bentobelt.kernels.interface import Capacity
 from tests import tiny
 from tests.kernels import attention_checks as checks
@@ -19,7 +21,7 @@ ATTENTION_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3e-2, torch.float16
 
 
 def decoder(model, dtype, threads=2):
-    return tiny.tuned(model, CpuKernels(dtype, CAPACITY, threads), CAPACITY.context)
+    return tiny.tuned(model, CpuBackend(dtype, threads), CAPACITY)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def model():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layer", checks.LAYERS)
 def test_variant_attention_agrees_with_the_oracle(dtype, layer):
-    checks.check_attend(CpuKernels(dtype, checks.CAPACITY, 2), ATTENTION_TOLERANCES[dtype], **checks.LAYERS[layer])
+    checks.check_attend(CpuBackend(dtype, 2), ATTENTION_TOLERANCES[dtype], **checks.LAYERS[layer])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -58,15 +60,13 @@ def test_variant_gives_a_row_the_same_bits_in_any_batch_chunking_and_thread_coun
 
 def int16_products(rows, weight):
     """rows @ weight.T"""
-    kernels = CpuKernels(torch.int16, running.CAPACITY, threads=2)
-    matrix = kernels.matrix(weight)
-    return running.run_on_rows(kernels, lambda x: kernels.linear(x, matrix), rows)
+    backend = CpuBackend(torch.int16, threads=2)
+    return running.run_on_rows(backend, lambda x: ops.linear(x, "weight", len(weight)), rows, weight=weight)
 
 
-def test_an_operation_that_the_team_has_no_branch_for_is_an_error():
-    kernels = CpuKernels(torch.float32, running.CAPACITY, threads=2)
+def test_an_instruction_that_the_thread_pool_has_no_branch_for_is_an_error():
     with pytest.raises(NotImplementedError, match="code 99"):
-        running.run_on_rows(kernels, lambda x: kernels._record(99, x, Rows(x.width, x.count_field)), torch.ones(3, 8))
+        Executable(Workspace(threads=2), [Instruction(99, Rows(8), {})]).run(rows=3)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 577, 28_672])
@@ -95,10 +95,10 @@ def test_stale_nan_in_a_reused_block_reaches_nobody(dtype):
     model.model.embed_tokens.weight[2] = torch.nan
     reused = decoder(model, dtype)
     (text,) = tiny.texts(5)
-    assert reused.forward([Span(0, [2] * 64, 0, range(8), 1)]).isnan().all()
+    assert reused.forward([Span(0, [2] * 64, 0, [range(8)], 1)]).isnan().all()
     assert tiny.chunked_logits(reused, [text], 2)[0].isfinite().all()
 
 
 def test_a_step_over_capacity_is_refused(model):
     with pytest.raises(ValueError, match="capacity"):
-        decoder(model, torch.float32).forward([Span(0, [5] * 513, 0, range(70), 1)])
+        decoder(model, torch.float32).forward([Span(0, [5] * 513, 0, [range(70)] * 2, 1)])

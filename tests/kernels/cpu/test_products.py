@@ -5,15 +5,16 @@ import torch
 from llvmlite import binding, ir
 from torch.nn import functional
 
-from bentobelt.kernels.cpu import isa, operations
-from bentobelt.kernels.cpu.backend import CpuKernels
-from bentobelt.kernels.cpu.narrow import dots, native, packing
-from bentobelt.kernels.cpu.narrow.emitter import Emitter
-from bentobelt.kernels.cpu.narrow.vectors import Vectors
-from bentobelt.kernels.cpu.products import CpuProducts
+from bentobelt.graph import ops
+from bentobelt.kernels.cpu import instructions as cpu_instructions
+from bentobelt.kernels.cpu import isa
+from bentobelt.kernels.cpu.backend import CpuBackend
+from bentobelt.kernels.cpu.quantized import dots, native, packing
+from bentobelt.kernels.cpu.quantized.emitter import Emitter
+from bentobelt.kernels.cpu.quantized.vectors import Vectors
 from bentobelt.quantized import Quantized
-from tests.kernels import narrow_weights, running
-from tests.kernels.narrow_weights import FORMS, exact
+from tests.kernels import quantized_weights, running
+from tests.kernels.quantized_weights import FORMS, exact
 
 OUTPUTS = 45  # no multiple of a panel's width
 ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh")}
@@ -21,7 +22,7 @@ ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda x: functional.gelu(x
 
 @pytest.fixture(scope="module")
 def products():
-    return CpuProducts(torch.float32, threads=2)
+    return CpuBackend(torch.float32, threads=2)
 
 
 def noise(*shape):
@@ -41,7 +42,7 @@ def assert_near(found, expected, share):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_differs_from_the_exact_one_only_by_the_rounding_of_its_inputs(products, form):
-    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    weight = quantized_weights.random(OUTPUTS, **FORMS[form])
     matrix = products.matrix(weight)
     x = whole_numbers(29, weight.shape[1])
     assert_near(products.multiply(x, matrix), x.double() @ exact(weight).T, 1e-2 if weight.transform else 1e-5)
@@ -49,7 +50,7 @@ def test_a_product_differs_from_the_exact_one_only_by_the_rounding_of_its_inputs
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_tables_rows_are_the_publishers_weights(products, form):
-    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    weight = quantized_weights.random(OUTPUTS, **FORMS[form])
     tokens = torch.tensor([44, 0, 17, 32, 17])
     assert_near(products.lookup(tokens, products.matrix(weight)), exact(weight)[tokens], 1e-6)
     assert_near(weight.dequantize(), exact(weight), 1e-6)
@@ -57,7 +58,7 @@ def test_a_tables_rows_are_the_publishers_weights(products, form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_row_has_the_same_bits_beside_any_others(products, form):
-    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    weight = quantized_weights.random(OUTPUTS, **FORMS[form])
     matrix = products.matrix(weight, weight, bias=noise(2 * OUTPUTS), gate="silu")
     x = noise(211, weight.shape[1])
     x[5] = torch.nan
@@ -114,14 +115,14 @@ def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
     ],
 )
 def test_other_instructions_give_the_same_bits(products, form, instructions, monkeypatch):
-    weight = narrow_weights.random(OUTPUTS, **FORMS[form])
+    weight = quantized_weights.random(OUTPUTS, **FORMS[form])
     x = noise(17, weight.shape[1])
     expected = products.multiply(x, products.matrix(weight))
     features = AVX2 & isa.FEATURES | INSTRUCTIONS[instructions] if instructions != "plain" else set()
     monkeypatch.setattr(Vectors, "call", call_with_dots_spelled_out)
     layout = packing.plan(packing.with_byte_levels(weight)).layout
     tile = native.load(native.machine_code(layout, isa.ISA, features), dots.choose(layout, isa.ISA, features))
-    monkeypatch.setattr(operations, "tile_for", lambda _: tile)
+    monkeypatch.setattr(cpu_instructions, "tile_for", lambda _: tile)
     assert torch.equal(products.multiply(x, products.matrix(weight)), expected)
 
 
@@ -137,7 +138,7 @@ def test_other_instructions_give_the_same_bits(products, form, instructions, mon
 def test_each_tile_compiles_to_its_own_instructions(variant, triple, cpu, features, instructions):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    layout = packing.plan(packing.with_byte_levels(narrow_weights.random(1, **FORMS["4 bits, rotated"]))).layout
+    layout = packing.plan(packing.with_byte_levels(quantized_weights.random(1, **FORMS["4 bits, rotated"]))).layout
     machine = binding.Target.from_triple(triple).create_target_machine(cpu)
     module = Emitter(layout, isa.VARIANTS[variant], features).module()
     assembly = machine.emit_assembly(native.optimized(module, machine))
@@ -146,25 +147,28 @@ def test_each_tile_compiles_to_its_own_instructions(variant, triple, cpu, featur
 
 @pytest.mark.parametrize("adds", [False, True])
 def test_variant_puts_parts_of_different_formats_side_by_side(adds):
-    parts = [narrow_weights.random(21, **FORMS["4 bits"], seed=seed) for seed in (0, 1)]
-    parts += [noise(7, 256), narrow_weights.random(15, **FORMS["8 bits, rotated"] | {"inputs": 256})]
+    parts = [quantized_weights.random(21, **FORMS["4 bits"], seed=seed) for seed in (0, 1)]
+    parts += [noise(7, 256), quantized_weights.random(15, **FORMS["8 bits, rotated"] | {"inputs": 256})]
     weights = torch.cat([part.double() if torch.is_tensor(part) else exact(part) for part in parts])
     x = noise(31, 256)
     bias = noise(64)
-    kernels = CpuKernels(torch.float32, running.CAPACITY, threads=2)
-    matrix = kernels.matrix(*parts, bias=bias)
-    before = kernels.matrix(torch.eye(64, 256))
+    backend = CpuBackend(torch.float32, threads=2)
 
-    def product(rows):
-        return kernels.linear(rows, matrix, add_to=kernels.linear(rows, before) if adds else None)
+    def make(stored):
+        return backend.matrix(*parts, bias=bias) if stored.name == "parts" else backend.matrix(*stored.read())
 
-    assert_near(running.run_on_rows(kernels, product, x), x.double() @ weights.T + bias + adds * x[:, :64], 1e-2)
+    def function(rows):
+        product = ops.linear(rows, "parts", 64)
+        return ops.add(ops.split(rows, [64, 192])[0], product) if adds else product
+
+    found = running.run_on_rows(backend, function, x, make=make, parts=None)
+    assert_near(found, x.double() @ weights.T + bias + adds * x[:, :64], 1e-2)
 
 
 @pytest.mark.parametrize("gate", ACTIVATIONS)
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.int16, 1e-3), (torch.bfloat16, 2e-2)])
 def test_a_gate_and_biases_work_on_floats_of_any_strides(gate, dtype, share):
-    products = CpuProducts(dtype, threads=1)
+    products = CpuBackend(dtype, threads=1)
     gates, ups = noise(2, 512, OUTPUTS).transpose(1, 2) / 10
     bias = noise(2 * OUTPUTS)
     matrix = products.matrix(gates, ups, bias=bias, gate=gate)

@@ -14,7 +14,7 @@ from bentobelt.kernels.cpu import isa, tile
 def test_the_other_tile_shapes_pass_too(name):
     """LLVM splits vectors that are too wide for this CPU, and pairs are emulated. Neon has the shape of AVX2."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "test_variant or test_adapters"]
-    command += ["tests/kernels", "tests/models/test_adapters.py"]
+    command += ["tests/kernels", "tests/loading/test_adapters.py"]
     done = subprocess.run(command, env=os.environ | {"BENTOBELT_CPU_VARIANT": name}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

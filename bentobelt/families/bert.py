@@ -1,0 +1,44 @@
+"""A layer of BERT and its kin: attention within a text, then an MLP. Each is added to its input, and then normed."""
+
+from typing import NamedTuple
+
+from bentobelt.graph import ops
+from bentobelt.graph.nodes import Value
+
+
+class Names(NamedTuple):
+    """Of a layer's modules."""
+
+    attention: str = "attention.self"
+    projections: tuple[str, ...] = ("query", "key", "value")  # within the attention
+    attention_out: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    mlp_in: str = "intermediate.dense"
+    activation: str = "intermediate.intermediate_act_fn"
+    mlp_out: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+
+    @property
+    def qkv(self) -> list[str]:
+        return [f"{self.attention}.{name}" for name in self.projections]
+
+
+DISTILBERT = Names(
+    attention="attention",
+    projections=("q_lin", "k_lin", "v_lin"),
+    attention_out="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    mlp_in="ffn.lin1",
+    activation="ffn.activation",
+    mlp_out="ffn.lin2",
+    mlp_norm="output_layer_norm",
+)
+MPNET = Names("attention.attn", ("q", "k", "v"), "attention.attn.o", "attention.LayerNorm")
+
+
+def layer(x: Value, names: Names, heads: int, head_dim: int, intermediate: int, eps: float) -> Value:
+    queries, keys, values = (ops.linear(x, name, heads * head_dim) for name in names.qkv)
+    attended = ops.attend_within(queries, keys, values, head_dim)
+    x = ops.layer_norm(ops.add(x, ops.linear(attended, names.attention_out, x.width)), names.attention_norm, eps)
+    hidden = ops.activation(ops.linear(x, names.mlp_in, intermediate), "gelu")
+    return ops.layer_norm(ops.add(x, ops.linear(hidden, names.mlp_out, x.width)), names.mlp_norm, eps)

@@ -1,0 +1,108 @@
+"""From a checkpoint and the settings to a warm engine, and the prompter that makes its requests."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from adaptive_batching.tokens.limits import Limits
+from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.engine.loop import Engine
+from bentobelt.generation.defaults import read_defaults
+from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_checkpoint
+from bentobelt.generation.prompter import Prompter
+from bentobelt.generation.template_files import check_renders, read_templates
+from bentobelt.loading.loader import Loader, LoadOptions, ModelFacts
+from bentobelt.loading.tokenizer import PreparedTokenizer, load_tokenizer
+from bentobelt.memory import Need
+from bentobelt.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    engine: Engine
+    prompter: Prompter
+    facts: ModelFacts
+
+
+@dataclass(frozen=True)
+class EngineBuilder:
+    """It can be sent to another process, and built there."""
+
+    name: str
+    checkpoint: Checkpoint
+    settings: Settings
+    limits: Limits
+    device: torch.device
+    threads: int
+    adapter_bytes: int = 0
+    memory_budget: int | None = None  # the bytes that it may take in all
+
+    def need(self) -> Need:
+        options = self._load_options()
+        need = Loader(self.checkpoint, options).need.plus(self._bytes_beside_weights(options))
+        # A CPU's cache takes memory only as it is used, so only a stated limit refuses one of a stated size.
+        is_fixed = options.cache_tokens and self.settings.max_memory and need.enough == need.most
+        return Need.exactly(need.most) if is_fixed else need
+
+    def build(self) -> BuiltEngine:
+        """On the thread that will run the engine."""
+        options = self._load_options()
+        # All that can refuse the model without its weights comes before they are fetched.
+        loader = Loader(self.checkpoint, options)
+        defaults = read_defaults(self.checkpoint)
+        tokenizer = self._with_template(loader.tokenizer)
+        drafting = Drafting(self.settings, options, tokenizer)
+        loaded = loader.load(self._cache_bytes(loader.weight_bytes, options))
+        prompter = Prompter(tokenizer, defaults, loaded.facts, self._shields)
+        if prompter.chat:
+            logger.info("%s writes %s", self.name, prompter.chat.template.describe())
+        engine = Engine(loaded, prompter.tokenizer, self.limits, speculator=drafting.speculator(loaded))
+        if loader.progress.has_spoken:
+            loader.progress.begin("Warming up")
+        engine.warm_up()
+        facts = replace(loaded.facts, held_bytes=loaded.held_bytes + drafting.held_bytes)
+        return BuiltEngine(engine, prompter, facts)
+
+    def prompter(self, facts: ModelFacts) -> Prompter:
+        """Like the one that `build` has made elsewhere."""
+        tokenizer = self._with_template(load_tokenizer(self.checkpoint, self.settings.trust_remote_code))
+        return Prompter(tokenizer, read_defaults(self.checkpoint), facts, self._shields)
+
+    @property
+    def _shields(self) -> bool:
+        return not self.settings.special_tokens_in_messages
+
+    def _bytes_beside_weights(self, options: LoadOptions) -> int:
+        draft = draft_checkpoint(self.settings)
+        return self.adapter_bytes + (Loader(draft, options).weight_bytes if draft else 0)
+
+    def _cache_bytes(self, weight_bytes: int, options: LoadOptions) -> int | None:
+        if self.memory_budget is None:
+            return None
+        return int(options.memory_share * (self.memory_budget - weight_bytes - self._bytes_beside_weights(options)))
+
+    def _with_template(self, tokenizer: PreparedTokenizer) -> PreparedTokenizer:
+        if not self.settings.chat_template:
+            return tokenizer
+        tokenizer = tokenizer.with_templates(read_templates(self.settings.chat_template))
+        check_renders(tokenizer)
+        return tokenizer
+
+    def _load_options(self) -> LoadOptions:
+        settings = self.settings
+        return LoadOptions(
+            device=self.device,
+            dtype=settings.dtype,
+            cache_dtype=settings.kv_cache_dtype,
+            threads=self.threads,
+            trust_remote_code=settings.trust_remote_code,
+            cache_tokens=settings.kv_cache_tokens,
+            context=settings.max_context,
+            step_tokens=self.limits.step_tokens,
+            sequences=self.limits.max_running,
+            frees_windows=not settings.draft_model,
+            memory_share=MAIN_SHARE if settings.draft_model else 1,
+        )

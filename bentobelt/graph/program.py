@@ -1,0 +1,131 @@
+"""A forward pass in the order in which it runs, and all that follows from it: weights, sizes, adapters, caches."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from bentobelt.graph import nodes
+from bentobelt.graph.nodes import KVCache, Module, Norm, Rotary, Value
+
+
+class WeightCounts(NamedTuple):
+    layers: int
+    tables: int  # the embedding and the head
+
+
+class AdapterSite(NamedTuple):
+    """Where a module's outputs are, among those of the product that it is part of."""
+
+    linear: nodes.Linear
+    column: int
+    module: Module
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    values: tuple[Value, ...]  # each after its inputs. The last is the result
+
+    @classmethod
+    def of(cls, result: Value) -> "Program":
+        """All that `result` needs, and nothing else."""
+        done: dict[Value, None] = {}
+        stack = [result]
+        while stack:
+            if missing := next((each for each in stack[-1].inputs if each not in done), None):
+                stack.append(missing)
+            else:
+                done[stack.pop()] = None
+        return cls(tuple(done))
+
+    @classmethod
+    def of_decoder(cls, logits: Value) -> "Program":
+        """Whatever no cache depends on is computed only for the tokens that need logits."""
+        whole = cls.of(logits)
+        on_all_rows: set[Value] = set()
+        for value in reversed(whole.values):
+            if value in on_all_rows or isinstance(value, nodes.Embed | nodes.Rope | nodes.Attend):
+                on_all_rows.update([value, *value.inputs])
+        logit_rows = cache(lambda value: nodes.LogitRows((value,), value.width))
+        moved: dict[Value, Value] = {}
+        for value in whole.values:
+            if value not in on_all_rows:
+                moved[value] = replace(value, inputs=tuple(moved.get(x) or logit_rows(x) for x in value.inputs))
+        return cls.of(moved.get(logits) or logit_rows(logits))
+
+    def rewritten(self, rule: Callable[[Value, Counter[Value]], Value]) -> "Program":
+        """`rule` gets each value, with its inputs already rewritten, and how many values read each of those."""
+        old_readers = Counter(x for value in self.values for x in value.inputs)
+        readers: Counter[Value] = Counter()
+        new: dict[Value, Value] = {}
+        for value in self.values:
+            new[value] = rule(replace(value, inputs=tuple(new[x] for x in value.inputs)), readers)
+            readers[new[value]] = old_readers[value]
+        return Program.of(new[self.values[-1]])
+
+    @cached_property
+    def layers(self) -> dict[nodes.Attend, int]:
+        """Where each has its cache among `caches`."""
+        attending = (value for value in self.values if isinstance(value, nodes.Attend))
+        return {value: index for index, value in enumerate(attending)}
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return [value.cache for value in self.layers]
+
+    @property
+    def sites(self) -> dict[str, AdapterSite]:
+        """By the names of the linear layers."""
+        sites = {}
+        for value in self.values:
+            if isinstance(value, nodes.Linear):
+                column = 0
+                for module in value.modules:
+                    sites[module.name] = AdapterSite(value, column, module)
+                    column += module.outputs
+        return sites
+
+    @property
+    def modules(self) -> list[Module]:
+        """All its matrices, but for those that are tied to another."""
+        tables = {value.table for value in self.values if isinstance(value, nodes.Embed)}
+        return [*sorted(tables), *(site.module for site in self.sites.values() if not site.module.tied_to)]
+
+    @property
+    def norms(self) -> list[Norm]:
+        alone = [value.norm for value in self.values if isinstance(value, nodes.RmsNorm | nodes.LayerNorm)]
+        return alone + [norm for value in self.layers for norm in value.norms]
+
+    @property
+    def rotaries(self) -> set[Rotary]:
+        return {value.rotary for value in self.values if isinstance(value, nodes.Rope | nodes.Attend) and value.rotary}
+
+    @property
+    def weight_counts(self) -> WeightCounts:
+        counts: Counter[bool] = Counter()
+        for module in self.modules:
+            counts[module.is_table] += module.outputs * module.inputs
+        return WeightCounts(layers=counts[False], tables=counts[True])
+
+    @cached_property
+    def on_logit_rows(self) -> set[Value]:
+        found: set[Value] = set()
+        for value in self.values:
+            if isinstance(value, nodes.LogitRows) or not found.isdisjoint(value.inputs):
+                found.add(value)
+        return found
+
+    @cached_property
+    def last_readers(self) -> dict[Value, Value]:
+        """Reading a slice counts as reading all that it is a slice of."""
+        return {each: value for value in self.values for x in value.inputs for each in _sharing_memory(x)}
+
+    def may_overwrite(self, value: Value, x: Value) -> bool:
+        """Whether `value` may be computed in the memory of its input `x`."""
+        reads = [each for own in value.inputs for each in _sharing_memory(own)]
+        return not isinstance(x, nodes.Slice) and self.last_readers[x] is value and reads.count(x) == 1
+
+
+def _sharing_memory(value: Value) -> list[Value]:
+    return [value, *_sharing_memory(value.inputs[0])] if isinstance(value, nodes.Slice) else [value]

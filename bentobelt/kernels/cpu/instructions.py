@@ -1,0 +1,114 @@
+"""The instructions that use a matrix or the KV cache."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from bentobelt.kernels.adapters import MAX_SITE_RANKS
+from bentobelt.kernels.cpu import records
+from bentobelt.kernels.cpu.buffers import Fields, Instruction, Rows
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH
+from bentobelt.kernels.cpu.kv import CpuCache
+from bentobelt.kernels.cpu.quantized.native import tile_for
+from bentobelt.kernels.cpu.weights import PAIRED_KINDS, Matrix, Section
+
+
+class Sites(NamedTuple):
+    """Where adapters have their weights for a matrix: at a site for each of its sections, from the `first` on."""
+
+    first: int
+    kind: int  # of `tile`
+
+
+def embed(table: Matrix, scale: float) -> Instruction:
+    (section,) = table.sections
+    fields = _weight_fields(section) | _input_fields(section)
+    fields["scale"] = scale
+    if section.plan:
+        fields["tile"] = tile_for(section.plan.layout).look_up
+    return Instruction(records.EMBED, Rows(table.inputs), fields)
+
+
+def attend(cache: CpuCache, layer: int, queries: Rows, keys: Rows, values: Rows, more: Fields) -> list[Instruction]:
+    _, key_dim, value_dim, _ = cache.layout.layers[layer].cache
+    heads = queries.width // key_dim
+    fields = cache.fields(layer) | more | {"heads": heads}
+    scratch = cache.scratch_floats(layer, heads)
+    by_kv_head = Rows(queries.width)
+    return [
+        Instruction(records.STORE, by_kv_head, fields | {"x": queries, "new_keys": keys, "new_values": values}),
+        Instruction(records.ATTEND, Rows(heads * value_dim), fields | {"x": by_kv_head}, scratch_floats=scratch),
+    ]
+
+
+def linear(x: Rows, matrix: Matrix, add_to: Rows | None = None, sites: Sites | None = None) -> list[Instruction]:
+    """A product for each section, after its inputs are rounded. The last instruction's `out` is the result.
+
+    A section writes whole panels, so it may run over into the next one's columns, which are written later.
+    """
+    side_by_side = () if matrix.gate else matrix.sections[:-1]
+    spare = WIDTH if any(section.outputs % WIDTH for section in side_by_side) else 0
+    if add_to and spare:
+        product = linear(x, matrix, None, sites)
+        return [*product, Instruction(records.ADD, replace(add_to), {"x": product[-1].out, "scale": 1}, add_to)]
+
+    instructions = []
+    shrunk = None
+    if sites:
+        shrunk = Rows(MAX_SITE_RANKS, x.count_field)
+        instructions.append(Instruction(records.SHRINK, shrunk, _site_fields(x, sites, 0) | {"x": x, "width": x.width}))
+    rounded: dict[object, Rows] = {}
+    out = add_to
+    column = 0
+    for index, section in enumerate(matrix.sections):
+        way = (section.kind, section.plan, section.transform)
+        if way not in rounded and (rounding := _rounding(x, section)):
+            instructions.append(rounding)
+            rounded[way] = rounding.out
+        fields = _weight_fields(section) | _input_fields(section)
+        fields |= {"x": rounded.get(way, x), "width": section.outputs, "bias": section.bias, "add": add_to is not None}
+        if matrix.gate and index:
+            fields["activation"] = records.ACTIVATIONS[matrix.gate]
+        if sites:
+            fields |= _site_fields(x, sites, index) | {"shrunk": shrunk}
+        result = Rows(matrix.outputs, x.count_field, spare)
+        instructions.append(Instruction(records.LINEAR, result, fields, in_place=out, column=column))
+        out = result
+        if not matrix.gate:
+            column += section.outputs
+    return instructions
+
+
+def _rounding(x: Rows, section: Section) -> Instruction | None:
+    fields: Fields = {**_input_fields(section), "x": x, "width": x.width}
+    if section.plan:
+        steps = section.plan.counts.blocks * section.plan.counts.steps
+        size = section.depth * tile_for(section.plan.layout).dot.input_bytes + steps * records.FACTORS_BYTES
+        return Instruction(records.TO_BYTES, Rows(math.ceil(size / FLOAT_BYTES), x.count_field), fields)
+    if section.kind in PAIRED_KINDS:
+        return Instruction(records.TO_HALVES, Rows(x.width, x.count_field), fields)
+    return None
+
+
+def _site_fields(x: Rows, sites: Sites, section: int) -> Fields:
+    on_logit_rows = x.count_field == "logit_row_count"
+    return {"site": sites.first + section, "adapter_kind": sites.kind, "on_logit_rows": on_logit_rows}
+
+
+def _weight_fields(section: Section) -> Fields:
+    fields: Fields = {"weights": section.panels, "panel_bytes": section.panels.shape[1]}
+    if section.plan:
+        fields["tile"] = tile_for(section.plan.layout).multiply
+    return fields
+
+
+def _input_fields(section: Section) -> Fields:
+    """What the rounding of inputs and the product must agree on."""
+    fields: Fields = {"kind": section.kind, "depth": section.depth, "rotation": 1}
+    if section.plan:
+        dot = tile_for(section.plan.layout).dot
+        fields |= vars(section.plan.counts)
+        fields |= {"tile_rows": dot.rows, "input_bytes": dot.input_bytes, "zero": section.plan.layout.zero - dot.shift}
+    if section.transform:
+        fields |= vars(section.transform)
+    return fields

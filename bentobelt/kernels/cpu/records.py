@@ -1,0 +1,155 @@
+"""What the kernels read: a list of instructions, each of which splits into tasks that any thread may run."""
+
+import numba
+import numpy as np
+
+from bentobelt.kernels.adapters import Segment, Site
+from bentobelt.kernels.cpu.scalars import view
+
+# The codes of the instructions
+END = 0
+EMBED = 1
+COPY = 2
+NORM = 3
+TO_HALVES = 4
+TO_BYTES = 5
+LINEAR = 6
+STORE = 7
+ATTEND = 8
+SAMPLE = 9
+ADD = 10
+SOFTCAP = 11
+LAYER_NORM = 12
+ACTIVATE = 13
+ATTEND_WITHIN = 14
+SHRINK = 15
+MULTIPLY = 16
+ROPE = 17
+
+ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "gelu": 3}
+SILU = ACTIVATIONS["silu"]
+GELU = ACTIVATIONS["gelu"]
+
+# One instruction. Arrays are given by address, where 0 means "none", and strides are in bytes.
+OP = np.dtype(
+    [
+        ("code", "i8"),
+        ("step", "i8"),  # the address of the STEP
+        ("rows", "i8"),  # the address of the row count, which changes from step to step
+        ("x", "i8"),
+        ("x_stride", "i8"),
+        ("out", "i8"),
+        ("out_stride", "i8"),
+        ("width", "i8"),  # columns of `out`; for SAMPLE, TO_BYTES and SHRINK, of `x`
+        ("scratch", "i8"),  # memory of each thread's own
+        ("scratch_stride", "i8"),
+        # Matrices and norms
+        ("kind", "i8"),  # how the weights or the KV cache are stored: one of the kinds in `tile`
+        ("weights", "i8"),
+        ("depth", "i8"),  # lines in each panel; for narrow weights, its inputs and their padding
+        ("panel_bytes", "i8"),
+        ("bias", "i8"),
+        ("add", "i8"),  # whether the product is added to `out`
+        ("activation", "i8"),  # one of ACTIVATIONS. A product that has one multiplies that of `out`
+        ("eps", "f4"),
+        ("scale", "f4"),
+        # Quantized weights
+        ("tile", "i8"),  # the address of the function that reads them
+        ("tile_rows", "i8"),
+        ("input_bytes", "i8"),
+        ("zero", "i8"),
+        ("blocks", "i8"),
+        ("steps", "i8"),
+        ("chunks", "i8"),
+        ("order", "i8"),
+        ("balance", "i8"),
+        ("rotation", "i8"),
+        # Adapters
+        ("site", "i8"),
+        ("adapter_kind", "i8"),
+        ("on_logit_rows", "i8"),
+        ("shrunk", "i8"),  # the `out` of the SHRINK before it
+        ("shrunk_stride", "i8"),
+        # Attention
+        ("heads", "i8"),
+        ("kv_heads", "i8"),
+        ("dim", "i8"),
+        ("value_dim", "i8"),
+        ("rotary_dim", "i8"),
+        ("window", "i8"),
+        ("chunk_size", "i8"),
+        ("softcap", "f4"),
+        ("sinks", "i8"),
+        ("rotary", "i8"),
+        ("query_norm_weight", "i8"),
+        ("key_norm_weight", "i8"),
+        ("new_keys", "i8"),
+        ("new_keys_stride", "i8"),
+        ("new_values", "i8"),
+        ("new_values_stride", "i8"),
+        ("table", "i8"),  # which of a sequence's block tables the layer has
+        ("page_bytes", "i8"),
+        ("keys", "i8"),  # in the cache's first page
+        ("values", "i8"),
+        # Copies, from or to the step's `selected_rows`
+        ("gathers", "i8"),
+        ("scatters", "i8"),
+        # Encoders
+        ("position_bias", "i8"),  # [heads, bias_side, bias_side]
+        ("bias_side", "i8"),
+        # Sampling
+        ("draws", "i8"),
+        ("masks", "i8"),
+        ("mask_stride", "i8"),
+    ],
+    align=True,
+)
+
+# What changes from step to step: counts, and the addresses of its arrays.
+STEP = np.dtype(
+    [
+        ("row_count", "i8"),
+        ("logit_row_count", "i8"),
+        ("run_count", "i8"),
+        ("prefix_group_count", "i8"),
+        ("segment_count", "i8"),
+        ("logit_segment_count", "i8"),
+        ("tokens", "i8"),
+        ("positions", "i8"),
+        ("slots", "i8"),
+        ("selected_rows", "i8"),  # those that need logits; for an encoder, its tokens' rows in the padded batch
+        ("runs", "i8"),
+        ("prefix_groups", "i8"),
+        ("tables", "i8"),
+        ("segments", "i8"),
+        ("logit_segments", "i8"),
+    ],
+    align=True,
+)
+
+# One row of `PackedStep.runs`, with the fields of `batch.Run`.
+RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table_start", "i4")], align=True)
+
+# One row of `Attending.prefix_groups`, with the fields of `prefix_groups.PrefixGroup`.
+PREFIX_GROUP = np.dtype([("first_run", "i4"), ("runs", "i4"), ("shared_blocks", "i4")], align=True)
+
+# Of one row's inputs in one step of a narrow product: their scale, their sum, and what the integer sums start from.
+FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
+
+SITE = np.dtype([(name, "i8") for name in Site._fields], align=True)
+SEGMENT = np.dtype([(name, "i8") for name in Segment._fields], align=True)  # its adapter is an address
+
+PREFIX_GROUP_BYTES = PREFIX_GROUP.itemsize
+FACTORS_BYTES = FACTORS.itemsize
+OP_BYTES = OP.itemsize
+RUN_BYTES = RUN.itemsize
+SITE_BYTES = SITE.itemsize
+SEGMENT_BYTES = SEGMENT.itemsize
+
+prefix_group_at = view(numba.from_dtype(PREFIX_GROUP))
+op_at = view(numba.from_dtype(OP))
+step_at = view(numba.from_dtype(STEP))
+factors_at = view(numba.from_dtype(FACTORS))
+run_at = view(numba.from_dtype(RUN))
+site_at = view(numba.from_dtype(SITE))
+segment_at = view(numba.from_dtype(SEGMENT))

@@ -1,0 +1,219 @@
+"""The backend in plain PyTorch. It walks through a program at every step, an operation at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bentobelt.graph import nodes
+from bentobelt.graph.nodes import KVCache, Rotary, Value
+from bentobelt.graph.program import Program
+from bentobelt.kernels.adapters import ANY_ROWS, Segments
+from bentobelt.kernels.batch import PackedStep, Padding, Run, Shape, Span
+from bentobelt.kernels.cache_layout import CacheLayout
+from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encode, Forward, LoadedProgram, StepRows
+from bentobelt.kernels.reference import attention
+from bentobelt.kernels.reference.adapters import DenseAdapter, add_updates
+from bentobelt.kernels.reference.cache import LayerCache, token_bytes
+from bentobelt.kernels.reference.matrices import Matrix
+from bentobelt.kernels.reference.products import ACTIVATIONS, TorchProducts
+from bentobelt.kernels.transfers import to_device
+from bentobelt.lowrank import Update
+
+
+class Indices(NamedTuple):
+    """A PackedStep on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    logit_rows: Tensor
+    runs: Tensor
+    tables: Tensor
+
+
+class FixedInputs(NamedTuple):
+    """For a graph: every step that is padded to the shape has its indices at the same addresses in the tensor."""
+
+    tensor: Tensor
+    shape: Shape
+
+
+class ReferenceBackend(TorchProducts):
+    block_size = 16
+    run_length = 256
+    segment_length = ANY_ROWS
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self.capacity: Capacity
+        self.layout: CacheLayout
+        self.caches: list[LayerCache] = []
+        self.rotary_tables: dict[Rotary, Tensor] = {}
+        self.indices: Indices  # this and the next two are of the step that has begun
+        self.shape: Shape
+        self.segments = Segments([], [])
+        self._runs: list[list[list[int]]] = []
+        self._given: tuple[Tensor, Tensor]  # to an encoder: its states, and what is added to its scores
+        self._fed: Tensor | None = None
+
+    @property
+    def spare_page(self) -> int:
+        """The last one, where padding rows write. The scheduler does not know of it."""
+        return math.ceil(self.capacity.cache_tokens / self.block_size) * len(self.layout.windows)
+
+    def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
+        int8 = capacity.int8_cache
+        self.caches = []
+        self.capacity = capacity
+        self.layout = CacheLayout.plan(
+            caches, partial(token_bytes, dtype=self.dtype, int8=int8), capacity.frees_windows
+        )
+        page_bytes = self.layout.page_token_bytes * self.block_size
+        pages = torch.empty(self.spare_page + 1, page_bytes, dtype=torch.uint8, device=self.device)
+        self.caches = [LayerCache.within(pages, each, self.block_size, self.dtype, int8) for each in self.layout.layers]
+        return self.layout
+
+    def fuse(self, program: Program) -> Program:
+        return program
+
+    def compile(self, loaded: LoadedProgram) -> Forward:
+        context = self.capacity.context
+        self.rotary_tables = {each: each.table(context).to(self.device) for each in loaded.program.rotaries}
+        return self.forward_of(partial(self._run, loaded))
+
+    def forward_of(self, run: Callable[[], Tensor]) -> Forward:
+        @torch.inference_mode()
+        def forward(spans: Sequence[Span]) -> Tensor:
+            self.begin(spans)
+            return run().float()
+
+        return forward
+
+    def capture_graphs(self) -> None:
+        """It has none."""
+
+    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
+        def encode(states: Tensor, padding: Padding, position_bias: Tensor | None) -> Tensor:
+            is_hidden = torch.tensor(~padding.is_seen, device=self.device)
+            bias = torch.where(is_hidden, -torch.inf, 0)[:, None, None]
+            self._given = (states.flatten(0, 1), bias if position_bias is None else bias + position_bias)
+            out = self._run(loaded).reshape(states.shape)
+            return out.masked_fill(is_hidden[..., None], 0) if padding.skips_masked else out
+
+        return encode
+
+    def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
+        return DenseAdapter(updates, self.dtype, self.device)
+
+    def feed(self, tokens: Tensor) -> None:
+        """What a `fed_token` stands for in the next step."""
+        self._fed = tokens
+
+    def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> StepRows:
+        """The step's indices go to the device in one piece."""
+        packed = PackedStep.pack(spans, self.layout.windows, self.block_size, self.run_length)
+        self.shape = into.shape if into else packed.shape
+        self._runs = packed.runs.tolist()
+        if into:
+            packed = packed.padded(into.shape, spare_slot=self.spare_page * self.block_size)
+        arrays = [getattr(packed, name) for name in Indices._fields]
+        joined = to_device(np.concatenate(arrays, None, dtype=np.int64), self.device, into.tensor if into else None)
+        pieces = joined.split_with_sizes([each.size for each in arrays])
+        self.indices = Indices(*(piece.view(each.shape) for piece, each in zip(pieces, arrays, strict=True)))
+        tokens = self.indices.tokens
+        if self._fed is not None:
+            drawn = self._fed.index_select(0, (-1 - tokens).clamp(min=0)).clamp(min=0)  # NO_TOKEN fails it later
+            tokens.copy_(torch.where(tokens < 0, drawn, tokens))
+            self._fed = None
+        self.segments = Segments.find(spans, self.segment_length)
+        return StepRows(tokens, self.indices.positions, self.indices.logit_rows)
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        cache = self.caches[layer]
+        cache.write(self.indices.slots[cache.table], keys, values)
+        return self.paged_attention(queries, cache, options)
+
+    def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
+        for run in map(Run._make, self._runs[cache.table]):
+            first = max(0, run.position + 1 - cache.window) if cache.window else 0
+            seen = torch.arange(first, run.position + run.rows, device=self.device)
+            blocks = self.indices.tables[run.table_start + seen // self.block_size]
+            keys, values = cache.read(blocks, seen % self.block_size)
+            rows = slice(run.first_row, run.first_row + run.rows)
+            out[rows] = attention.causal(queries[rows].float(), keys, values, seen, cache.window, options)
+        return out
+
+    def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
+        queries, keys, values = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
+        options = AttentionOptions(value.scale, value.softcap)
+        return self.attend(loaded.program.layers[value], queries, keys, values, options)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def add_updates(self, matrix: Matrix, x: Tensor, out: Tensor, on_logit_rows: bool) -> None:
+        """Those of the step's adapters."""
+        add_updates(matrix, x, out, self.segments.of_logit_rows if on_logit_rows else self.segments.of_rows)
+
+    def _run(self, loaded: LoadedProgram) -> Tensor:
+        program = loaded.program
+        alive: dict[Value, Tensor] = {}
+        for value in program.values:
+            alive[value] = self._compute(value, loaded, [alive[x] for x in value.inputs])
+            for dead in [each for each in alive if program.last_readers.get(each) is value]:
+                del alive[dead]
+        return alive[program.values[-1]]
+
+    def _compute(self, value: Value, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
+        match value:
+            case nodes.Embed(scale=scale):
+                return (self.lookup(self.indices.tokens, loaded.matrices[value]) * scale).to(self.dtype)
+            case nodes.Input():
+                return self._given[0].to(self.dtype, copy=True)
+        x, *others = inputs
+        match value:
+            case nodes.Linear():
+                return self._linear(value, loaded, *inputs)
+            case nodes.Slice(start=start):
+                return x[:, start : start + value.width]
+            case nodes.RmsNorm(norm=norm):
+                return self.rms_norm(x.reshape(-1, norm.size), loaded.norms[norm].weight, norm.eps).view(x.shape)
+            case nodes.Attend():
+                return self.attend_in_program(value, loaded, inputs).flatten(1)
+            case nodes.Rope(head_dim=dim, rotary=rotary):
+                turns = self.rotary_tables[rotary][self.indices.positions]
+                return attention.rotated(x.unflatten(1, (-1, dim)), turns).flatten(1)
+            case nodes.Add(scale=scale):
+                return torch.add(x, others[0], alpha=scale)
+            case nodes.Multiply():
+                return x * others[0]
+            case nodes.Activate(function=function):
+                return ACTIVATIONS[function](x)
+            case nodes.Softcap(cap=cap):
+                return (torch.tanh(x.float() / cap) * cap).to(x.dtype)
+            case nodes.LayerNorm(norm=norm):
+                return functional.layer_norm(x.float(), [norm.size], *loaded.norms[norm], norm.eps).to(x.dtype)
+            case nodes.LogitRows():
+                return x.index_select(0, self.indices.logit_rows)
+            case nodes.AttendWithin(heads=heads, scale=scale):
+                return attention.within_texts(inputs, heads, scale, self._given[1])
+        raise NotImplementedError(f"the reference backend has no {type(value).__name__}")
+
+    def _linear(self, value: Value, loaded: LoadedProgram, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        matrix = loaded.matrices[value]
+        if add_to is not None and not loaded.program.may_overwrite(value, value.inputs[1]):
+            add_to = add_to.clone(memory_format=torch.contiguous_format)
+        if not self.segments.of_rows:
+            return self.linear(x, matrix, add_to)
+        out = self.linear(x, Matrix(matrix.parts, gate=None))
+        self.add_updates(matrix, x, out, value in loaded.program.on_logit_rows)
+        if matrix.gate:
+            out = self.gated(out, matrix.gate)
+        return out if add_to is None else add_to.add_(out)

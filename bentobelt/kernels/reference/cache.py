@@ -1,0 +1,58 @@
+"""One layer's KV cache on a PyTorch device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bentobelt.graph.nodes import KVCache
+from bentobelt.kernels.cache_layout import LayerPlace
+
+SCALE_BYTES = 4
+INT8_MAX = 127
+MIN_SCALE = 1e-30  # so that a head of zeros is not divided by zero
+
+
+def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
+    dims = cache.key_dim + cache.value_dim
+    return cache.kv_heads * (dims + 2 * SCALE_BYTES if int8 else dims * dtype.itemsize)
+
+
+class LayerCache(NamedTuple):
+    """Keys and values are [pages, block size, kv_heads, dim]. If they are int8, each head has a float32 scale."""
+
+    table: int
+    window: int
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+
+    @classmethod
+    def within(cls, pages: Tensor, place: LayerPlace, block_size: int, dtype: torch.dtype, int8: bool) -> "LayerCache":
+        """`pages` are [pages, bytes]."""
+        kv_heads, key_dim, value_dim, window = place.cache
+        parts = [(torch.int8 if int8 else dtype, dim) for dim in (key_dim, value_dim)] + [(torch.float32, 1)] * 2 * int8
+        views = []
+        start = place.offset * block_size
+        for own_dtype, dim in parts:
+            end = start + block_size * kv_heads * dim * own_dtype.itemsize
+            views.append(pages[:, start:end].view(own_dtype).unflatten(1, (block_size, kv_heads, dim)))
+            start = end
+        return cls(place.table, window, *views)
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        places = (slots // self.keys.shape[1], slots % self.keys.shape[1])
+        for kept, scales, heads in ((self.keys, self.key_scales, keys), (self.values, self.value_scales, values)):
+            if scales is not None:
+                scale = (heads.float().abs().amax(-1, keepdim=True) / INT8_MAX).clamp(min=MIN_SCALE)
+                scales[places] = scale
+                heads = (heads / scale).round()
+            kept[places] = heads.to(kept.dtype)
+
+    def read(self, blocks: Tensor, offsets: Tensor) -> list[Tensor]:
+        """Keys and values, in float32."""
+        return [
+            kept[blocks, offsets].float() if scales is None else kept[blocks, offsets] * scales[blocks, offsets]
+            for kept, scales in ((self.keys, self.key_scales), (self.values, self.value_scales))
+        ]

@@ -1,0 +1,137 @@
+"""How a matrix is kept on a PyTorch device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from bentobelt.graph.nodes import Activation
+from bentobelt.quantized import Quantized, Transform, Weight, join_alike, multiplied
+
+NIBBLE_BITS = 4
+LOW_NIBBLE = 15
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class QuantizedPart:
+    """A Quantized on the device, with every tensor contiguous."""
+
+    codes: Tensor  # uint8 [outputs, inputs], or half as wide: then an even column is a byte's low nibble
+    inputs: int
+    group: int
+    scales: Tensor
+    offsets: Tensor | None
+    scale_multipliers: Tensor | None
+    offset_multipliers: Tensor | None
+    zero: float
+    levels: Tensor | None  # float32
+    is_e4m3: bool  # its codes are the bytes of that float, which a GPU decodes faster than it looks up levels
+    transform: Transform | None
+    bias: Tensor | None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.codes)
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.codes.shape[1] < self.inputs
+
+    def dequantize(self, rows: slice | Tensor) -> Tensor:
+        """In float32, for the transformed input. It sends nothing to the device, so a graph can capture it."""
+        codes = self.codes[rows]
+        if self.has_nibbles:
+            codes = torch.stack([codes & LOW_NIBBLE, codes >> NIBBLE_BITS], -1).flatten(1)
+        levels = codes.float() if self.levels is None else self.levels[codes.int()]
+        groups: Tensor = levels.sub_(self.zero).unflatten(1, (-1, self.group))
+        groups *= _for_each_group(self.scales, self.scale_multipliers, rows)
+        if self.offsets is not None:
+            groups += _for_each_group(self.offsets, self.offset_multipliers, rows)
+        return groups.flatten(1)
+
+
+Part: TypeAlias = Dense | QuantizedPart
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    parts: list[Part]  # one below the other, and no two neighbours in the same format
+    gate: Activation | None
+
+
+def keep(weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> list[Part]:
+    """Floats are kept in `dtype`. Neighbours of one format are joined, so that they take one launch."""
+    transforms = {each.transform for each in weights if isinstance(each, Quantized)}
+    on_device = {transform: _moved_transform(transform, device) for transform in transforms}
+    parts: list[Part] = []
+    first_row = 0
+    for weight in join_alike([each if isinstance(each, Quantized) else each.to(device, dtype) for each in weights]):
+        rows = slice(first_row, first_row + weight.shape[0])
+        first_row = rows.stop
+        own_bias = None if bias is None else bias[rows].to(device, torch.float32, copy=True)
+        if isinstance(weight, Quantized):
+            parts.append(_quantized(weight, on_device[weight.transform], own_bias, device))
+        else:
+            parts.append(Dense(weight, _in_results_dtype(own_bias, dtype, device)))
+    return parts
+
+
+def results_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else dtype
+
+
+def _in_results_dtype(bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    return None if bias is None else bias.to(results_dtype(dtype, device))
+
+
+def _quantized(
+    weight: Quantized, transform: Transform | None, bias: Tensor | None, device: torch.device
+) -> QuantizedPart:
+    inputs = weight.shape[1]
+    codes = weight.codes
+    if weight.bits == NIBBLE_BITS and inputs % 2 == 0:
+        codes = codes[:, 0::2] | codes[:, 1::2] << NIBBLE_BITS
+    levels = None if weight.levels is None else torch.tensor(weight.levels, dtype=torch.float32)
+    return QuantizedPart(
+        codes=codes.to(device).contiguous(),
+        inputs=inputs,
+        group=weight.group,
+        scales=weight.scales.to(device).contiguous(),
+        offsets=_moved(weight.offsets, device),
+        scale_multipliers=_moved(weight.scale_multipliers, device),
+        offset_multipliers=_moved(weight.offset_multipliers, device),
+        zero=float(weight.zero),
+        levels=_moved(levels, device),
+        is_e4m3=levels is not None and _is_e4m3(levels),
+        transform=transform,
+        bias=bias,
+    )
+
+
+def _is_e4m3(levels: Tensor) -> bool:
+    """No weight has a code that stands for NaN, so its level may be anything."""
+    floats = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
+    return len(levels) == len(floats) and bool(((levels.cpu() == floats) | floats.isnan()).all())
+
+
+def _moved_transform(transform: Transform | None, device: torch.device) -> Transform | None:
+    if transform is None:
+        return None
+    return Transform(_moved(transform.order, device), _moved(transform.balance, device), transform.rotation)
+
+
+def _moved(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if tensor is None else tensor.to(device).contiguous()
+
+
+def _for_each_group(floats: Tensor, multipliers: Tensor | None, rows: slice | Tensor) -> Tensor:
+    """[rows, groups, 1]."""
+    return multiplied(floats[rows], None if multipliers is None else multipliers[rows])[..., None]

@@ -1,0 +1,167 @@
+"""`accelerate`: the tuned matrix products for a module of the user's own. It needs no transformers."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bentobelt.hf.replacements import replace_modules
+from bentobelt.hf.replacements.linear import PackedLinear, is_altered, is_conv1d, is_linear, is_sensitive
+from bentobelt.hf.replacements.weight import PackedMatrix
+from bentobelt.kernels.cpu.backend import CpuBackend
+from bentobelt.kernels.cpu.weights import fastest
+from bentobelt.kernels.interface import Matrix
+from bentobelt.loading import encoder_layers
+from bentobelt.loading.calibration import InputSizes
+from bentobelt.loading.encoder_layers import PackedLayer
+from bentobelt.loading.rounding import BYTE, rounded
+from bentobelt.loading.tuned import load_program
+from bentobelt.quantized import Weight, as_floats
+
+logger = logging.getLogger(__name__)
+
+DTYPES = ("auto", "int16", "int8", "bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """By the names of modules. With `packs_batches`, a text's states are the same in any batch."""
+
+    replaced: tuple[str, ...]
+    left: Mapping[str, str]  # those with matrices of their own, and why
+    packs_batches: bool
+
+    def __str__(self) -> str:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(self.left.values()).items())
+        packing = ", whole layers among them" if self.packs_batches else ""
+        return f"replaced {len(self.replaced)} modules{packing}; left {reasons or 'none'}"
+
+
+def accelerate(
+    module: nn.Module, dtype: str = "auto", sample: Callable[[], object] | None = None, *, skip_masked: bool = False
+) -> Acceleration:
+    """Put the module's linear layers on the CPU's tuned kernels, in place and for inference only.
+
+    dtype: "auto" is 16 bits, and "int8" is 8. The others are as in the setting of that name.
+    sample: for int8, a function that runs the module on some typical input, which makes the rounding more exact.
+    skip_masked: compute nothing for a position that the attention mask hides, whose states are then zeros.
+    """
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    replacer = _Replacer(dtype, _input_sizes(module, sample if dtype == "int8" else None), skip_masked)
+    replaced = replace_modules(module, replacer.replacement_for)
+    if _has_matrices(module):
+        replacer.left[""] = f"{type(module).__name__} (it is the module itself)"
+    packed = [{isinstance(child, PackedLayer) for child in each.children()} for each in module.modules()]
+    report = Acceleration(
+        tuple(replaced), replacer.left, packs_batches={True} in packed and {True, False} not in packed
+    )
+    logger.info("%s: %s", type(module).__name__, report)
+    return report
+
+
+class _LockedBackend(CpuBackend):
+    """A user's module may be called from any thread."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype, torch.get_num_threads())
+        self.lock = threading.Lock()
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        with self.lock:
+            return super().multiply(x.detach(), matrix)
+
+    def lookup(self, tokens: Tensor, table: Matrix) -> Tensor:
+        with self.lock:
+            return super().lookup(tokens, table)
+
+
+class _Replacer:
+    def __init__(self, dtype: str, input_sizes: InputSizes, skip_masked: bool) -> None:
+        self.left: dict[str, str] = {}
+        self._rounds = dtype == "int8"
+        self._input_sizes = input_sizes
+        self._backend = _LockedBackend(fastest(torch.float16) if dtype in ("auto", "int8") else getattr(torch, dtype))
+        self._masks = encoder_layers.Masks(skip_masked)
+
+    def replacement_for(self, name: str, module: nn.Module) -> nn.Module:
+        if isinstance(module, PackedLinear | PackedLayer):
+            return module
+        is_on_cpu = all(parameter.is_cpu for parameter in module.parameters())
+        replacement = self._replacement(name, module) if is_on_cpu else None
+        if replacement is None:
+            if _has_matrices(module):
+                self.left[name] = f"{type(module).__name__} ({_why_left(module, is_on_cpu)})"
+            return module
+        replacement.register_state_dict_pre_hook(_refuse_state_dict)
+        replacement.register_load_state_dict_pre_hook(_refuse_state_dict)
+        return replacement
+
+    def _replacement(self, name: str, module: Any) -> nn.Module | None:
+        backend = self._backend
+        if names := encoder_layers.names_of(module):
+            loaded = load_program(
+                encoder_layers.record(module, names),
+                module.state_dict(),
+                backend,
+                lambda stored: self._matrix(stored.read(), module.get_submodule(stored.name), True, stored.bias),
+            )
+            original: type = type(module)
+            packed_class = encoder_layers.packed_class(original)
+            return packed_class(backend.compile_encoder(loaded), names, self._masks, backend.lock)
+        if is_linear(module) and not is_altered(module):
+            weight = _weight(module)
+            matrix = self._matrix([weight], module, may_round=not is_sensitive(name, module))
+            return PackedLinear(PackedMatrix(matrix, backend, weight, weight.device), module.bias, is_conv1d(module))
+        return None
+
+    def _matrix(self, parts: list[Weight], first: nn.Module, may_round: bool, bias: Tensor | None = None) -> Matrix:
+        parts = [torch.cat([as_floats(part) for part in parts]).float()]
+        if self._rounds and may_round:
+            parts = [*rounded(parts, BYTE, self._input_sizes.of(first, min_rows=1))]
+        return self._backend.matrix(*parts, bias=bias)
+
+
+def _refuse_state_dict(*_: object) -> None:
+    """Or a file would be saved without these weights, and others be loaded past them."""
+    raise RuntimeError(
+        "bentobelt.accelerate has packed this module's weights, so they cannot be saved or loaded: do that before it"
+    )
+
+
+def _weight(linear: Any) -> Tensor:
+    weight: Tensor = linear.weight.detach()
+    return weight.T if is_conv1d(linear) else weight
+
+
+def _has_matrices(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+
+
+def _why_left(module: nn.Module, is_on_cpu: bool) -> str:
+    if not is_on_cpu:
+        return "it is not on the CPU"
+    if is_linear(module):
+        return "it has hooks"
+    return "its class may compute something else" if isinstance(module, nn.Linear) else "it is no linear layer"
+
+
+def _input_sizes(module: nn.Module, sample: Callable[[], object] | None) -> InputSizes:
+    sizes = InputSizes()
+
+    def note(linear: nn.Module, args: Iterable[Tensor]) -> None:
+        for x in args:
+            sizes.note(linear, x.detach().float().reshape(-1, x.shape[-1]))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for linear in filter(is_linear, module.modules()):
+            hooks.enter_context(linear.register_forward_pre_hook(note))
+        if sample:
+            sample()
+    return sizes

@@ -1,0 +1,167 @@
+"""The backend for a device. On a GPU, Triton's must first pass a check against the reference."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+
+import numpy as np
+import torch
+
+from bentobelt.errors import brief
+from bentobelt.graph.fusion import GATES
+from bentobelt.graph.nodes import KVCache
+from bentobelt.graph.program import Program
+from bentobelt.kernels import transfers
+from bentobelt.kernels.batch import Span, block_tables, fed_token
+from bentobelt.kernels.cache_layout import CacheLayout
+from bentobelt.kernels.interface import Backend, Capacity, Decoder, Sampler
+from bentobelt.kernels.reference import cache as reference_cache
+from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.kernels.reference.sampling import TorchSampler
+from bentobelt.loading import probe
+from bentobelt.loading.options import LoadOptions
+from bentobelt.loading.sizing import CacheSize
+from bentobelt.loading.tuned import TunedDecoder, load_program
+
+logger = logging.getLogger(__name__)
+
+SAMPLER_CHECK_TOKENS = 1500
+MakeDecoder = Callable[[Backend, Capacity], Decoder]
+
+
+def sampler(device: torch.device, threads: int) -> Sampler:
+    if device.type != "cpu":
+        return checked_sampler(device)
+    from bentobelt.kernels.cpu.backend import CpuSampler
+
+    return CpuSampler(threads)
+
+
+def hardware(device: torch.device) -> str:
+    """All about the hardware that could change what the kernels compute."""
+    if device.type != "cpu":
+        return f"{device.type} {torch.cuda.get_device_name(device)}"
+    from bentobelt.kernels.cpu.isa import FEATURES, ISA
+
+    return f"cpu {ISA.name} numba {version('numba')} {' '.join(sorted(FEATURES))}"
+
+
+def fastest_on_cpu(stored: torch.dtype) -> torch.dtype:
+    from bentobelt.kernels.cpu.weights import fastest
+
+    return fastest(stored)
+
+
+def cache_size(caches: Sequence[KVCache], dtype: torch.dtype, options: LoadOptions) -> CacheSize:
+    """As the device's backend will lay them out."""
+    token_bytes = reference_cache.token_bytes
+    if options.device.type == "cpu":
+        from bentobelt.kernels.cpu.kv import token_bytes
+    sized = partial(token_bytes, dtype=dtype, int8=options.cache_dtype == "int8")
+    layout = CacheLayout.plan(caches, sized, options.frees_windows)
+    return CacheSize(layout.token_bytes, layout.windows)
+
+
+def for_products(dtype: torch.dtype, device: torch.device, threads: int) -> Backend:
+    if device.type != "cpu":
+        return checked_products(dtype, device)
+    from bentobelt.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(dtype, threads)
+
+
+def checked_backend(make: MakeDecoder, dtype: torch.dtype, options: LoadOptions, graphs: bool = True) -> Backend:
+    """On a GPU, `make` builds the model that the check runs."""
+    if options.device.type == "cpu":
+        return for_products(dtype, options.device, options.threads)
+    return checked_triton(make, dtype, options.device, options.cache_dtype == "int8", graphs)
+
+
+def checked_products(dtype: torch.dtype, device: torch.device) -> ReferenceBackend:
+    """Triton's if it builds and its gates agree with the reference. It checks each kind of quantized weight later."""
+    reference = ReferenceBackend(dtype, device)
+    both = torch.linspace(-4, 4, 64, device=device, dtype=dtype).view(2, -1)
+    try:
+        fast = _triton(dtype, device, graphs=False)
+        for gate in GATES:
+            torch.testing.assert_close(fast.gated(both, gate), reference.gated(both, gate), atol=0.1, rtol=0.02)
+    except Exception as failure:
+        logger.warning("Going on without Triton's products, which will be slower: %s", brief(failure))
+        return reference
+    return fast
+
+
+def checked_sampler(device: torch.device) -> TorchSampler:
+    """Triton's if it builds, and keeps the tokens that PyTorch's does."""
+    plain = TorchSampler()
+    weights = torch.linspace(0, -12, SAMPLER_CHECK_TOKENS, device=device).exp().repeat(2, 1)
+    top_k = torch.tensor([[0], [300]], device=device)
+    top_p = torch.tensor([[0.9], [0.5]], device=device)
+    try:
+        from bentobelt.kernels.cuda.sampling import TritonSampler
+
+        fast = TritonSampler()
+        kept = [each.keep_top(weights, top_k, top_p, SAMPLER_CHECK_TOKENS) for each in (fast, plain)]
+        torch.testing.assert_close(*kept)
+    except Exception as failure:
+        logger.warning("Going on without Triton's sampler, so top_p will be slower: %s", brief(failure))
+        return plain
+    return fast
+
+
+def checked_feed(backend: ReferenceBackend, decoder: Decoder) -> Callable[[torch.Tensor], None] | None:
+    """Its `feed`, if tokens go up to the device, into a step, and down again with no wait but the last."""
+    try:
+        with torch.inference_mode():
+            backend.feed(transfers.to_device(np.array([7, 8, 9]), backend.device))
+            span = Span(-1, [fed_token(2), 5, fed_token(0)], 0, block_tables(decoder, [0]), logit_count=0)
+            tokens = transfers.to_host(backend.begin([span]).tokens)
+        transfers.Fence(backend.device, time.monotonic).wait()
+        torch.testing.assert_close(tokens.tolist(), [9, 5, 7])
+    except Exception as failure:
+        logger.warning("Going on without overlapping steps, which will be slower: %s", brief(failure))
+        return None
+    return backend.feed
+
+
+def checked_triton(
+    make: MakeDecoder, dtype: torch.dtype, device: torch.device, int8_cache: bool = False, graphs: bool = True
+) -> ReferenceBackend:
+    """Triton with graphs, or Triton alone, or the reference: the first that builds and agrees with the last."""
+    capacity = replace(probe.CAPACITY, int8_cache=int8_cache)
+    expected = probe.mixed_logits(make(ReferenceBackend(dtype, device), capacity))
+    # The last bit of a key can tip it to the next of 256 levels.
+    precision = torch.float16 if int8_cache and dtype == torch.float32 else dtype
+
+    def passes(name: str, graphs: bool) -> bool:
+        objection = probe.disagreement(lambda: make(_triton(dtype, device, graphs), capacity), expected, precision)
+        if objection is not None:
+            logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, objection)
+        return objection is None
+
+    if graphs and passes("CUDA graphs", graphs=True):
+        return _triton(dtype, device, graphs=True)
+    if passes("Triton kernels", graphs=False):
+        return _triton(dtype, device, graphs=False)
+    return ReferenceBackend(dtype, device)
+
+
+def on_random_weights(program: Program, backend: Backend, capacity: Capacity) -> Decoder:
+    """They are the same each time."""
+    chance = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, outputs, inputs, *_ in program.modules:
+        weights[f"{name}.weight"] = torch.randn(outputs, inputs, generator=chance) * inputs**-0.5
+    for norm in program.norms:
+        weights[f"{norm.name}.weight"] = torch.randn(norm.size, generator=chance) * 0.1 + 1 - norm.offset
+    return TunedDecoder(load_program(program, weights, backend), backend, capacity)
+
+
+def _triton(dtype: torch.dtype, device: torch.device, graphs: bool) -> ReferenceBackend:
+    from bentobelt.kernels.cuda.backend import TritonBackend
+    from bentobelt.kernels.cuda.graphs import Recorder
+
+    return TritonBackend(dtype, device, Recorder() if graphs else None)

@@ -1,0 +1,114 @@
+"""Reading a model's weights onto a backend: what all paths share, and the tuned path."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from bentobelt import machine
+from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.checkpoints.multimodal import TextWeights
+from bentobelt.checkpoints.weights import Weights
+from bentobelt.graph.program import Program
+from bentobelt.kernels.interface import Backend, Capacity, Decoder
+from bentobelt.kernels.stored import MakeMatrix
+from bentobelt.loading import backends, calibration, matrices
+from bentobelt.loading.calibration import Observer
+from bentobelt.loading.inspection import ModelInfo
+from bentobelt.loading.options import LoadOptions
+from bentobelt.loading.precision import Precision
+from bentobelt.loading.progress import Progress
+from bentobelt.loading.sizing import CacheSize
+from bentobelt.loading.tuned import TunedDecoder, load_program
+from bentobelt.loading.weight_checks import WeightCheck
+from bentobelt.quantized import Weight
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model whose weights are loaded, and whose KV cache is yet to be sized."""
+
+    decoder: Callable[[Capacity], Decoder]
+    cache: CacheSize
+    backend: Backend | None = None  # that holds the cache, unless the model has its own
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is settled before the weights are read."""
+
+    checkpoint: Checkpoint
+    options: LoadOptions
+    info: ModelInfo
+    precision: Precision
+    encode: Callable[[str], list[int]]
+    progress: Progress
+    check_unchanged: Callable[[], None]  # as `Checkpoint.watch` gives it
+
+    @contextmanager
+    def making(self, backend: Backend, observed: Callable[[Observer], Decoder], layout: str) -> Iterator[MakeMatrix]:
+        """Matrices in this precision. Those that are packed for one `layout` are of no use to another.
+
+        `observed` builds the model with all its products on an observer.
+        """
+        precision = self.precision
+        weight_check = WeightCheck(precision.dtype, self.options.device)
+
+        def measure() -> calibration.InputSizes:
+            self.progress.begin("Running a sample of text through the model, to round its weights by")
+            observer = Observer()
+            calibration.run_sample(observed(observer), calibration.sample_tokens(self.encode)[: self.info.context])
+            return observer.input_sizes
+
+        def inspect(part: Weight) -> None:
+            self._announce_packing()
+            weight_check.check(part)
+            machine.return_freed_memory()
+            self.progress.advance(part.shape.numel())
+
+        recipe = matrices.Recipe(precision.rounding_bits, self._fingerprint(layout), dequantize=precision.dequantizes)
+        with matrices.making(backend, recipe, measure, inspect) as make:
+            yield make
+            self.check_unchanged()  # or parts of two versions would be cached as one of them
+
+    def _fingerprint(self, layout: str) -> str | None:
+        """None if the packed weights are not to be cached. A model's own code may change while its files do not."""
+        device = self.options.device
+        if device.type != "cpu" or self.info.has_own_code:
+            return None
+        return f"{self.checkpoint.fingerprint()} {layout} {self.precision.dtype} {backends.hardware(device)}"
+
+    def _announce_packing(self) -> None:
+        counts = self.info.weights
+        phase = "Rounding the weights" if self.precision.rounding_bits else "Packing the weights"
+        self.progress.begin(phase, total=counts.layers + counts.tables if counts else 0)
+
+
+def build_tuned(job: Job, program: Program) -> Built:
+    dtype = job.precision.dtype
+    assert job.info.tiny_program
+    backend = backends.checked_backend(partial(backends.on_random_weights, job.info.tiny_program), dtype, job.options)
+    with _tuned_weights(job, program) as weights:
+
+        def observed(observer: Observer) -> Decoder:
+            return TunedDecoder(load_program(program, weights, observer, observer.make), observer, calibration.CAPACITY)
+
+        with job.making(backend, observed, layout="tuned") as make:
+            loaded = load_program(program, weights, backend, make)
+    return Built(
+        partial(TunedDecoder, loaded, backend), backends.cache_size(program.caches, dtype, job.options), backend
+    )
+
+
+@contextmanager
+def _tuned_weights(job: Job, program: Program) -> Iterator[Weights]:
+    """One at a time from files that have the usual names, and else all at once through transformers."""
+    with job.checkpoint.open_weights() as weights:
+        if job.precision.quantization or f"{program.norms[-1].name}.weight" in TextWeights(weights).keys():  # noqa: SIM118
+            yield weights
+            return
+    from bentobelt.hf import pretrained
+
+    dtype = job.precision.dtype
+    loadable = dtype if dtype.is_floating_point and not job.precision.is_quantized else "auto"
+    yield pretrained.load_model(job.checkpoint, loadable, job.options.trust_remote_code).state_dict()

@@ -1,0 +1,79 @@
+"""All that is known of a model from its config, its path included. It is found out once, and kept."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bentobelt import families
+from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.graph.program import Program, WeightCounts
+from bentobelt.loading import backends, sizing
+from bentobelt.loading.caching import cache_entry
+from bentobelt.loading.options import LoadOptions
+from bentobelt.loading.probe import ProbeResult
+from bentobelt.loading.progress import Progress
+
+STORED_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    probed: ProbeResult
+    program: Program | None  # on the tuned path
+    tiny_program: Program | None  # with the same heads, to check a GPU's kernels on
+    weights: WeightCounts | None  # None if they cannot be counted before they are loaded
+    stored_dtype: str
+    context: int
+    end_tokens: list[int]
+    has_own_code: bool
+    has_foreign_quantization: bool  # one that only transformers reads
+
+
+def inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> ModelInfo:
+    """A result that may be down to chance is not kept, nor is what a model's own code had a part in."""
+    stored_config = checkpoint.read_json("config.json") or {}
+    may_run_own_code = options.trust_remote_code and "auto_map" in stored_config
+    facts = [json.dumps(stored_config), repr(checkpoint.quantization()), backends.hardware(options.device)]
+    entry = cache_entry("models", facts)
+    if not may_run_own_code and isinstance(kept := entry.read(), ModelInfo):
+        return kept
+    found = _inspect(checkpoint, options, progress)
+    if not may_run_own_code and not found.probed.by_chance:
+        entry.keep(found)
+    return found
+
+
+def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> ModelInfo:
+    from bentobelt.hf import pretrained, tiny_model  # which import transformers
+    from bentobelt.loading import paths  # which import transformers
+
+    config = pretrained.read_config(checkpoint, options.trust_remote_code)
+    has_own_code = options.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    has_foreign_quantization = checkpoint.check_quantization() and checkpoint.quantization() is None
+    if has_own_code:
+        against_products = paths.FOREIGN if has_foreign_quantization else None
+        probed = ProbeResult("plain", "it brings its own code", against_products=against_products)
+    else:
+        progress.begin("Trying a tiny copy of the model against transformers")
+        probed = paths.choose(config, options.device, has_foreign_quantization)
+    program = families.record(config) if probed.path == "tuned" else None
+    return ModelInfo(
+        probed=probed,
+        program=program,
+        tiny_program=program and families.record(tiny_model.with_real_heads(config)),
+        weights=program.weight_counts if program else pretrained.count_weights(config, options.trust_remote_code),
+        stored_dtype=STORED_DTYPES.get(config.dtype, "float32"),
+        context=sizing.context(config.get_text_config()),
+        end_tokens=_end_tokens(config.get_text_config()),
+        has_own_code=has_own_code,
+        has_foreign_quantization=has_foreign_quantization,
+    )
+
+
+def _end_tokens(config: Any) -> list[int]:
+    named = getattr(config, "eos_token_id", None)
+    if named is None:
+        return []
+    return [named] if isinstance(named, int) else list(named)

@@ -1,0 +1,190 @@
+"""From a model's name to a decoder, with a cache sized to the memory that is free."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from safetensors import SafetensorError
+
+from bentobelt import machine
+from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.errors import StartupError, Unsupported, brief
+from bentobelt.kernels.batch import Span, block_tables
+from bentobelt.kernels.interface import Capacity, Decoder, Sampler
+from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.loading import backends, precision, profiling, sizing
+from bentobelt.loading.building import Built, Job, build_tuned
+from bentobelt.loading.inspection import inspect
+from bentobelt.loading.options import CPU
+from bentobelt.loading.options import LoadOptions as LoadOptions
+from bentobelt.loading.progress import Progress
+from bentobelt.loading.tokenizer import PreparedTokenizer, load_tokenizer
+from bentobelt.machine import in_words
+from bentobelt.memory import Need
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What those who make its requests must know of a loaded model."""
+
+    context: int
+    vocabulary: int
+    end_tokens: list[int]
+    held_bytes: int = 0  # by its weights and its KV cache
+    precision: str = ""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    decoder: Decoder
+    sampler: Sampler
+    capacity: Capacity
+    vocabulary: int
+    end_tokens: list[int]  # those that its config names
+    path: str
+    device: torch.device = CPU
+    feed: Callable[[torch.Tensor], None] | None = None  # `ReferenceBackend.feed`, if its steps can overlap
+    held_bytes: int = 0
+    precision: str = ""
+
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts(self.capacity.context, self.vocabulary, self.end_tokens, self.held_bytes, self.precision)
+
+
+def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
+    """Raises StartupError, with the reason, for a model that cannot be served correctly."""
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    return Loader(checkpoint, options).load()
+
+
+class Loader:
+    """Making one raises StartupError for all that can be refused without fetching the weights, but for their size."""
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self.progress = Progress()
+        self._checkpoint = checkpoint
+        self._options = options
+        with self._refusing():
+            checkpoint.check_quantization()
+            self._info = inspect(checkpoint, options, self.progress)
+            self._precision = precision.choose(self._info, checkpoint.quantization(), options)
+            self.weight_bytes = self._expected_weight_bytes()
+        self._context = min(self._info.context, options.context or self._info.context)
+
+    @property
+    def need(self) -> Need:
+        program = self._info.program
+        cache = backends.cache_size(program.caches, self._precision.dtype, self._options) if program else None
+        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), cache, self._context, self._options)
+
+    @functools.cached_property
+    def tokenizer(self) -> PreparedTokenizer:
+        return load_tokenizer(self._checkpoint, self._options.trust_remote_code)
+
+    def load(self, cache_bytes: int | None = None) -> LoadedModel:
+        """`cache_bytes` is the most that a KV cache may take, unless its size is given."""
+        options = self._options = replace(self._options, cache_bytes=cache_bytes)
+        with self._refusing():
+            free = sizing.free_bytes(options.device)
+            self._check_fit(free)
+            built = self._build()
+            machine.return_freed_memory()
+            spare_bytes = sizing.free_bytes(options.device)
+            if options.device.type == "cpu":  # its weights may be in files that are mapped, and not yet read
+                spare_bytes = min(spare_bytes, free - self.weight_bytes)
+            capacity = sizing.capacity(built.cache, self._context, options, spare_bytes)
+            on_gpu = built.backend if isinstance(built.backend, ReferenceBackend) else None
+            sampler = backends.sampler(options.device, options.threads)
+            if on_gpu:
+                capacity = profiling.profiled_capacity(built, capacity, sampler, options)
+            decoder = built.decoder(capacity)
+            if on_gpu:
+                on_gpu.capture_graphs()
+            vocabulary = _vocabulary(decoder)
+        logger.info(
+            "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d%s",
+            self._checkpoint.location,
+            self._info.probed.path,
+            self._info.probed.reason,
+            options.device,
+            self._precision,
+            capacity.context,
+            capacity.cache_tokens,
+            " in int8" if capacity.int8_cache else "",
+        )
+        return LoadedModel(
+            decoder=decoder,
+            sampler=sampler,
+            capacity=capacity,
+            vocabulary=vocabulary,
+            end_tokens=self._info.end_tokens,
+            path=self._info.probed.path,
+            device=options.device,
+            feed=backends.checked_feed(on_gpu, decoder) if on_gpu else None,
+            held_bytes=self.weight_bytes + capacity.cache_tokens * built.cache.token_bytes,
+            precision=str(self._precision),
+        )
+
+    def _check_fit(self, free: int) -> None:
+        """In what is free now, which other programs may have taken since the ledger counted it."""
+        need = self.need
+        if need.least > free:
+            raise Unsupported(
+                f"its weights take {in_words(self.weight_bytes)} in {self._precision}, which leaves no room for a "
+                f"KV cache in the {in_words(free)} free on {self._options.device}: {need.advice(free)}"
+            )
+
+    def _build(self) -> Built:
+        checkpoint = self._checkpoint
+        job = Job(
+            checkpoint, self._options, self._info, self._precision, self._encode, self.progress, checkpoint.watch()
+        )
+        if self._info.program:
+            return build_tuned(job, self._info.program)
+        from bentobelt.loading.building_hf import build_on_modules  # which imports transformers
+
+        return build_on_modules(job)
+
+    def _encode(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer.backend.encode(text).ids
+        return tokens
+
+    def _expected_weight_bytes(self) -> int:
+        """0 if it cannot be told."""
+        counts = self._info.weights
+        held = self._precision
+        if counts is None or self._info.has_foreign_quantization:
+            return self._checkpoint.stored_bytes() or 0
+        if not held.is_quantized:
+            return sum(counts) * held.dtype.itemsize
+        rounded = sizing.rounded_bytes(counts, held.rounding_bits or 8)
+        stored = self._checkpoint.stored_bytes() if held.quantization else None
+        if stored is None:
+            return rounded
+        return min(stored, rounded) if held.rounding_bits else stored
+
+    def _bytes_by_dtype(self) -> dict[str, int]:
+        counts = self._info.weights
+        if counts is None or self._info.probed.against_products:
+            return {}
+        return {dtype: sizing.rounded_bytes(counts, bits) for dtype, bits in precision.ROUNDED_BITS.items()}
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, OSError, ValueError, ImportError, SafetensorError, torch.OutOfMemoryError) as error:
+            raise StartupError(f"cannot serve {self._checkpoint.location!r}: {brief(error)}") from error
+
+
+def _vocabulary(decoder: Decoder) -> int:
+    """Configs do not all say it in the same way, and some heads are padded."""
+    logits = decoder.forward([Span(sequence=-1, tokens=[0], start=0, tables=block_tables(decoder, [0]), logit_count=1)])
+    decoder.forget(-1)
+    return logits.shape[1]

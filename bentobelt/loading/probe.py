@@ -1,0 +1,100 @@
+"""Holding a decoder's logits against those that it should give."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from bentobelt.errors import Unsupported, brief
+from bentobelt.hf.plain import FEEDS, PlainDecoder
+from bentobelt.kernels.batch import Span, block_tables
+from bentobelt.kernels.interface import Capacity, Decoder
+
+CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3)
+STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}  # shares of the largest logit
+
+
+@dataclass(frozen=True)
+class Objection:
+    reason: str
+    by_chance: bool = False  # an exception, such as for want of memory or threads, may not come again
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """How a model is to be run."""
+
+    path: Literal["tuned", "paged", "plain"]
+    reason: str
+    feed: str | None = None  # on the plain path; None if it is still to be tried on the real model
+    against_products: str | None = None  # why its modules cannot run on our products, if they cannot
+    by_chance: bool = False  # another try may give another result
+
+
+def prompts() -> list[list[int]]:
+    chance = random.Random(0)
+    return [chance.choices(range(3, 48), k=sum(counts)) for counts in zip(*STEPS, strict=True)]
+
+
+def mixed_logits(decoder: Decoder) -> torch.Tensor:
+    """Logits for every token of `prompts`, computed in uneven chunks, side by side, in interleaved blocks."""
+    texts = prompts()
+    done = [0] * len(texts)
+    pieces: list[list[torch.Tensor]] = [[] for _ in texts]
+    for counts in STEPS:
+        spans = {}
+        for index, count in enumerate(counts):
+            if count:
+                start = done[index]
+                blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
+                sequence = -1 - index  # no request has a negative number
+                tables = block_tables(decoder, blocks, start)
+                spans[index] = Span(sequence, texts[index][start : start + count], start, tables, logit_count=count)
+                done[index] += count
+        logits = decoder.forward(list(spans.values()))
+        sizes = [span.logit_count for span in spans.values()]
+        for index, piece in zip(spans, logits.split_with_sizes(sizes), strict=True):
+            pieces[index].append(piece.to("cpu", copy=True))
+    return torch.cat([torch.cat(own) for own in pieces])
+
+
+@torch.inference_mode()
+def reference_logits(model: Any) -> torch.Tensor:
+    """The same logits by transformers, a whole prompt at a time."""
+    pieces = []
+    for text in prompts():
+        output = model(torch.tensor([text], device=model.device))
+        pieces.append(output.logits[0].float().cpu())
+    return torch.cat(pieces)
+
+
+def disagreement(
+    make: Callable[[], Decoder], expected: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> Objection | None:
+    """Why this decoder will not do, if it will not."""
+    try:
+        error = float((mixed_logits(make()) - expected).abs().max())
+    except Unsupported as refusal:
+        return Objection(str(refusal))
+    except Exception as failure:
+        return Objection(f"it fails with {brief(failure)}", by_chance=True)
+    if error <= TOLERANCES[dtype] * float(expected.abs().max()):
+        return None
+    return Objection(f"its logits are off by {error:.2g}")
+
+
+def choose_feed(model: Any, dtype: torch.dtype) -> str:
+    """The best way to continue its cache that gives the same logits, within the noise of `dtype`."""
+    expected = reference_logits(model)
+    for feed in FEEDS:
+        objection = disagreement(partial(PlainDecoder, model, feed), expected, dtype)
+        if objection is None:
+            return feed
+    raise Unsupported(f"it does not behave as a causal language model: token by token, {objection}")

@@ -1,0 +1,110 @@
+"""Whether a model fits, how long its context is, and how much of the free memory goes to its KV cache."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from adaptive_batching.tokens.cache.windows import most_pages
+from bentobelt import machine
+from bentobelt.errors import Unsupported
+from bentobelt.graph.program import WeightCounts
+from bentobelt.kernels.interface import Capacity
+from bentobelt.loading.options import LoadOptions
+from bentobelt.memory import CACHE_SHARES, Need
+
+DEFAULT_CONTEXT = 8192  # for models whose config states none
+CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+BLOCK_MULTIPLE = 32  # of every backend's block size
+UNPROFILED_GPU_SHARE = 0.8  # of the memory that the weights leave free, if the largest step has not been measured
+CPU_TOKENS_PER_SEQUENCE = 1024
+BITS_WITH_SCALES = {8: 8.05, 4: 4.8}  # for each weight, on average, under int8 and int4
+MIN_SPARE_SHARE = 0.05  # of the weights' size, for a step's rows and the smallest KV cache
+ENOUGH_TOKENS = 4096  # of KV cache, for which other models are unloaded
+GUESSED_CACHE_SHARE = 0.25  # of the weights' size, in place of those, where a token's size is not yet known
+ANY_SIZE = 2**60
+
+
+class CacheSize(NamedTuple):
+    token_bytes: int  # in every layer
+    windows: tuple[int, ...] = (0,)
+
+    def tokens_for(self, length: int, step_tokens: int) -> int:
+        """The cache that one sequence needs, as tokens in every layer. With windows, that is fewer than its own."""
+        pages = most_pages(length, self.windows, step_tokens, BLOCK_MULTIPLE)
+        return math.ceil(pages / len(self.windows)) * BLOCK_MULTIPLE
+
+
+def rounded_bytes(weights: WeightCounts, bits: int) -> int:
+    return int(weights.layers * BITS_WITH_SCALES[bits] + weights.tables * BITS_WITH_SCALES[8]) // 8
+
+
+def free_bytes(device: torch.device) -> int:
+    return machine.free_on(str(device))
+
+
+def need(
+    weight_bytes: int, by_dtype: Mapping[str, int], cache: CacheSize | None, context: int, options: LoadOptions
+) -> Need:
+    """Before a model is loaded. `by_dtype` is `weight_bytes` at smaller dtypes."""
+    least = int(weight_bytes * (1 + MIN_SPARE_SHARE))
+    by_dtype = {dtype: int(size * (1 + MIN_SPARE_SHARE)) for dtype, size in by_dtype.items()}
+    if cache is None:
+        return Need(least, int(least * (1 + GUESSED_CACHE_SHARE)), ANY_SIZE, by_dtype)
+    enough = options.cache_tokens or cache.tokens_for(min(context, ENOUGH_TOKENS), options.step_tokens)
+    most = options.cache_tokens or _useful_tokens(cache, context, options)
+    token_bytes = math.ceil(cache.token_bytes / options.memory_share)
+    return Need(least, least + enough * token_bytes, least + most * token_bytes, by_dtype)
+
+
+def capacity(
+    cache: CacheSize, context: int, options: LoadOptions, spare_bytes: int, is_profiled: bool = False
+) -> Capacity:
+    """`spare_bytes` are what is free beside the weights, and if it `is_profiled`, beside the largest step."""
+    tokens = options.cache_tokens
+    if not tokens:
+        is_guessed = options.device.type == "cuda" and not is_profiled
+        room = spare_bytes * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
+        if options.device.type == "cuda":
+            room *= options.memory_share
+        if options.cache_bytes is not None:
+            room = min(room, options.cache_bytes)
+        tokens = int(min(_useful_tokens(cache, context, options), room // cache.token_bytes))
+    tokens -= tokens % BLOCK_MULTIPLE
+    if tokens < BLOCK_MULTIPLE:
+        raise Unsupported("its weights leave no memory for a KV cache")
+    lengths = range(1, context + 1)
+    longest = bisect.bisect_right(lengths, tokens, key=lambda length: cache.tokens_for(length, options.step_tokens))
+    int8_cache = options.cache_dtype == "int8"
+    return Capacity(tokens, longest, options.step_tokens, options.sequences, int8_cache, options.frees_windows)
+
+
+def _useful_tokens(cache: CacheSize, context: int, options: LoadOptions) -> int:
+    """No KV cache is made larger."""
+    whole = cache.tokens_for(context, options.step_tokens)
+    if options.device.type == "cuda":
+        return 2 * options.sequences * whole
+    return max(whole, CPU_TOKENS_PER_SEQUENCE * options.sequences)
+
+
+def context(config: Any) -> int:
+    """The most tokens that a model with this text config can be given."""
+    stated = _stated_context(config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") or stated
+    if rope.get("rope_type") == "longrope":  # past this, its frequencies change, and all that is cached goes stale
+        return int(min(stated, original))
+    if rope.get("rope_type") == "yarn":  # a model's card tells its users to add the factor, and to change nothing else
+        factor = rope.get("factor") or 1
+        return int(max(stated, original * factor))
+    return stated
+
+
+def _stated_context(config: Any) -> int:
+    for name in CONTEXT_NAMES:
+        size = getattr(config, name, None) or 0
+        if size > 0:
+            return int(size)
+    return DEFAULT_CONTEXT

@@ -1,1 +1,0 @@
-"""Loading a language model onto the fastest path that gives transformers' own answers."""

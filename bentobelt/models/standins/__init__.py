@@ -1,1 +1,0 @@
-"""Modules that stand in for those of any torch model, and multiply with our kernels."""

@@ -1,0 +1,1 @@
+"""A call of a method, and the lanes that queue, batch and run calls."""

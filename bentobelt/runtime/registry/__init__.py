@@ -1,0 +1,1 @@
+"""Which models a process serves: their versions, placement and memory, and how they are loaded and unloaded."""

@@ -1,0 +1,1 @@
+"""The instances of a Runnable, and the threads and processes that they run on."""

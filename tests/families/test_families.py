@@ -1,0 +1,80 @@
+"""Every family, on every backend, against transformers."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+from bentobelt import families
+from bentobelt.kernels.interface import Capacity
+from tests import tiny
+from tests.kernels.backends import NAMES, ON_GPU, backend_named
+from tests.loading.architectures import ARCHITECTURES
+
+CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3)
+# A family that has no entry among the architectures is tested with this, so it needs none.
+USUAL = {"num_hidden_layers": 4, "sliding_window": 9}
+CONFIGS = dict.fromkeys(families.FAMILIES, USUAL) | {
+    name: changes for name, (path, changes) in ARCHITECTURES.items() if path == "tuned"
+}
+TEXTS = tiny.texts(44, 3)
+PROMPTS = [43, 2]
+OUTLIER = 60
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
+
+
+@functools.cache
+def with_outliers(name):
+    """As in real models, a few dims of the residual are far larger than the rest, and so is one weight of each norm."""
+    model = tiny.build(name.partition("/")[0], **CONFIGS[name])
+    model.model.embed_tokens.weight[::3, 5] *= OUTLIER
+    model.model.layers[0].mlp.down_proj.weight[11] *= OUTLIER
+    for key, weight in model.named_parameters():
+        if "layernorm" in key:
+            weight[7] *= 8
+    return model
+
+
+def logits_of(model):
+    return torch.cat([tiny.reference(model, text) for text in TEXTS])
+
+
+def error(found, expected):
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("backend", NAMES)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_family_matches_transformers(name, backend, dtype):
+    """In 16 bits, it may err about as much as transformers does in the same dtype."""
+    if backend == "triton" and not ON_GPU and dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter has no bfloat16")
+    model = with_outliers(name)
+    decoder = tiny.tuned(model, backend_named(backend, dtype, graphs=ON_GPU), CAPACITY)
+    found = torch.cat(tiny.chunked_logits(decoder, TEXTS, 42, PROMPTS))
+    expected = logits_of(model)
+    if dtype == torch.float32:
+        torch.testing.assert_close(found, expected, atol=1e-4 * float(expected.abs().max()), rtol=0)
+    else:
+        assert found.isfinite().all()
+        assert error(found, expected) < 1.5 * error(logits_of(copy.deepcopy(model).to(dtype)), expected)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_program_names_just_the_weights_that_transformers_has(name):
+    model = with_outliers(name)
+    program = families.record(model.config)
+    shapes = {module.name: (module.outputs, module.inputs) for module in program.modules}
+    shapes |= {norm.name: (norm.size,) for norm in program.norms}
+    theirs = {
+        key.removesuffix(".weight"): weight.shape for key, weight in model.named_parameters() if "bias" not in key
+    }
+    assert shapes == theirs
+    assert sum(program.weight_counts) == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+
+
+def test_each_layer_declares_its_own_window():
+    assert [cache.window for cache in families.record(with_outliers("qwen2").config).caches] == [0, 9]
