@@ -102,7 +102,7 @@ class LanguageModel(Runnable):
         self._engine: Engine | RemoteEngine
         if self._needs_own_process():
             self._engine = RemoteEngine(builder.build, self.device, self.threads, self.settings.stuck_s)
-            self._engine.on_news(lambda: self.wake_up())
+            self._engine.on_news(lambda: self.wake())
             facts = self._engine.facts
             self._prompter = builder.prompter(facts)
         else:
@@ -127,7 +127,7 @@ class LanguageModel(Runnable):
             if inbox.is_behind:
                 inbox.paused.append(output.request)
                 self._engine.pause(output.request)
-                self.wake_up()  # for a step whose report shows it
+                self.wake()  # for a step whose report shows it
         for output in awaited:
             self._inboxes[output.request].put(output)
 
@@ -155,7 +155,7 @@ class LanguageModel(Runnable):
     def _set_adapter(self, name: str, weights: AdapterWeights | None, source: Mapping[str, str | None]) -> None:
         self._adapter_bytes = self._engine.set_adapter(name, weights)
         self._adapters = {**self._adapters, name: source}
-        self.wake_up()
+        self.wake()
 
     def _release(self) -> None:
         from bentobelt.generation.process.remote import RemoteEngine
@@ -193,7 +193,7 @@ class LanguageModel(Runnable):
             for request in requests:
                 self._inboxes[request] = inbox
                 self._engine.add(request)
-            self.wake_up()
+            self.wake()
             while inbox.unfinished:
                 news = await inbox.take()
                 if account:
@@ -204,7 +204,7 @@ class LanguageModel(Runnable):
                 yield news
                 for request in inbox.caught_up():
                     self._engine.resume(request)
-                    self.wake_up()
+                    self.wake()
         finally:
             for request in requests:
                 self._inboxes.pop(request, None)

@@ -1,6 +1,5 @@
 """The backend for a device. On a GPU, Triton's must first pass a check against the reference."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from importlib.metadata import version
 import numpy as np
 import torch
 
-from bentobelt.errors import brief
 from bentobelt.graph.fusion import GATES
 from bentobelt.graph.nodes import KVCache
 from bentobelt.graph.program import Program
@@ -21,12 +19,11 @@ from bentobelt.kernels.interface import Backend, Capacity, Decoder, Sampler
 from bentobelt.kernels.reference import cache as reference_cache
 from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.kernels.reference.sampling import TorchSampler
+from bentobelt.kernels.self_check import passes
 from bentobelt.loading import probe
 from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.sizing import CacheSize
 from bentobelt.loading.tuned import TunedDecoder, load_program
-
-logger = logging.getLogger(__name__)
 
 SAMPLER_CHECK_TOKENS = 1500
 MakeDecoder = Callable[[Backend, Capacity], Decoder]
@@ -84,47 +81,40 @@ def checked_products(dtype: torch.dtype, device: torch.device) -> ReferenceBacke
     """Triton's if it builds and its gates agree with the reference. It checks each kind of quantized weight later."""
     reference = ReferenceBackend(dtype, device)
     both = torch.linspace(-4, 4, 64, device=device, dtype=dtype).view(2, -1)
-    try:
-        fast = _triton(dtype, device, graphs=False)
+
+    def check() -> None:
         for gate in GATES:
-            torch.testing.assert_close(fast.gated(both, gate), reference.gated(both, gate), atol=0.1, rtol=0.02)
-    except Exception as failure:
-        logger.warning("Going on without Triton's products, which will be slower: %s", brief(failure))
-        return reference
-    return fast
+            found = _triton(dtype, device, graphs=False).gated(both, gate)
+            torch.testing.assert_close(found, reference.gated(both, gate), atol=0.1, rtol=0.02)
+
+    return _triton(dtype, device, graphs=False) if passes("Triton's products", check) else reference
 
 
 def checked_sampler(device: torch.device) -> TorchSampler:
     """Triton's if it builds, and keeps the tokens that PyTorch's does."""
-    plain = TorchSampler()
     weights = torch.linspace(0, -12, SAMPLER_CHECK_TOKENS, device=device).exp().repeat(2, 1)
     top_k = torch.tensor([[0], [300]], device=device)
     top_p = torch.tensor([[0.9], [0.5]], device=device)
-    try:
-        from bentobelt.kernels.cuda.sampling import TritonSampler
 
-        fast = TritonSampler()
-        kept = [each.keep_top(weights, top_k, top_p, SAMPLER_CHECK_TOKENS) for each in (fast, plain)]
-        torch.testing.assert_close(*kept)
-    except Exception as failure:
-        logger.warning("Going on without Triton's sampler, so top_p will be slower: %s", brief(failure))
-        return plain
-    return fast
+    def check() -> None:
+        samplers = (_triton_sampler(), TorchSampler())
+        torch.testing.assert_close(*(each.keep_top(weights, top_k, top_p, SAMPLER_CHECK_TOKENS) for each in samplers))
+
+    return _triton_sampler() if passes("Triton's sampler for top_p", check) else TorchSampler()
 
 
 def checked_feed(backend: ReferenceBackend, decoder: Decoder) -> Callable[[torch.Tensor], None] | None:
     """Its `feed`, if tokens go up to the device, into a step, and down again with no wait but the last."""
-    try:
-        with torch.inference_mode():
-            backend.feed(transfers.to_device(np.array([7, 8, 9]), backend.device))
-            span = Span(-1, [fed_token(2), 5, fed_token(0)], 0, block_tables(decoder, [0]), logit_count=0)
-            tokens = transfers.to_host(backend.begin([span]).tokens)
+
+    @torch.inference_mode()
+    def check() -> None:
+        backend.feed(transfers.to_device(np.array([7, 8, 9]), backend.device))
+        span = Span(-1, [fed_token(2), 5, fed_token(0)], 0, block_tables(decoder, [0]), logit_count=0)
+        tokens = transfers.to_host(backend.begin([span]).tokens)
         transfers.Fence(backend.device, time.monotonic).wait()
         torch.testing.assert_close(tokens.tolist(), [9, 5, 7])
-    except Exception as failure:
-        logger.warning("Going on without overlapping steps, which will be slower: %s", brief(failure))
-        return None
-    return backend.feed
+
+    return backend.feed if passes("overlapping steps", check) else None
 
 
 def checked_triton(
@@ -136,15 +126,12 @@ def checked_triton(
     # The last bit of a key can tip it to the next of 256 levels.
     precision = torch.float16 if int8_cache and dtype == torch.float32 else dtype
 
-    def passes(name: str, graphs: bool) -> bool:
-        objection = probe.disagreement(lambda: make(_triton(dtype, device, graphs), capacity), expected, precision)
-        if objection is not None:
-            logger.warning("Going on without %s, which will be slower: in the self-check, %s", name, objection)
-        return objection is None
+    def check(graphs: bool) -> None:
+        probe.check_logits(make(_triton(dtype, device, graphs), capacity), expected, precision)
 
-    if graphs and passes("CUDA graphs", graphs=True):
+    if graphs and passes("CUDA graphs", partial(check, graphs=True)):
         return _triton(dtype, device, graphs=True)
-    if passes("Triton kernels", graphs=False):
+    if passes("Triton kernels", partial(check, graphs=False)):
         return _triton(dtype, device, graphs=False)
     return ReferenceBackend(dtype, device)
 
@@ -165,3 +152,9 @@ def _triton(dtype: torch.dtype, device: torch.device, graphs: bool) -> Reference
     from bentobelt.kernels.cuda.graphs import Recorder
 
     return TritonBackend(dtype, device, Recorder() if graphs else None)
+
+
+def _triton_sampler() -> TorchSampler:
+    from bentobelt.kernels.cuda.sampling import TritonSampler
+
+    return TritonSampler()

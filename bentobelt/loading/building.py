@@ -1,18 +1,19 @@
 """Reading a model's weights onto a backend: what all paths share, and the tuned path."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.multimodal import TextWeights
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.graph.program import Program
-from bentobelt.kernels.interface import Backend, Capacity, Decoder
-from bentobelt.kernels.stored import MakeMatrix
-from bentobelt.loading import backends, calibration, matrices
+from bentobelt.kernels.interface import Backend, Capacity, Decoder, Matrix
+from bentobelt.kernels.stored import MakeMatrix, StoredMatrix
+from bentobelt.loading import backends, calibration, rounding
+from bentobelt.loading.caching import cache_entry
 from bentobelt.loading.calibration import Observer
 from bentobelt.loading.inspection import ModelInfo
 from bentobelt.loading.options import LoadOptions
@@ -20,8 +21,9 @@ from bentobelt.loading.precision import Precision
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.sizing import CacheSize
 from bentobelt.loading.tuned import TunedDecoder, load_program
+from bentobelt.loading.weight_cache import cached_matrices
 from bentobelt.loading.weight_checks import WeightCheck
-from bentobelt.quantized import Weight
+from bentobelt.quantized import as_floats
 
 
 @dataclass(frozen=True)
@@ -54,34 +56,38 @@ class Job:
         precision = self.precision
         weight_check = WeightCheck(precision.dtype, self.options.device)
 
-        def measure() -> calibration.InputSizes:
+        @cache
+        def input_sizes() -> calibration.InputSizes:
             self.progress.begin("Running a sample of text through the model, to round its weights by")
             observer = Observer()
             calibration.run_sample(observed(observer), calibration.sample_tokens(self.encode)[: self.info.context])
             return observer.input_sizes
 
-        def inspect(part: Weight) -> None:
-            self._announce_packing()
-            weight_check.check(part)
-            machine.return_freed_memory()
-            self.progress.advance(part.shape.numel())
+        def pack(stored: StoredMatrix) -> Matrix:
+            parts = stored.read()
+            if precision.dequantizes:
+                parts = [as_floats(part) for part in parts]
+            if bits := rounding.bits_for(stored, parts, precision.rounding_bits):
+                parts = [*rounding.rounded(parts, bits, input_sizes().of(stored.name))]
+            phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
+            self.progress.begin(phase, total=sum(self.info.weights or ()))
+            for part in parts:
+                weight_check.check(part)
+                machine.return_freed_memory()
+                self.progress.advance(part.shape.numel())
+            return backend.matrix(*parts, bias=stored.bias, gate=stored.gate)
 
-        recipe = matrices.Recipe(precision.rounding_bits, self._fingerprint(layout), dequantize=precision.dequantizes)
-        with matrices.making(backend, recipe, measure, inspect) as make:
-            yield make
+        with self._packed_matrices(layout) as packed:
+            yield lambda stored: packed.get(stored.name) or packed.setdefault(stored.name, pack(stored))
             self.check_unchanged()  # or parts of two versions would be cached as one of them
 
-    def _fingerprint(self, layout: str) -> str | None:
-        """None if the packed weights are not to be cached. A model's own code may change while its files do not."""
+    def _packed_matrices(self, layout: str) -> AbstractContextManager[dict[str, Matrix]]:
+        """From the disk cache, on a CPU. A model's own code may change while its files do not."""
         device = self.options.device
         if device.type != "cpu" or self.info.has_own_code:
-            return None
-        return f"{self.checkpoint.fingerprint()} {layout} {self.precision.dtype} {backends.hardware(device)}"
-
-    def _announce_packing(self) -> None:
-        counts = self.info.weights
-        phase = "Rounding the weights" if self.precision.rounding_bits else "Packing the weights"
-        self.progress.begin(phase, total=counts.layers + counts.tables if counts else 0)
+            return nullcontext({})
+        facts = [self.checkpoint.fingerprint(), layout, repr(self.precision), backends.hardware(device)]
+        return cached_matrices(cache_entry("weights", facts))
 
 
 def build_tuned(job: Job, program: Program) -> Built:

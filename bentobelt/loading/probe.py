@@ -75,19 +75,23 @@ def reference_logits(model: Any) -> torch.Tensor:
     return torch.cat(pieces)
 
 
+def check_logits(decoder: Decoder, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    error = float((mixed_logits(decoder) - expected).abs().max())
+    if not error <= TOLERANCES[dtype] * float(expected.abs().max()):
+        raise Unsupported(f"its logits are off by {error:.2g}")
+
+
 def disagreement(
     make: Callable[[], Decoder], expected: torch.Tensor, dtype: torch.dtype = torch.float32
 ) -> Objection | None:
     """Why this decoder will not do, if it will not."""
     try:
-        error = float((mixed_logits(make()) - expected).abs().max())
+        check_logits(make(), expected, dtype)
     except Unsupported as refusal:
         return Objection(str(refusal))
     except Exception as failure:
         return Objection(f"it fails with {brief(failure)}", by_chance=True)
-    if error <= TOLERANCES[dtype] * float(expected.abs().max()):
-        return None
-    return Objection(f"its logits are off by {error:.2g}")
+    return None
 
 
 def choose_feed(model: Any, dtype: torch.dtype) -> str:

@@ -27,12 +27,15 @@ MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|w1|w3|c_fc|fc1|fc_in|den
 MLP_OUT = re.compile(r"\b(down_proj|w2|mlp\.c_proj|fc2|fc_out|dense_4h_to_h)\b")
 
 
-def bits_for(stored: StoredMatrix, nominal_bits: int) -> int:
+def bits_for(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | None) -> int | None:
+    """None if it is not to be rounded, or has no more bits than that as it is."""
+    if nominal_bits is None:
+        return None
+    bits = 4 if MLP_IN.search(stored.name) else 6 if MLP_OUT.search(stored.name) else 5
     if nominal_bits == BYTE or stored.is_table:
-        return BYTE
-    if MLP_IN.search(stored.name):
-        return 4
-    return 6 if MLP_OUT.search(stored.name) else 5
+        bits = BYTE
+    is_small = all(isinstance(part, Quantized) and part.bits <= bits and part.has_byte_levels for part in parts)
+    return None if is_small else bits
 
 
 def rounded(parts: Sequence[Weight], bits: int, input_sizes: Tensor | None = None) -> list[Quantized]:

@@ -110,7 +110,7 @@ class Runnable(bentoml.legacy.Runnable):
         """Advance the self-scheduled calls. Return the seconds to rest, which a new or ended call cuts short."""
         return math.inf
 
-    def wake_up(self) -> None:
+    def wake(self) -> None:
         """Cut the rest short, from a call that has new work for `step` after an await. The runtime replaces this."""
 
     def status(self) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """Sizing a GPU's cache by its largest step, with the reference backend on the CPU and a pretend card."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -74,7 +75,9 @@ def test_a_cache_or_a_step_that_does_not_fit_is_refused_with_the_setting_to_chan
 
 def test_a_model_on_the_reference_backend_is_profiled_and_overlaps_its_steps(card, tiny, monkeypatch):
     monkeypatch.setattr(backends, "checked_backend", lambda *_: card)
-    monkeypatch.setattr(Job, "_fingerprint", lambda *_: None)  # only the CPU's own backend caches its weights
+    monkeypatch.setattr(
+        Job, "_packed_matrices", lambda *_: nullcontext({})
+    )  # only the CPU's own backend caches its weights
     monkeypatch.setattr(backends, "sampler", lambda *_: TorchSampler())
     options = partial(LoadOptions, dtype="float32", step_tokens=128)
     model = load(str(tiny), options(cache_tokens=256))

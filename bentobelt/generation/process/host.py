@@ -53,7 +53,7 @@ class EngineHost(Runnable):
             yield await self._unsent.get()
             if self._is_held:
                 self._is_held = False
-                self.wake_up()
+                self.wake()
 
     def step(self) -> float:
         """It waits only while so many reports are unread that their stream has paused."""

@@ -1,23 +1,20 @@
 """Launching the kernels of `lowrank.py`. Their inputs keep their addresses, so that graphs can hold them."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from bentobelt.errors import brief
 from bentobelt.kernels.adapters import MAX_SITE_RANKS, Segment, Segments, SiteWeights, pack, stacked
 from bentobelt.kernels.cuda import lowrank
 from bentobelt.kernels.cuda.products import CHECK_TOLERANCE
 from bentobelt.kernels.interface import Capacity
+from bentobelt.kernels.self_check import passes
 from bentobelt.kernels.transfers import to_device
 from bentobelt.lowrank import Update
-
-logger = logging.getLogger(__name__)
 
 TILE_ROWS = 16
 TILE_INPUTS = 128
@@ -36,13 +33,7 @@ class TritonAdapters:
     @cached_property
     def work(self) -> bool:
         """Whether the kernels build, and agree with PyTorch."""
-        try:
-            for rows in (3, FEW_ROWS + 1):
-                self._check(rows)
-        except Exception as failure:
-            logger.warning("Going on without Triton's kernels for adapters, which will be slower: %s", brief(failure))
-            return False
-        return True
+        return all(passes("Triton's kernels for adapters", partial(self._check, rows)) for rows in (3, FEW_ROWS + 1))
 
     def pack(self, updates: Mapping[int, Sequence[Update]], site_count: int) -> Tensor:
         """`updates` are by the numbers of their sites."""

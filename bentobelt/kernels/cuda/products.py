@@ -1,21 +1,19 @@
 """The matrix product on a GPU."""
 
-import logging
 import math
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from bentobelt.errors import brief
 from bentobelt.graph.nodes import Activation
 from bentobelt.kernels.cuda import fused, quantized
 from bentobelt.kernels.reference.matrices import Matrix, QuantizedPart
 from bentobelt.kernels.reference.products import TorchProducts
+from bentobelt.kernels.self_check import passes
 from bentobelt.quantized import Weight
-
-logger = logging.getLogger(__name__)
 
 GATE_COLUMNS = 1024
 MAX_QUANTIZED_ROWS = 512  # more share one widening of the weights, and cuBLAS multiplies them
@@ -33,7 +31,9 @@ class TritonProducts(TorchProducts):
         matrix = super().matrix(*parts, bias=bias, gate=gate)
         for part in matrix.parts:
             if isinstance(part, QuantizedPart) and _kind(part) not in self._kernel_works:
-                self._kernel_works[_kind(part)] = self._passes_check(part)
+                self._kernel_works[_kind(part)] = passes(
+                    "the Triton product for some weights", partial(self._check, part)
+                )
         return matrix
 
     def gated(self, both: Tensor, activation: Activation) -> Tensor:
@@ -50,24 +50,14 @@ class TritonProducts(TorchProducts):
             return _launch(x, part, add_to)
         return super().quantized_product(x, part, add_to)
 
-    def _passes_check(self, part: QuantizedPart) -> bool:
-        objection = self._objection(part)
-        if objection:
-            logger.warning("Going on without the Triton product for some weights, which will be slower: %s", objection)
-        return objection is None
-
-    def _objection(self, part: QuantizedPart) -> str | None:
+    def _check(self, part: QuantizedPart) -> None:
         chance = torch.Generator().manual_seed(0)
         for rows in (1, FEW_ROWS + 1):
             x = torch.randn(rows, part.inputs, generator=chance, device="cpu").to(self.device, self.dtype)
             expected = super().quantized_product(x, part, None).float()
-            try:
-                error = (_launch(x, part, None).float() - expected).norm()
-            except Exception as failure:
-                return f"it fails with {brief(failure)}"
+            error = (_launch(x, part, None).float() - expected).norm()
             if not error <= CHECK_TOLERANCE * expected.norm():
-                return f"it is off by {error / expected.norm():.0%}"
-        return None
+                raise ValueError(f"it is off by {error / expected.norm():.0%}")
 
 
 def _launch(x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:

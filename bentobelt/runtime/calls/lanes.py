@@ -183,7 +183,7 @@ class SteppedLane:
     def close(self) -> None:
         self._thread.post(lambda: self._task.cancel())
 
-    def wake_up(self) -> None:
+    def wake(self) -> None:
         """From the replica's thread."""
         self._woken.set()
 

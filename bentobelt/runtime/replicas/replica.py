@@ -138,7 +138,7 @@ class Replica:
         self.lanes = {}
         self._stepped = None
         if self.instance is not None:
-            vars(self.instance).pop("wake_up", None)
+            vars(self.instance).pop("wake", None)
         self.instance = None
 
     def _open_lane(self, name: str, methods: Mapping[str, Method], meter: Meter, max_waiting: int) -> Lane:
@@ -176,7 +176,7 @@ class Replica:
     def _stepped_lane(self, instance: Runnable) -> SteppedLane:
         if self._stepped is None:
             self._stepped = SteppedLane(instance, self._thread, self._break)
-            vars(instance)["wake_up"] = self._stepped.wake_up
+            vars(instance)["wake"] = self._stepped.wake
         return self._stepped
 
     def _break(self, error: Exception) -> None:
