@@ -134,11 +134,11 @@ def test_endpoints_a_route_asks_the_instance_for_its_method_and_calls_local():
     async def triple(number):
         return 3 * number
 
-    class Member:
-        api = copy.copy(service_with().apis["double"])
+    api = copy.copy(service_with().apis["double"])
 
+    class Member:
         def __get__(self, instance, owner):
-            return self.api if instance is None else SimpleNamespace(local=triple)
+            return api if instance is None else SimpleNamespace(local=triple)
 
     with TestClient(service_with({"double": Member()}).to_asgi()) as client:
         assert client.post("/double", json={"number": 2}).json() == 6
