@@ -13,6 +13,7 @@ FAMILIES = {  # from a config's `model_type` to its file
     "granite": "granite",
     "llama": "llama",
     "mistral": "mistral",
+    "olmo3": "olmo3",
     "phi3": "phi3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",

@@ -30,6 +30,17 @@ ARCHITECTURES = {
     ),
     "phi3": ("tuned", WINDOW),
     "phi3/partial": ("tuned", {"partial_rotary_factor": 0.5}),
+    "olmo3": (
+        "tuned",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "yarn", **LONG},
+            },
+            **WINDOW,
+        },
+    ),
     "cohere": ("paged", {}),
     "cohere2": ("paged", WINDOW),
     "deepseek_v3": (
