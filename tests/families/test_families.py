@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from bentobelt import families
 from bentobelt.kernels.interface import Capacity
@@ -13,11 +14,8 @@ from tests.kernels.backends import NAMES, ON_GPU, backend_named
 from tests.loading.architectures import ARCHITECTURES
 
 CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3)
-# A family that has no entry among the architectures is tested with this, so it needs none.
-USUAL = {"num_hidden_layers": 4, "sliding_window": 9}
-CONFIGS = dict.fromkeys(families.FAMILIES, USUAL) | {
-    name: changes for name, (path, changes) in ARCHITECTURES.items() if path == "tuned"
-}
+ENTRIES = {name: changes for name, (path, changes) in ARCHITECTURES.items() if path == "tuned"}
+CONFIGS = list(families.FAMILIES | ENTRIES)
 TEXTS = tiny.texts(44, 3)
 PROMPTS = [43, 2]
 OUTLIER = 60
@@ -25,10 +23,26 @@ OUTLIER = 60
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
 
 
+def with_each_kind_of_layer(kind):
+    """The changes for a family that has no entry: a layer of each kind that it has, and each with a RoPE of its own."""
+    default = AutoConfig.for_model(kind)
+    layer_types = list(dict.fromkeys(getattr(default, "layer_types", None) or []))
+    changes = {"num_hidden_layers": 4, "sliding_window": 9}
+    if len(layer_types) > 1:
+        changes |= {"num_hidden_layers": len(layer_types), "layer_types": layer_types}
+    if layer_types and set(layer_types) <= set(default.rope_parameters):
+        changes["rope_parameters"] = {
+            name: default.rope_parameters[name] | {"rope_theta": 30.0 ** (index + 1)}
+            for index, name in enumerate(layer_types)
+        }
+    return changes
+
+
 @functools.cache
 def with_outliers(name):
     """As in real models, a few dims of the residual are far larger than the rest, and so is one weight of each norm."""
-    model = tiny.build(name.partition("/")[0], **CONFIGS[name])
+    kind = name.partition("/")[0]
+    model = tiny.build(kind, **ENTRIES.get(name) or with_each_kind_of_layer(kind))
     model.model.embed_tokens.weight[::3, 5] *= OUTLIER
     model.model.layers[0].mlp.down_proj.weight[11] *= OUTLIER
     for key, weight in model.named_parameters():

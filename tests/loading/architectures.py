@@ -1,4 +1,7 @@
-"""Tiny configurations, each with the path that it should take. docs/models.md lists the same."""
+"""Tiny models, as `"MODEL_TYPE/VARIANT": (the path that it should take, changes to its config)`.
+
+docs/models.md lists the same types.
+"""
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 WINDOW = {"sliding_window": 9}
@@ -30,7 +33,7 @@ ARCHITECTURES = {
     ),
     "phi3": ("tuned", WINDOW),
     "phi3/partial": ("tuned", {"partial_rotary_factor": 0.5}),
-    "olmo3": (
+    "olmo3/yarn": (
         "tuned",
         {
             "layer_types": ["sliding_attention", "full_attention"],
