@@ -41,7 +41,9 @@ def sources_digest(*patterns: str) -> str:
 
 
 class CacheEntry:
-    def __init__(self, kind: str, facts: Iterable[str | bytes]) -> None:
+    def __init__(self, kind: str, facts: Iterable[str | bytes], stamp: str = "") -> None:
+        """An entry with another `stamp` counts as missing, and is overwritten. That suits large ones."""
+        self._stamp = stamp.encode()
         digest = hashlib.sha256()
         for fact in facts:
             digest.update(hashlib.sha256(os.fsencode(fact)).digest())
@@ -54,7 +56,7 @@ class CacheEntry:
         except (OSError, ValueError):  # it is missing, or empty
             return None
         content = memoryview(mapped)[:-CHECKSUM_BYTES]
-        if len(content) % WORD_BYTES or _checksum(content) != mapped[-CHECKSUM_BYTES:]:
+        if len(content) % WORD_BYTES or _checksum(content, self._stamp) != mapped[-CHECKSUM_BYTES:]:
             return None
         length = int.from_bytes(content[-WORD_BYTES:], "little")
         places, pickled = pickle.loads(content[-WORD_BYTES - length :])
@@ -76,7 +78,7 @@ class CacheEntry:
             index += bytes(-(file.tell() + len(index)) % WORD_BYTES)
             file.write(index + len(index).to_bytes(WORD_BYTES, "little"))
             file.flush()
-            file.write(_checksum(memoryview(_map(Path(file.name)))))
+            file.write(_checksum(memoryview(_map(Path(file.name))), self._stamp))
 
     def keep(self, value: Any) -> None:
         """As `write`. If that fails, the next start is only as slow as this one."""
@@ -140,7 +142,7 @@ def _map(path: Path) -> mmap.mmap:
     return mapped
 
 
-def _checksum(content: memoryview) -> bytes:
+def _checksum(content: memoryview, stamp: bytes) -> bytes:
     """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed."""
     words = np.frombuffer(content, np.uint64)
-    return hashlib.sha256(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes()).digest()
+    return hashlib.sha256(stamp + np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes()).digest()

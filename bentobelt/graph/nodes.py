@@ -1,6 +1,6 @@
 """The operations of a program. `ops` makes them, and `fusion` makes the forms that do several things at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -60,7 +60,7 @@ class KVCache(NamedTuple):
 class Value:
     """A row of `width` numbers for each token. Its class says how it is computed from its `inputs`."""
 
-    inputs: tuple["Value", ...]
+    inputs: tuple["Value", ...] = field(repr=False)  # written out, they would double with each residual
     width: int
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from bentobelt import families
 from bentobelt.errors import Unsupported, brief
 from bentobelt.families.config import head_dim
+from bentobelt.graph.program import Program
 
 VOCABULARY = 256
 MAX_PARAMETERS = 200_000_000
@@ -43,17 +45,17 @@ def build(config: Any) -> Any:
     raise Unsupported(f"no small copy of it could be built ({reason})")
 
 
-def with_real_heads(config: Any) -> Any:
-    """A config for checking kernels, which are compiled for the heads. It ends once it has had each kind of layer."""
+def program(config: Any) -> Program:
+    """For checking kernels, which are compiled for the real heads. It ends once it has had each kind of layer."""
     small = copy.deepcopy(config)
     fields = config.to_dict()
     vars(small).update(
         {name: _shrink_number(name, value, fields) for name, value in fields.items() if _is_number(value)}
     )
-    kinds = fields.get("layer_types") or [None]
+    kinds = [(layer.cache, type(layer.inputs[0])) for layer in families.record(config).layers]
     layers = min(config.num_hidden_layers, max(2, *(kinds.index(kind) + 1 for kind in kinds)))
     vars(small).update(head_dim=head_dim(config), hidden_size=SMALL_WIDTH, num_hidden_layers=layers)
-    return small
+    return families.record(small)
 
 
 def _random(config: Any) -> Any:

@@ -9,11 +9,12 @@ from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.multimodal import TextWeights
 from bentobelt.checkpoints.weights import Weights
+from bentobelt.disk_cache import CacheEntry
 from bentobelt.graph.program import Program
 from bentobelt.kernels.interface import Backend, Capacity, Decoder, Matrix
 from bentobelt.kernels.stored import MakeMatrix, StoredMatrix
 from bentobelt.loading import backends, calibration, rounding
-from bentobelt.loading.caching import cache_entry
+from bentobelt.loading.caching import code_stamp
 from bentobelt.loading.calibration import Observer
 from bentobelt.loading.inspection import ModelInfo
 from bentobelt.loading.options import LoadOptions
@@ -87,7 +88,7 @@ class Job:
         if device.type != "cpu" or self.info.has_own_code:
             return nullcontext({})
         facts = [self.checkpoint.fingerprint(), layout, repr(self.precision), backends.hardware(device)]
-        return cached_matrices(cache_entry("weights", facts))
+        return cached_matrices(CacheEntry("weights", facts, code_stamp()))
 
 
 def build_tuned(job: Job, program: Program) -> Built:

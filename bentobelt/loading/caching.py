@@ -11,10 +11,10 @@ DECIDING_LIBRARIES = ("tokenizers", "torch", "transformers")
 
 
 def cache_entry(kind: str, facts: Iterable[str | bytes]) -> CacheEntry:
-    return CacheEntry(kind, [*_code(), *facts])
+    return CacheEntry(kind, [code_stamp(), *facts])
 
 
 @functools.cache
-def _code() -> list[str]:
+def code_stamp() -> str:
     sources = [f"{package}/**/*.py" for package in DECIDING_PACKAGES]
-    return [sources_digest(*sources, "loading/sample.txt", "quantized.py"), *map(version, DECIDING_LIBRARIES)]
+    return " ".join([sources_digest(*sources, "loading/sample.txt", "quantized.py"), *map(version, DECIDING_LIBRARIES)])

@@ -62,7 +62,7 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
     return ModelInfo(
         probed=probed,
         program=program,
-        tiny_program=program and families.record(tiny_model.with_real_heads(config)),
+        tiny_program=program and tiny_model.program(config),
         weights=program.weight_counts if program else pretrained.count_weights(config, options.trust_remote_code),
         stored_dtype=STORED_DTYPES.get(config.dtype, "float32"),
         context=sizing.context(config.get_text_config()),

@@ -83,18 +83,14 @@ def _stored(modules: Sequence[Module], gate: Activation | None, source: Source) 
         parts = [reader() for reader in readers]
         return gate_and_up(parts) if gate else parts
 
-    biases = [_bias(each.name, each.outputs, source) for each in modules]
     bias = None
-    if any(each is not None for each in biases):
-        bias = torch.cat([torch.zeros(m.outputs) if b is None else b for m, b in zip(modules, biases, strict=True)])
+    if any(f"{each.name}.bias" in source for each in modules):  # then a checkpoint that lacks one is damaged
+        bias = torch.cat([source.floats(f"{each.name}.bias", [each.outputs]).float() for each in modules])
     return StoredMatrix(modules[0].name, read, bias, gate, modules[0].is_table)
 
 
 def _norm(norm: Norm, source: Source, device: torch.device) -> NormWeights:
     weight = (source.floats(f"{norm.name}.weight", [norm.size]).float() + norm.offset) * norm.scale
-    bias = _bias(norm.name, norm.size, source)
-    return NormWeights(weight.to(device), None if bias is None else bias.to(device, copy=True))
-
-
-def _bias(module: str, size: int, source: Source) -> torch.Tensor | None:
-    return source.floats(f"{module}.bias", [size]).float() if f"{module}.bias" in source else None
+    if f"{norm.name}.bias" not in source:
+        return NormWeights(weight.to(device), None)
+    return NormWeights(weight.to(device), source.floats(f"{norm.name}.bias", [norm.size]).float().to(device, copy=True))

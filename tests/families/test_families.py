@@ -8,6 +8,8 @@ import torch
 from transformers import AutoConfig
 
 from bentobelt import families
+from bentobelt.graph.nodes import Rope
+from bentobelt.hf import tiny_model
 from bentobelt.kernels.interface import Capacity
 from tests import tiny
 from tests.kernels.backends import NAMES, ON_GPU, backend_named
@@ -92,3 +94,8 @@ def test_a_program_names_just_the_weights_that_transformers_has(name):
 
 def test_each_layer_declares_its_own_window():
     assert [cache.window for cache in families.record(with_outliers("qwen2").config).caches] == [0, 9]
+
+
+def test_the_program_of_a_gpus_self_check_has_each_kind_of_layer_and_no_more():
+    layers = tiny_model.program(AutoConfig.for_model("smollm3")).layers
+    assert [isinstance(layer.inputs[0], Rope) for layer in layers] == [True, True, True, False]

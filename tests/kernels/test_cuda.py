@@ -10,7 +10,6 @@ from functools import partial
 import pytest
 import torch
 
-from bentobelt import families
 from bentobelt.hf import tiny_model
 from bentobelt.hf.paged import PagedDecoder, declared_caches
 from bentobelt.kernels.reference.backend import ReferenceBackend
@@ -42,7 +41,7 @@ only_faked = pytest.mark.skipif(ON_GPU, reason="a real graph with this fault cou
 
 def on_tiny_mistral():
     config = tiny.build("mistral", sliding_window=4096, num_attention_heads=2, num_key_value_heads=1).config
-    return partial(backends.on_random_weights, families.record(tiny_model.with_real_heads(config)))
+    return partial(backends.on_random_weights, tiny_model.program(config))
 
 
 @pytest.mark.slow

@@ -2,10 +2,12 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import bentobelt
 from bentobelt.errors import StartupError
+from bentobelt.loading.loader import LoadOptions, load
 from tests import tiny as models
 from tests.loading.checks import assert_matches, loaded
 
@@ -77,3 +79,18 @@ def test_damaged_files_give_one_line(tmp_path, damage, reason):
     with pytest.raises(StartupError, match=reason) as caught:
         bentobelt.LLM(tmp_path)
     assert "\n" not in str(caught.value)
+
+
+def test_a_checkpoint_that_lacks_one_of_its_biases_is_refused(tmp_path):
+    file = models.save(models.build("qwen2"), tmp_path) / "model.safetensors"
+    weights = load_file(file)
+    del weights["model.layers.0.self_attn.k_proj.bias"]
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(StartupError, match=r"lack the weight model\.layers\.0\.self_attn\.k_proj\.bias"):
+        loaded(tmp_path)
+
+
+def test_a_cache_that_is_larger_than_the_memory_takes_only_what_is_used(tmp_path):
+    model = models.build("llama")
+    options = LoadOptions(dtype="float32", cache_tokens=2**30)  # some 500 GB
+    assert_matches(load(str(models.save(model, tmp_path)), options).decoder, model)

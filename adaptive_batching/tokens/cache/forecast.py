@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adaptive_batching.tokens.cache.manager import Allocation, BlockTable, CacheManager
-from adaptive_batching.tokens.cache.windows import most_blocks
+from adaptive_batching.tokens.cache.windows import first_block, most_blocks
 from adaptive_batching.tokens.sequence import Sequence
 
 EDGES = np.append(0, np.geomspace(16, 2**20, 33))  # of the bins of output length
@@ -61,6 +61,14 @@ def _exposure(sequences: Collection[Sequence]) -> np.ndarray:
     return exposure
 
 
+class Holding(NamedTuple):
+    """What a sequence holds in one group, beyond the blocks of its window."""
+
+    shared: list[int]  # blocks that others use too
+    first_own: int  # the index before which no block counts as its own
+    pinned: int  # how many blocks it will pin that nobody else uses
+
+
 class Outlook(NamedTuple):
     """What the forecast needs to know of a sequence."""
 
@@ -69,7 +77,7 @@ class Outlook(NamedTuple):
     min_tokens: int
     last_step: int  # counted from now
     chunk: int  # the most tokens that it will compute in one step
-    shared_pages: int
+    holdings: list[Holding]  # one for each group
 
 
 class PageUse(NamedTuple):
@@ -87,12 +95,11 @@ class Forecast:
         self._hazard = lengths.cumulative_hazard(running)
         self._lengths_are_known = lengths.is_known
         outlooks = [self._outlook(sequence, cache.allocations[sequence], own_references=1) for sequence in running]
-        self._running = np.array(outlooks, int).reshape(-1, len(Outlook._fields))
-        held = sum(
-            len(table.blocks) * table.group.pages for each in running for table in cache.allocations[each].tables
+        self._running = self._as_array(outlooks)
+        self._shared = sum(  # these pages are taken never to be freed
+            group.pages * len(set().union(*(outlook.holdings[number].shared for outlook in outlooks)))
+            for number, group in enumerate(cache.groups)
         )
-        unshared = held - sum(outlook.shared_pages for outlook in outlooks)
-        self._shared = cache.pool.count - cache.pool.free - unshared  # these are taken never to be freed
         last_steps = np.array([outlook.last_step for outlook in outlooks], int)
         self._steps = np.union1d(HORIZON, last_steps)  # use peaks just before a sequence must end
         self._running_use = self._use(self._running, self._steps)
@@ -101,7 +108,7 @@ class Forecast:
         """Whether it can join, with the blocks that it could share."""
         outlook = self._outlook(sequence, prefix, own_references=0)
         steps = np.append(self._steps, outlook.last_step)
-        own = self._use(np.array([outlook]), steps)
+        own = self._use(self._as_array([outlook]), steps)
         others_at_its_end = self._use(self._running, steps[-1:])
         mean = own.mean + np.append(self._running_use.mean, others_at_its_end.mean)
         variance = own.variance + np.append(self._running_use.variance, others_at_its_end.variance)
@@ -116,29 +123,40 @@ class Forecast:
             max_tokens = min(max_tokens, guess)
         last_step = max(0, max_tokens - generated - 1)
         chunk = min(self._cache.chunk, max(1, len(sequence.tokens) - allocation.computed))
-        shared_pages = self._shared_pages(allocation.tables[0], own_references)
-        return Outlook(len(sequence.tokens), generated, sequence.min_tokens, last_step, chunk, shared_pages)
+        holdings = [self._holding(table, own_references) for table in allocation.tables]
+        return Outlook(len(sequence.tokens), generated, sequence.min_tokens, last_step, chunk, holdings)
+
+    def _as_array(self, outlooks: list[Outlook]) -> np.ndarray:
+        """A row for each: its numbers, and then `first_own` and `pinned` for each group."""
+        rows = [[*numbers, *(n for each in holdings for n in each[1:])] for *numbers, holdings in outlooks]
+        return np.array(rows, int).reshape(-1, 5 + 2 * len(self._cache.groups))
 
     def _use(self, outlooks: np.ndarray, steps: np.ndarray) -> PageUse:
-        """`outlooks` has an Outlook in each row. Arrays below are [sequences, steps]."""
-        tokens, generated, min_tokens, last_step, chunk, shared_pages = outlooks.T[:, :, None]
+        """Arrays below are [sequences, steps]."""
+        tokens, generated, min_tokens, last_step, chunk, *holdings = outlooks.T[:, :, None]
         hazard_now = np.interp(np.maximum(generated, min_tokens), EDGES, self._hazard)
         hazard_then = np.interp(np.maximum(generated + steps, min_tokens), EDGES, self._hazard)
         chance_alive = np.where(steps <= last_step, np.exp(hazard_now - hazard_then), 0)
         size = self._cache.block_size
         blocks = (tokens + steps + size - 1) // size
-        pages = -shared_pages
-        for group in self._cache.groups:
-            pages = pages + group.pages * np.minimum(blocks, most_blocks(group.window, chunk, size))
+        pages = sum(
+            group.pages * np.minimum(blocks - first_own, most_blocks(group.window, chunk, size) + pinned)
+            for group, first_own, pinned in zip(self._cache.groups, holdings[::2], holdings[1::2], strict=True)
+        )
         return PageUse(
             mean=(chance_alive * pages).sum(0),
             variance=(chance_alive * (1 - chance_alive) * pages**2).sum(0),
         )
 
-    def _shared_pages(self, table: BlockTable, own_references: int) -> int:
-        """Those that others use too. They are a prefix of the table, and in a window they are soon left behind."""
-        if table.group.window:
-            return 0
+    def _holding(self, table: BlockTable, own_references: int) -> Holding:
+        """What is shared is a prefix of the table or, with a window, the window at its fork."""
         references = self._cache.pool.references
-        shared = bisect.bisect_left(table.blocks, True, key=lambda block: references[block] == own_references)
-        return shared * table.group.pages
+        if not table.group.window:
+            count = bisect.bisect_left(table.blocks, True, key=lambda block: references[block] == own_references)
+            return Holding(table.blocks[:count], count, 0)
+        size = self._cache.block_size
+        start = first_block(table.fork * size, table.group.window, size)
+        held = self._cache.fork_window(table)
+        if held and len(held) == table.fork - start and references[held[0]] > own_references:
+            return Holding(held, table.fork, 0)
+        return Holding([], min(start, table.first), table.fork - start)

@@ -26,6 +26,8 @@ class BlockTable:
     group: Group
     first: int = 0
     blocks: list[int] = field(default_factory=list)
+    fork: int = 0  # in a group with a window: the index at which it leaves the prefix that it found in the cache
+    pinned: list[int] = field(default_factory=list)  # behind its own window, but in that of the fork
 
     @property
     def end(self) -> int:
@@ -45,7 +47,8 @@ class CacheManager:
     blocks too: whichever runs first fills them, and the others skip what is filled.
 
     `windows` has one entry for each page that a block's worth of tokens takes, in falling order but with 0 first. A
-    group with a window holds blocks only for that window, and for the next `chunk` tokens.
+    group with a window holds blocks only for that window, and for the next `chunk` tokens. While there is room, it also
+    pins the window at its fork, since the next request with that prefix would miss without it.
     """
 
     def __init__(self, pool: BlockPool, windows: tuple[int, ...], chunk: int, sharing: bool = True) -> None:
@@ -68,9 +71,11 @@ class CacheManager:
             if not table.group.window:
                 table.blocks = self._shareable(sequence, table, 0)
         allocation.computed = self._furthest_hit(sequence, allocation)
+        fork = max(allocation.computed // self.block_size, allocation.tables[0].end)
         for table in _with_windows(allocation):
             table.first = self._first_block(table, allocation.computed)
             table.blocks = self._shareable(sequence, table, allocation.computed)
+            table.fork = fork
         return allocation
 
     def allocate(self, sequence: Sequence) -> None:
@@ -84,12 +89,18 @@ class CacheManager:
     def grow(self, sequence: Sequence) -> bool:
         """Give it the blocks for its next step, or return False and give it no new ones."""
         allocation = self.allocations[sequence]
-        if len(sequence.tokens) // self.block_size == (allocation.computed - 1) // self.block_size:
-            return True  # as in most steps: its tokens are all in the block that it is filling
+        computed = allocation.computed
+        last = allocation.tables[-1]  # which has the shortest window
+        is_in_last_block = len(sequence.tokens) // self.block_size == (computed - 1) // self.block_size
+        if is_in_last_block and last.first == self._first_block(last, computed):
+            return True  # as in most steps
         self._slide_windows(sequence, allocation)
-        is_enough = self._extend(
-            allocation, [self._end(sequence, table, allocation.computed) for table in allocation.tables]
-        )
+        ends = [self._end(sequence, table, allocation.computed) for table in allocation.tables]
+        if not (is_enough := self._extend(allocation, ends)):
+            for other in self.allocations.values():
+                for table in other.tables:
+                    self._move_fork(table, 0)
+            is_enough = self._extend(allocation, ends)
         self._list_blocks(sequence, sequence.known_length)
         return is_enough
 
@@ -134,6 +145,11 @@ class CacheManager:
             tables += [blocks] if table.group.pages == 1 else zip(*map(self.pool.pages.get, blocks), strict=True)
         return tuple(tables)
 
+    def fork_window(self, table: BlockTable) -> list[int]:
+        """Those of its blocks that the token at its fork sees."""
+        start = self._first_block(table, table.fork * self.block_size)
+        return table.pinned + table.blocks[max(0, start - table.first) : max(0, table.fork - table.first)]
+
     def release(self, sequence: Sequence, keep_cached: bool = True) -> None:
         """Take its blocks, if it has any. Windows and last blocks go first, so a prefix is evicted from its end."""
         allocation = self.allocations.pop(sequence, None)
@@ -143,7 +159,7 @@ class CacheManager:
             if not keep_cached:
                 for digest in self._digests[sequence]:
                     self.pool.unlist(self.pool.listed.get((table.group, digest)))
-            for block in reversed(table.blocks):
+            for block in reversed(table.pinned + table.blocks):
                 self.pool.release(block)
 
     def forget(self, sequence: Sequence) -> None:
@@ -158,13 +174,24 @@ class CacheManager:
         for table in _with_windows(allocation):
             first = self._first_block(table, hit)
             behind = len(table.blocks) if skips else first - table.first
-            for block in table.blocks[:behind]:
-                self.pool.release(block)
+            if skips:
+                self._move_fork(table, max(table.fork, hit // self.block_size))
+            pins = range(self._first_block(table, table.fork * self.block_size), min(table.fork, first))
+            for index, block in enumerate(table.blocks[:behind], table.first):
+                if index in pins:
+                    table.pinned.append(block)
+                else:
+                    self.pool.release(block)
             table.first = first
             del table.blocks[:behind]
             for block in self._shareable(sequence, table, hit):
                 self.pool.share(block)
                 table.blocks.append(block)
+
+    def _move_fork(self, table: BlockTable, fork: int) -> None:
+        while table.pinned:
+            self.pool.release(table.pinned.pop())
+        table.fork = fork
 
     def _furthest_hit(self, sequence: Sequence, allocation: Allocation) -> int:
         """The last block edge at which its whole table is filled, and each window's blocks are in the cache."""

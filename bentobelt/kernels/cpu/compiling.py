@@ -43,7 +43,7 @@ class CacheLocator:
         return str(self.folder)
 
     def ensure_cache_path(self) -> None:
-        """It is there."""
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def get_source_stamp(self) -> str:
         return sources_digest(*SOURCES)
@@ -54,7 +54,9 @@ class CacheLocator:
 
 def entry(function: Callable[..., Any], signature: str) -> Any:
     """The function, compiled with everything that it calls."""
-    tools = f"{sys.implementation.cache_tag} {numba.__version__} {binding.get_host_cpu_name()} {sorted(FEATURES)}"
+    config: Any = numba.config
+    target = f"{config.CPU_NAME or binding.get_host_cpu_name()} {config.CPU_FEATURES} {sorted(FEATURES)}"
+    tools = f"{sys.implementation.cache_tag} {numba.__version__} {target}"
     cached = CacheEntry("kernels", [function.__name__, tools, ISA.name, sources_digest(*SOURCES)])
     try:
         return through_folder(function, signature, cached.folder(partial(_compile_apart, function, signature)))

@@ -8,11 +8,12 @@ import torch
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, round_up
 
 ARENA_BYTES = 64 << 20
+MAP_NORESERVE = 0x4000  # Linux's. Without it, a mapping that is larger than the memory is refused
 
 
 def pages(size: int, huge: bool = False) -> torch.Tensor:
     """Zeroed, aligned bytes that take memory only once they are touched."""
-    mapped = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    mapped = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     if huge:
         with suppress(AttributeError, OSError):
             mapped.madvise(mmap.MADV_HUGEPAGE)

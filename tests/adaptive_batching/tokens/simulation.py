@@ -185,7 +185,7 @@ class Simulation:
     def _check_limits(self, plan):
         limits = self.scheduler.limits
         running = self.scheduler.running
-        tables = [table.blocks for sequence in running for table in self.cache.allocations[sequence].tables]
+        tables = [table.pinned + table.blocks for each in running for table in self.cache.allocations[each].tables]
         assert plan.work.tokens <= limits.step_tokens
         assert len({chunk.sequence_id for chunk in plan.chunks}) == len(plan.chunks)
         assert all(chunk.tokens and self._by_id[chunk.sequence_id] in running for chunk in plan.chunks)

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from bentobelt.disk_cache import CacheEntry
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def test_an_entry_with_another_stamp_is_missing_and_is_overwritten():
+    old, new = (CacheEntry("weights", ["model"], stamp) for stamp in ("old code", "new code"))
+    old.write({"matrix": np.arange(3)})
+    assert new.read() is None
+    new.write({"matrix": np.arange(4)})
+    assert new.read()["matrix"].tolist() == [0, 1, 2, 3]
+    assert list(new.file.parent.iterdir()) == [new.file]
+
+
+def test_an_entry_that_is_cut_short_anywhere_is_missing():
+    entry = CacheEntry("weights", ["model"])
+    entry.write({"matrix": np.arange(20)})
+    whole = entry.file.read_bytes()
+    for length in range(len(whole)):
+        entry.file.write_bytes(whole[:length])
+        assert entry.read() is None
