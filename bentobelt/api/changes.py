@@ -102,7 +102,7 @@ class ModelChanges(Changes):
         if changed.is_removed or not isinstance(model, Model) or model.task not in self._runnables:
             return None
         runner = self._new_runner(model)
-        self.group.add(served_model_of(runner))
+        self.group.all_models.append(served_model_of(runner))
         self._directory.runners.append(runner)
         return served_model_of(runner)
 

@@ -111,12 +111,9 @@ def methods(owner: type) -> dict[str, Method]:
                 found[name] = _from_legacy(member)
             elif is_api(member):
                 found[name] = _from_api(member)
-            elif inspect.isfunction(member):
-                marked = getattr(member, MARK, None) or found.get(name)
-                if marked and marked.retry:
-                    raise TypeError(f"{member.__qualname__}: retry is for a method with batchable=True")
-                if marked:
-                    found[name] = replace(marked, function=member)
+            elif inspect.isfunction(member) and (marked := getattr(member, MARK, None) or found.get(name)):
+                found[name] = replace(marked, function=member)
+                _check_retry(found[name], batchable=False)
     return found
 
 
@@ -129,17 +126,16 @@ async def run_hooks(instance: object, moment: Literal["startup", "shutdown"]) ->
 
 def _from_legacy(member: Any) -> Method:
     method = replace(getattr(member.func, MARK, None) or Method(member.func), function=member.func)
-    if not _is_left_to_batch(method, member.config.batchable):
+    _check_retry(method, member.config.batchable)
+    if method.batch or not member.config.batchable:  # if our decorator is on it too, that has the last word
         return method
     batch = Batching(max_size=LEGACY_MAX_BATCH_SIZE, retry=method.retry, keep_order=not method.retry)
     return replace(method, retry=False, batch=batch, legacy_axes=BatchAxes(*member.config.batch_dim))
 
 
-def _is_left_to_batch(method: Method, batchable: bool) -> bool:
-    """If our decorator is on it too, that has the last word on batching."""
+def _check_retry(method: Method, batchable: bool) -> None:
     if method.retry and not batchable:
         raise TypeError(f"{method.function.__qualname__}: retry is for a method with batchable=True")
-    return batchable and not method.batch
 
 
 def _from_api(api: Any) -> Method:
@@ -147,7 +143,8 @@ def _from_api(api: Any) -> Method:
     if marked.route is not True:
         raise TypeError(f"{api.func.__qualname__}: give its route to bentoml.api, and not to bentobelt.method")
     method = replace(marked, function=api.func, api=api)
-    if not _is_left_to_batch(method, api.batchable):
+    _check_retry(method, api.batchable)
+    if method.batch or not api.batchable:
         return method
     parameters = [name for name in inspect.signature(api.func).parameters if name != api.ctx_param]
     rows = parameters[1:2]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from bentobelt.runtime.declaration import methods
 from bentobelt.runtime.registry.group import RunnerGroup
 from bentobelt.runtime.registry.served_model import ServedModel
-from bentobelt.runtime.replicas.replica import Replica
 from bentobelt.runtime.runnable import Runnable
 from bentobelt.runtime.runner_method import RunnerMethod
 from bentobelt.runtime.spec import Balance, RunnerSpec
@@ -74,10 +73,6 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         if self._group:
             self._group.close()
-
-    @property
-    def _replicas(self) -> list[Replica]:
-        return self._served.replicas
 
 
 def _check(spec: RunnerSpec) -> None:

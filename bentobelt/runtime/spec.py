@@ -41,9 +41,9 @@ class RunnerSpec:
     name: str
     init: Mapping[str, Any]
     methods: Mapping[str, Method]  # as declared, before any setting changes their concurrency
-    replicas: int | None
-    balance: Balance | None
-    settings: Settings | None
+    replicas: int | None = None
+    balance: Balance | None = None
+    settings: Settings | None = None
     thread_safe: bool = False
     # The instances of a BentoML service's own class, which are made as BentoML makes them. They choose their own
     # devices, and their async methods run on the server's loop.

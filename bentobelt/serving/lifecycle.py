@@ -18,7 +18,6 @@ from bentobelt.runtime.registry.group import RunnerGroup
 from bentobelt.serving.bentoml import supervisor
 from bentobelt.serving.bentoml.connections import Connections
 from bentobelt.serving.http.exchange import FAREWELL_SECONDS, Exchange
-from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +26,9 @@ STOPPING = "the server is stopping"
 
 
 class Lifecycle:
-    def __init__(self, group: RunnerGroup, settings: Settings, is_only_worker: bool) -> None:
+    def __init__(self, group: RunnerGroup, is_only_worker: bool) -> None:
         self.group = group
-        self.settings = settings
+        self.settings = group.settings
         self.against_changes: str | None = None  # why its models cannot be changed while it serves
         if not is_only_worker:
             self.against_changes = "it has several workers, and a change would reach only one"

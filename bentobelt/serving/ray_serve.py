@@ -41,14 +41,14 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
 
     def as_asgi() -> Any:
         service = load()
-        service.inner._lifecycle.against_changes = AGAINST_CHANGES
+        service.lifecycle.against_changes = AGAINST_CHANGES
         return service.to_asgi()
 
     @serve.ingress(as_asgi)
     class Replica:
         async def check_health(self) -> None:
             """Ray sends no traffic until this first returns, and replaces a replica for which it raises."""
-            lifecycle: Lifecycle = load().inner._lifecycle
+            lifecycle: Lifecycle = load().lifecycle
             while lifecycle.loading:
                 await asyncio.sleep(0.1)
             if not lifecycle.alive:

@@ -13,6 +13,7 @@ from bentobelt import Settings, StartupError
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.generation.catalog import find_models
+from bentobelt.runtime.runner import served_model_of
 from runners.embedding import Embedding
 from tests import tiny as models
 from tests.checkpoints.hub import MAIN, NAME, OLDER
@@ -192,6 +193,6 @@ def test_replicas_agree_on_the_least_of_their_contexts(tiny, monkeypatch):
     with bentobelt.Runner(
         bentobelt.LanguageModel, init={"model": str(tiny)}, replicas=2, balance="round_robin"
     ) as runner:
-        capacities = [each.instance._engine._model.capacity.context for each in runner._replicas]
+        capacities = [each.instance._engine._model.capacity.context for each in served_model_of(runner).replicas]
         assert capacities[0] > capacities[1]
         assert [runner.prompter.run().context for _ in range(2)] == [capacities[1]] * 2

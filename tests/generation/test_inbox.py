@@ -6,6 +6,7 @@ import bentobelt
 from bentobelt.generation.inbox import MAX_TAKEN
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
+from bentobelt.runtime.runner import served_model_of
 from tests.waiting import eventually
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "progress": False}
@@ -25,7 +26,7 @@ def test_a_stream_that_nobody_reads_gives_up_its_slots_and_later_goes_on_unchang
         expected = logprobs(llm._runner.outputs.stream(llm._prompter.text_requests("a", options)))
         unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
         first = next(unread)
-        status = llm._runner._replicas[0].lanes["outputs"].status
+        status = served_model_of(llm._runner).replicas[0].lanes["outputs"].status
         eventually(lambda: status()["waiting"]["slow_reader"] == 4)
         assert (status()["running"], status()["cache_use"]) == (0, 0)
         assert status()["output_tokens"] - 1600 < 400
@@ -40,6 +41,8 @@ def test_a_full_queue_turns_away_a_stream_that_nobody_reads_before_anyone_else(t
     with bentobelt.LLM(tiny, max_running=1, max_waiting=1, speculation="off") as llm:
         unread = llm._runner.outputs.stream(llm._prompter.text_requests("a", options))
         next(unread)
-        eventually(lambda: llm._runner._replicas[0].lanes["outputs"].status()["waiting"]["slow_reader"] == 2)
+        eventually(
+            lambda: served_model_of(llm._runner).replicas[0].lanes["outputs"].status()["waiting"]["slow_reader"] == 2
+        )
         assert llm.generate("b", **GREEDY)[0].tokens
         assert [type(output.error) for taken in unread for _, output in taken if output.error] == [bentobelt.Overloaded]

@@ -17,6 +17,7 @@ from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.messages import Request
 from bentobelt.generation.inbox import MAX_UNREAD
 from bentobelt.generation.process.remote import RemoteEngine
+from bentobelt.runtime.runner import served_model_of
 from tests import tiny as models
 from tests.adapting import adapted
 from tests.engine.crowd import TEMPLATE, crowd
@@ -53,7 +54,7 @@ def test_it_answers_pauses_and_cancels_as_in_this_process_and_its_death_is_notic
     caplog.set_level(logging.INFO, "bentobelt")
     caplog.clear()
     with runner_of(Apart, tiny, chat_template=str(template), speculation="off") as apart:
-        (replica,) = apart._replicas
+        (replica,) = served_model_of(apart).replicas
         process = replica.instance._engine.worker.process
         (loaded,) = [record for record in caplog.records if "takes the tuned path" in record.message]
         assert loaded.process == process.pid

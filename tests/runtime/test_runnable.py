@@ -20,7 +20,7 @@ def test_impossible_declarations_are_refused():
         method(batch=Batching())(single)
 
 
-@pytest.mark.parametrize("name", ["name", "runnable", "_served", "_replicas"])
+@pytest.mark.parametrize("name", ["name", "runnable", "_served", "_group"])
 def test_a_method_cannot_take_the_name_of_a_runners_own_attribute(name):
     with pytest.raises(TypeError, match="a method cannot have this name"):
         Runner(type("Clash", (Runnable,), {name: method(lambda self: None)}))

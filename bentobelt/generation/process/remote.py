@@ -43,7 +43,7 @@ class RemoteEngine:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Returns when the engine is warm, or raises what `build` did."""
-        spec = RunnerSpec(EngineHost, "engine", {"build": build}, {}, None, None, None)
+        spec = RunnerSpec(EngineHost, "engine", {"build": build}, methods={})
         start = Start(spec, Settings.model_construct(), str(device), threads)
         self.worker = Worker("the engine's process", plain_command(), dumps(start))
         weakref.finalize(self, self.worker.kill, "it was dropped")

@@ -7,7 +7,7 @@ import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Any, Protocol
 
 import anyio
@@ -76,10 +76,7 @@ async def _put_async_items(items: AsyncGenerator[Any, None], call: Call, thread:
 async def _outcome(instance: Any, call: Call, thread: WorkLoop, put: Put) -> BaseException | None:
     """Perform the call, and return the error for its caller, if there is one."""
     try:
-        if call.method.streams:
-            with thread.pacing.stream():
-                await _perform(instance, call, thread, put)
-        else:
+        with thread.pacing.stream() if call.method.streams else nullcontext():
             await _perform(instance, call, thread, put)
     except asyncio.CancelledError:
         if not call.cancelled:

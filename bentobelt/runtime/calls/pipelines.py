@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -21,13 +21,15 @@ class Timings:
         self._open_calls: Counter[str] = Counter()
         self._counted_until: dict[str, float] = {}
 
-    def enter(self, name: str) -> None:
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
         self._count_time(name)
         self._open_calls[name] += 1
-
-    def leave(self, name: str) -> None:
-        self._count_time(name)
-        self._open_calls[name] -= 1
+        try:
+            yield
+        finally:
+            self._count_time(name)
+            self._open_calls[name] -= 1
 
     def milliseconds(self) -> dict[str, float]:
         return {name: round(1000 * seconds, 1) for name, seconds in self.seconds.items()}
@@ -42,16 +44,9 @@ class Timings:
 timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
 
 
-@contextmanager
-def stage(name: str) -> Iterator[None]:
+def stage(name: str) -> AbstractContextManager[None]:
     record = timings.get()
-    if record:
-        record.enter(name)
-    try:
-        yield
-    finally:
-        if record:
-            record.leave(name)
+    return record.stage(name) if record else nullcontext()
 
 
 async def fan_out(

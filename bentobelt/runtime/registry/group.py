@@ -34,7 +34,7 @@ class RunnerGroup:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.settings = settings
-        self._served_models = list(served_models)
+        self.all_models = list(served_models)  # with the removed ones. After the start, only the registry adds one
         self._default_replicas = replicas
         self._default_balance = balance
         self._clock = clock
@@ -47,12 +47,7 @@ class RunnerGroup:
 
     @property
     def served_models(self) -> list[ServedModel]:
-        return [served for served in self._served_models if not served.is_removed]
-
-    @property
-    def all_models(self) -> list[ServedModel]:
-        """With those that have been removed."""
-        return list(self._served_models)
+        return [served for served in self.all_models if not served.is_removed]
 
     @property
     def is_started(self) -> bool:
@@ -70,19 +65,15 @@ class RunnerGroup:
         served.clock = self._clock
         served.spec.methods_under(served.settings)  # which refuses what cannot be set
 
-    def add(self, served: ServedModel) -> None:
-        """Before the start. After it, the registry installs one."""
-        self._served_models.append(served)
-
     def start(self, server: ServerLoop | None = None) -> None:
         """Returns when every replica is built and warm, but for those of the models that are on demand."""
         self._server = server
         self._closed.clear()
         placements = Placements(
-            [served.spec for served in self._served_models], self.settings, self._default_replicas, server
+            [served.spec for served in self.all_models], self.settings, self._default_replicas, server
         )
-        self._loading = Loading(self._served_models, placements, self.settings, self._default_balance, self._clock)
-        for served in self._served_models:
+        self._loading = Loading(self.all_models, placements, self.settings, self._default_balance, self._clock)
+        for served in self.all_models:
             if served.settings.on_demand and not served.is_on_demand:
                 logger.warning("on_demand does not hold for %s: BentoML makes a plain class's instance", served.name)
         try:
@@ -98,10 +89,10 @@ class RunnerGroup:
         if self._registry:
             self._registry.close()
             self._registry = None
-        built = [served for served in self._served_models if served.spec.adopted is None]
+        built = [served for served in self.all_models if served.spec.adopted is None]
         models = [weakref.ref(each.instance) for served in built for each in served.replicas]
         if self._loading:
-            self._loading.close([pool for served in self._served_models for pool in served.stop()])
+            self._loading.close([pool for served in self.all_models for pool in served.stop()])
         if self._server:
             self._server.release()
         if any(model() is not None for model in models):
@@ -119,7 +110,7 @@ class RunnerGroup:
 
     def status(self) -> list[dict[str, Any]]:
         """A row for each lane of each replica, and one for each model that is not loaded."""
-        return [row for served in self._served_models for row in status_rows(served, self.is_started)]
+        return [row for served in self.all_models for row in status_rows(served, self.is_started)]
 
     def listing(self) -> dict[str, Any]:
         """The models, and what the ledgers hold."""
@@ -133,7 +124,7 @@ class RunnerGroup:
     def check_names(self) -> None:
         """Refuse a concurrency setting for a method that these runners do not have."""
         known = []
-        for served in self._served_models:
+        for served in self.all_models:
             for method_name in served.spec.methods:
                 known += served.spec.setting_names(method_name)
         for name in self.settings.concurrency:
@@ -142,7 +133,7 @@ class RunnerGroup:
                 raise StartupError(f"setting concurrency: there is no method {name!r}: did you mean {nearest}?")
 
     def examine(self, now: float) -> None:
-        for served in list(self._served_models):
+        for served in list(self.all_models):
             for pool in served.pools:
                 for replica in pool.replicas:
                     replica.examine(now, self.settings.stuck_s)

@@ -131,7 +131,7 @@ class Loading:
         pool.threads += threads
         for placement, thread in zip(sized.placements, threads, strict=True):
             if not spec.in_processes:
-                self.placements.join(thread, placement)
+                thread.share_device(self.placements.device_locks[placement])
         pool.loaded_at = self.clock()
         pool.load_seconds = pool.loaded_at - started
         self.sizes[served] = sized
@@ -200,9 +200,8 @@ class Loading:
                 possible.sort(key=lambda needs: sum(need.least for need in needs))
                 due.append(possible.pop())
             ledger = self.placements.ledger(device)
-            memory_budgets[device] = max(
-                ledger.memory_budget(own, due, possible), min(sized.kept, ledger.free // len(own))
-            )
+            kept = min(sized.kept, ledger.free // len(own))
+            memory_budgets[device] = max(ledger.memory_budget(own, due, possible), kept)
         return memory_budgets
 
     def _add_replica(
@@ -219,18 +218,15 @@ class Loading:
         if placement.device is None:
             pool.replicas.append(Replica(spec, placement.replica, methods, thread, sized.settings, memory_budget=None))
             return sized
-        memory_budget = (
-            memory_budgets[placement.device]
-            if sized.is_known
-            else max(0, self.placements.ledger(placement.device).free)
-        )
+        ledger = self.placements.ledger(placement.device)
+        memory_budget = memory_budgets[placement.device] if sized.is_known else max(0, ledger.free)
         before = machine.used_on(placement.device)
         replica = Replica(spec, placement.replica, methods, thread, sized.settings, memory_budget)
         pool.replicas.append(replica)
         held = replica.instance._held_bytes()
         if held is None:
             held = sized.need.least if sized.is_known else max(0, machine.used_on(placement.device) - before)
-        self.placements.ledger(placement.device).hold(replica, held)
+        ledger.hold(replica, held)
         return sized if sized.is_known else replace(sized, need=Need.exactly(held))
 
     def _add_workers(

@@ -29,10 +29,10 @@ class Placements:
         self, specs: Sequence[RunnerSpec], settings: Settings, replicas: int | None, server: ServerLoop | None
     ) -> None:
         self.ledgers: dict[str, Ledger] = {}  # by device
+        self.device_locks: dict[Placement, DeviceLock] = defaultdict(DeviceLock)  # by which threads there take turns
         self._settings = settings
         self._default_replicas = replicas
         self._server = server
-        self._turns: dict[Placement, DeviceLock] = defaultdict(DeviceLock)
         self._pacings: dict[Placement, Pacing] = defaultdict(lambda: Pacing(settings.target_gap_ms / 1000))
         most_replicas = max((len(self.of(spec)) for spec in specs), default=1)
         self._cores_each = max(1, (settings.threads or machine.cores()) // most_replicas)
@@ -62,10 +62,6 @@ class Placements:
 
             device = torch.device(placement.device)
         return DeviceThread(device, self._cores_each, self._pacings[placement], self._server)
-
-    def join(self, thread: DeviceThread, placement: Placement) -> None:
-        """From now on it takes turns with the other threads there."""
-        thread.share_device(self._turns[placement])
 
     def _count_gpus(self) -> int:
         import torch  # here, so that the supervisor of `bentoml serve` does without it

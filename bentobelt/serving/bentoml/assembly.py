@@ -1,7 +1,7 @@
 """A class with endpoints as a BentoML service: behind the gate, watched, and started and stopped with its models."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -142,9 +142,8 @@ def own_members(lifecycle: Lifecycle, users_class: type = object) -> dict[str, A
         function = getattr(users_class, name, None)
         if function is None:
             return default
-        call: Callable[..., Awaitable[Any]] = function
         if inspect.iscoroutinefunction(function):
-            return await call(instance, *args)
+            return await function(instance, *args)
         return await anyio.to_thread.run_sync(function, instance, *args)
 
     async def is_ready(instance: Any) -> bool:
@@ -167,7 +166,6 @@ def own_members(lifecycle: Lifecycle, users_class: type = object) -> dict[str, A
 
     return {
         GUARD: None,
-        "_lifecycle": lifecycle,
         "_supervise": bentoml.on_deployment(deploy),
         "__is_ready__": is_ready,
         "__is_alive__": is_alive,

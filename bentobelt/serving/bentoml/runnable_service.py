@@ -38,7 +38,7 @@ def runnable_service(
     settings = _allowing_for_tasks(settings, served_models)
     group = RunnerGroup(served_models, settings, replicas, balance)
     group.check_names()
-    lifecycle = Lifecycle(group, settings, is_only_worker=config.get("workers", 1) == 1)
+    lifecycle = Lifecycle(group, is_only_worker=config.get("workers", 1) == 1)
     new_changes = getattr(getattr(app, "state", None), "bentobelt_changes", Changes)
     starting = threading.Lock()
 
@@ -58,7 +58,7 @@ def runnable_service(
     service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle, new_changes(group), Assembled)
     service.opens_on_live_page = True
     if app:
-        drop_overridden([app], {endpoint.api.route for endpoint in endpoints.values()})
+        drop_overridden(app, {endpoint.api.route for endpoint in endpoints.values()})
         service.mount_asgi_app(app)
         service.opens_spec = True
     return service

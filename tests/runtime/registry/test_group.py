@@ -16,7 +16,7 @@ def test_runnables_on_one_device_take_turns(callers):
     group.start()
     release, _ = occupy(first, callers)
     behind = callers.submit(second.note.run, 0)
-    eventually(lambda: second._replicas[0]._thread._selector.device_lock._line)
+    eventually(lambda: served_model_of(second).replicas[0]._thread._selector.device_lock._line)
     assert not behind.done()
     release.set()
     assert behind.result()

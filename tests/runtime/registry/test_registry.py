@@ -130,7 +130,7 @@ def test_models_that_were_loaded_apart_still_take_turns_on_their_device(serve, c
     callers.submit(a.hold.run, entered, release)
     entered.wait()
     behind = callers.submit(b.which.run)
-    eventually(lambda: b._replicas[0]._thread._selector.device_lock._line)
+    eventually(lambda: served_model_of(b).replicas[0]._thread._selector.device_lock._line)
     assert not behind.done()
     release.set()
     assert behind.result() == "b"

@@ -86,7 +86,7 @@ def test_no_other_call_enters_a_runnable_that_waits(callers):
 
         def inner():
             second = callers.submit(a.plain.run, lambda: order.append("second"))
-            eventually(lambda: a._replicas[0].status()[0]["running"] == 2)
+            eventually(lambda: served_model_of(a).replicas[0].status()[0]["running"] == 2)
             return second
 
         def outer():

@@ -7,6 +7,7 @@ import bentobelt
 from bentobelt import Runner
 from bentobelt.generation.options import TextOptions
 from bentobelt.generation.validation import parse
+from bentobelt.runtime.runner import served_model_of
 from tests.runtime.runnables import Model, Shared, occupy
 from tests.waiting import eventually
 
@@ -27,8 +28,8 @@ def test_least_loaded_counts_a_calls_rows():
     with Runner(Shared, replicas=2) as runner, ThreadPoolExecutor(4) as callers:
         for count, rows in enumerate((50, 1, 1, 1), 1):
             callers.submit(runner.hold.run, [0] * rows, release)
-            eventually(lambda: sum(replica.load for replica in runner._replicas) == 49 + count)  # noqa: B023
-        loads = sorted(replica.load for replica in runner._replicas)
+            eventually(lambda: sum(replica.load for replica in served_model_of(runner).replicas) == 49 + count)  # noqa: B023
+        loads = sorted(replica.load for replica in served_model_of(runner).replicas)
         release.set()
     assert loads == [3, 50]
 
@@ -41,4 +42,4 @@ def test_least_loaded_counts_a_calls_sequences(tiny):
             requests = runner.prompter.run().text_requests("a", parse(TextOptions, {"n": n, "max_tokens": 2}))
             streams.append(runner.outputs.stream(requests))
             next(streams[-1])
-        assert sorted(replica.load for replica in runner._replicas) == [3, 128]
+        assert sorted(replica.load for replica in served_model_of(runner).replicas) == [3, 128]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bentobelt import Runnable, Runner, Settings, Unavailable, method
+from bentobelt.runtime.runner import served_model_of
 from tests.runtime.runnables import Model, occupy
 from tests.waiting import eventually
 
@@ -39,7 +40,7 @@ def test_a_stuck_replica_fails_its_callers_and_the_other_takes_the_traffic(calle
 def test_a_dead_thread_fails_its_callers(runner):
     stream = runner.count.stream("a")
     next(stream)
-    runner._replicas[0]._thread.stop()
+    served_model_of(runner).replicas[0]._thread.stop()
     with pytest.raises(Unavailable):
         list(stream)
     eventually(lambda: not runner._group.ready)

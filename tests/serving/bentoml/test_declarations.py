@@ -93,7 +93,7 @@ def test_a_runnables_models_and_dependencies_reach_its_service():
     assert list(service.all_services()) == ["Model", "Doubler"]
     with serving(service) as http:
         assert http.post("/quadruple", json={"number": 2}).json() == 8
-    back.inner._lifecycle.group.close()
+    back.lifecycle.group.close()
 
 
 def test_threads_are_shared_by_all_plain_methods_and_generators_take_turns_on_them():
@@ -221,7 +221,7 @@ def test_a_plain_class_is_still_called_as_an_object():
             return [len(text) for text in texts]
 
     assert Plain().lengths(["ab"]) == [2]
-    (served,) = Plain.inner._lifecycle.group.served_models
+    (served,) = Plain.lifecycle.group.served_models
     length = served.spec.methods["lengths"].batch.length
     assert length("a" * 100) > length("a")
 

@@ -32,7 +32,7 @@ def front_app(service: Assembled, workers: int, is_main: bool) -> Starlette:
     batched = batched_in_front(service, methods, has_middleware=bool(users_middleware))
     lanes = front_lanes(methods, batched, settings.max_waiting)
     served = ServedModel(replace(own.spec, methods=lanes, adopted=[None] * workers, in_processes=True))
-    lifecycle = Lifecycle(RunnerGroup([served], settings), settings, is_only_worker=True)
+    lifecycle = Lifecycle(RunnerGroup([served], settings), is_only_worker=True)
     lifecycle.against_changes = service.lifecycle.against_changes
     lifecycle.worker_command = service.lifecycle.worker_command
     lifecycle.admits_while_draining = True

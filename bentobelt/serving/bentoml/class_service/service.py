@@ -89,11 +89,11 @@ def class_service(
     instances: list[Any] = [None]
     methods = for_lanes(name, declared, threads, settings.max_waiting)
     served = ServedModel(
-        RunnerSpec(users_class, name, {}, methods, 1, balance, None, adopted=instances, shared_threads=threads)
+        RunnerSpec(users_class, name, {}, methods, 1, balance, adopted=instances, shared_threads=threads)
     )
     group = RunnerGroup([served], settings)
     group.check_names()
-    lifecycle = Lifecycle(group, settings, is_only_worker=True)
+    lifecycle = Lifecycle(group, is_only_worker=True)
     lifecycle.against_changes = "BentoML makes the instance of a plain class, so only a Runnable can be loaded anew"
     lifecycle.admits_while_draining = True  # since a call in progress may call the service again
 

@@ -24,7 +24,6 @@ from bentobelt.runtime.declaration import Method
 from bentobelt.runtime.replicas.device import DeviceThread
 from bentobelt.runtime.replicas.processes.channel import Ready
 from bentobelt.runtime.replicas.processes.host import Host, current_call, leave
-from bentobelt.runtime.spec import RunnerSpec
 from bentobelt.runtime.telemetry.usage import Usage
 from bentobelt.serving.bentoml.assembly import Assembled, gate_position, name_of
 from bentobelt.serving.bentoml.class_service import cores
@@ -119,20 +118,8 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
     try:
         await lifecycle.admit()
         (served,) = lifecycle.group.served_models
-        own = served.spec
-        assert own.adopted is not None
-        methods = _hosted_methods(own.methods_under(lifecycle.settings), lifecycle, Requests(app, lifespan.state))
-        spec = RunnerSpec(
-            own.runnable,
-            own.name,
-            {},
-            methods,
-            None,
-            None,
-            None,
-            adopted=own.adopted,
-            shared_threads=own.shared_threads,
-        )
+        own = served.spec.methods_under(lifecycle.settings)
+        spec = replace(served.spec, methods=_hosted_methods(own, lifecycle, app, lifespan.state))
         server = ServerLoop(asyncio.get_running_loop())
 
         def host_replica() -> None:
@@ -148,9 +135,11 @@ async def _run(app: Starlette, lifecycle: Lifecycle, host: Host) -> None:
     leave(0)
 
 
-def _hosted_methods(own: dict[str, Method], lifecycle: Lifecycle, requests: "Requests") -> dict[str, Method]:
+def _hosted_methods(
+    own: dict[str, Method], lifecycle: Lifecycle, app: Starlette, state: dict[str, Any]
+) -> dict[str, Method]:
     async def serve_request(_: Any, scope: Scope, first: Message) -> None:
-        await requests.serve(scope, first)
+        await _serve_request(app, {**scope, "state": state.copy()}, first)
 
     async def users_metrics(instance: Any, text: str) -> Any:
         return await instance._users_metrics(text)
@@ -163,35 +152,30 @@ def _hosted_methods(own: dict[str, Method], lifecycle: Lifecycle, requests: "Req
     return hosted | {METRICS: Method(users_metrics, lifecycle.settings.max_waiting)}
 
 
-class Requests:
-    def __init__(self, app: Starlette, state: dict[str, Any]) -> None:
-        self._app = app
-        self._state = state
+async def _serve_request(app: Starlette, scope: Scope, first: Message) -> None:
+    call = current_call.get()
+    call.args = ()
+    unread = [first]
+    head: list[Message] = []  # that waits to be sent with its body
+    del first
 
-    async def serve(self, scope: Scope, first: Message) -> None:
-        call = current_call.get()
-        call.args = ()
-        unread = [first]
-        head: list[Message] = []  # that waits to be sent with its body
-        del first
+    async def receive() -> Message:
+        message = unread.pop() if unread else await call.feeds.get()
+        if message["type"].endswith(".disconnect"):
+            call.feeds.put_nowait(message)  # for whoever asks next
+        elif wants_next(message):
+            call.send(NEXT)
+        return message
 
-        async def receive() -> Message:
-            message = unread.pop() if unread else await call.feeds.get()
-            if message["type"].endswith(".disconnect"):
-                call.feeds.put_nowait(message)  # for whoever asks next
-            elif wants_next(message):
-                call.send(NEXT)
-            return message
+    async def send(message: Message) -> None:
+        if message["type"] == "http.response.start" and "content-length" in Headers(scope=message):
+            head.append(message)
+            return
+        call.send([*head, message])
+        head.clear()
+        if is_last(message):
+            call.feeds.put_nowait({"type": "http.disconnect"})
+        await call.room()
 
-        async def send(message: Message) -> None:
-            if message["type"] == "http.response.start" and "content-length" in Headers(scope=message):
-                head.append(message)
-                return
-            call.send([*head, message])
-            head.clear()
-            if is_last(message):
-                call.feeds.put_nowait({"type": "http.disconnect"})
-            await call.room()
-
-        async with outlasting_threads():  # or the server would take this worker for free
-            await self._app({**scope, "state": self._state.copy()}, receive, send)
+    async with outlasting_threads():  # or the server would take this worker for free
+        await app(scope, receive, send)

@@ -15,6 +15,7 @@ import pytest
 
 import bentobelt
 from bentobelt.runtime.calls.call import BUFFERED_ITEMS
+from bentobelt.runtime.runner import served_model_of
 from tests.waiting import eventually, is_gone
 
 pytestmark = pytest.mark.slow
@@ -81,7 +82,7 @@ def apart(started):
 
 
 def workers(runner):
-    return runner._replicas[0].pool.workers
+    return served_model_of(runner).replicas[0].pool.workers
 
 
 def holder(folder, name):
