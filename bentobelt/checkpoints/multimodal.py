@@ -1,11 +1,10 @@
 """The text model inside a multimodal checkpoint, as if it had been saved alone."""
 
 import copy
-from collections.abc import Collection
+from functools import partial
 from typing import Any
 
-from bentobelt.checkpoints.weights import Weights
-from bentobelt.quantized import Weight
+from bentobelt.checkpoints.weights import LazyWeights, Weights
 
 MODEL_TYPES = ("gemma3", "mistral3")  # given only text, these do just what their text models do
 PREFIXES = {  # of a weight's name in such a checkpoint, and in the text model's own
@@ -26,21 +25,12 @@ def text_config(config: Any) -> Any:
     return text
 
 
-class TextWeights:
+class TextWeights(LazyWeights):
     """Weights under the text model's names. Those of a model that is not multimodal keep theirs."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
         names = weights.keys()
-        self._stored_names = {text_name(name): name for name in names}
-
-    def keys(self) -> Collection[str]:
-        return self._stored_names.keys()
-
-    def get(self, name: str, /) -> Weight | None:
-        if name not in self._stored_names:
-            return None
-        return self._weights.get(self._stored_names[name])
+        super().__init__({text_name(name): partial(weights.get, name) for name in names})
 
 
 def text_name(name: str) -> str:

@@ -115,7 +115,8 @@ class Snapshot:
         be for the whole repository, or pass, so it is believed only while other files are given, and is not kept.
         """
         if not is_absent(error) or not (isinstance(error, errors.RemoteEntryNotFoundError) or self._is_served):
-            raise self._failure(name, error) from None
+            cause = brief(error.__cause__ or error)
+            raise StartupError(f"cannot fetch {name} of {self.hub_id!r} from the hub: {cause}") from None
         self._absent.add(name)
 
     @property
@@ -126,9 +127,6 @@ class Snapshot:
             return known is None or bool(huggingface_hub.get_hf_file_metadata(self._url(known)))
         except Exception:
             return False
-
-    def _failure(self, name: str, error: Exception) -> StartupError:
-        return StartupError(f"cannot fetch {name} of {self.hub_id!r} from the hub: {brief(error.__cause__ or error)}")
 
 
 Repository: TypeAlias = Folder | Snapshot

@@ -1,6 +1,6 @@
 """A checkpoint's weights by name, whatever the format of its files."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -14,6 +14,19 @@ class Weights(Protocol):
 
     def get(self, name: str, /) -> "Weight | None":
         """Read anew at each call, into memory that is free again once the caller drops it."""
+
+
+class LazyWeights:
+    """`Weights`, from a function that reads each."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], "Weight | None"]]) -> None:
+        self._readers = readers
+
+    def keys(self) -> Collection[str]:
+        return self._readers.keys()
+
+    def get(self, name: str, /) -> "Weight | None":
+        return self._readers[name]() if name in self._readers else None
 
 
 class Quantization(NamedTuple):

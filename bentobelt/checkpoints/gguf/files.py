@@ -2,8 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,9 +89,11 @@ class GgufFiles:
 
     @functools.cached_property
     def _converted(self) -> dict[str, Path]:
-        with self._refusing():
+        try:
             entry = CacheEntry("gguf", [self._identity(), sources_digest("checkpoints/gguf/*.py")])
             folder = entry.folder(lambda: {name: text.encode() for name, text in self._convert().items()})
+        except (ValueError, OSError, ImportError) as error:
+            raise self._refusal(brief(error)) from None
         return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
 
     @functools.cached_property
@@ -118,13 +119,6 @@ class GgufFiles:
         if size is None:
             raise self._missing(name)
         return size
-
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, OSError, ImportError) as error:
-            raise self._refusal(brief(error)) from None
 
     def _missing(self, name: str) -> StartupError:
         return self._refusal(f"its file {name!r} is missing")

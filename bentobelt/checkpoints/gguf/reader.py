@@ -3,8 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 
 from bentobelt.checkpoints.gguf.blocks import BLOCK_TYPES, block_type
 from bentobelt.checkpoints.gguf.index import Entry, Index
-from bentobelt.checkpoints.weights import Weights
+from bentobelt.checkpoints.weights import LazyWeights, Weights
 from bentobelt.errors import StartupError
 from bentobelt.quantized import Quantized, Weight, as_floats
 
@@ -37,24 +38,18 @@ def open_weights(location: str, files: Sequence[Path], index: Index) -> Iterator
         listed = ", ".join(sorted(widened))
         logger.warning("%s has weights of the type %s, which has no kernel: they are held at 8 bits", location, listed)
     with ExitStack() as opened:
-        yield _Weights(location, [opened.enter_context(file.open("rb")) for file in files], index)
+        reader = _Reader(location, [opened.enter_context(file.open("rb")) for file in files])
+        yield LazyWeights({name: partial(reader.weight, name, entry) for name, entry in index.entries.items()})
 
 
-class _Weights:
+class _Reader:
     """The files are read and not mapped, so none of them stays in this process's memory."""
 
-    def __init__(self, location: str, shards: Sequence[BufferedReader], index: Index) -> None:
+    def __init__(self, location: str, shards: Sequence[BufferedReader]) -> None:
         self._location = location
         self._shards = shards
-        self._entries = index.entries
 
-    def keys(self) -> Collection[str]:
-        return self._entries.keys()
-
-    def get(self, name: str, /) -> Weight | None:
-        entry = self._entries.get(name)
-        if entry is None:
-            return None
+    def weight(self, name: str, entry: Entry) -> Weight:
         try:
             weight = self._floats(entry) if entry.type in DTYPES else self._quantized(entry)
         except (ValueError, OSError) as error:

@@ -12,7 +12,7 @@ from bentobelt.checkpoints.safetensors import awq, gptq, mxfp4, scaled
 from bentobelt.checkpoints.safetensors.modules import FLOATS, Module
 from bentobelt.checkpoints.safetensors.schemes import Layout, Scheme
 from bentobelt.checkpoints.safetensors.tensors import StoredTensor, list_tensors
-from bentobelt.checkpoints.weights import Weights
+from bentobelt.checkpoints.weights import LazyWeights, Weights
 from bentobelt.quantized import Weight
 
 Readers: TypeAlias = dict[str, Callable[[], Weight]]
@@ -48,23 +48,12 @@ def open_weights(files: Sequence[Path], scheme: Scheme | None) -> Iterator[Weigh
     """A damaged file, or a tensor whose meaning we do not know, raises StartupError: here, or when it is read."""
     tensors = list_tensors(files)
     if scheme is None:
-        yield _Weights({name: tensor.read for name, tensor in tensors.items()})
+        yield LazyWeights({name: tensor.read for name, tensor in tensors.items()})
         return
     readers: Readers = {}
     for module in _modules(tensors.values(), scheme):
         readers |= _quantized_readers(module) if _is_quantized(module) else _float_readers(module)
-    yield _Weights(readers)
-
-
-class _Weights:
-    def __init__(self, readers: Readers) -> None:
-        self._readers = readers
-
-    def keys(self) -> Collection[str]:
-        return self._readers.keys()
-
-    def get(self, name: str, /) -> Weight | None:
-        return self._readers[name]() if name in self._readers else None
+    yield LazyWeights(readers)
 
 
 def _modules(tensors: Collection[StoredTensor], scheme: Scheme) -> list[Module]:
