@@ -2,12 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Literal
 
+from bentobelt.decoding.grammar import GuideRecipe
 from bentobelt.engine.messages import Output, Request
 from bentobelt.generation.builder import BuiltEngine
-from bentobelt.generation.process.wire import Add, OutputRow, Steer, Stepped, row_of
+from bentobelt.generation.process.wire import OutputRow, Stepped, row_of
 from bentobelt.loading.loader import ModelFacts
 from bentobelt.lowrank import AdapterWeights
 from bentobelt.runtime.runnable import Runnable, method
@@ -36,16 +39,22 @@ class EngineHost(Runnable):
             return self._engine.set_adapter(name, weights)
 
     @method(self_scheduled=True)
-    async def obey(self, command: Add | Steer) -> None:
-        async with self._in_order:
-            try:
-                if isinstance(command, Add):
-                    await self._add(command)
-                else:
-                    self._steer(command)
-                self._is_idle = False
-            except Exception as error:
-                self._failure = error
+    async def add(self, number: int, request: Request, recipe: GuideRecipe | None) -> None:
+        """The request comes without its guide, which is made again from the recipe."""
+        async with self._command():
+            if recipe:  # no step waits while it is compiled
+                request = replace(request, guide=await asyncio.to_thread(self._built.prompter.guide, recipe))
+            self._requests[number] = request
+            self._numbers[request] = number
+            self._engine.add(request)
+
+    @method(self_scheduled=True)
+    async def steer(self, number: int, action: Literal["cancel", "pause", "resume"]) -> None:
+        async with self._command():
+            if request := self._requests.get(number):
+                getattr(self._engine, action)(request)
+                if action == "cancel":
+                    self._forget(request)
 
     @method(self_scheduled=True)
     async def reports(self) -> AsyncGenerator[Stepped, None]:
@@ -71,19 +80,15 @@ class EngineHost(Runnable):
         self._unsent.put_nowait(Stepped(replace(report, outputs=[]), rows, rest_seconds))
         return rest_seconds
 
-    async def _add(self, command: Add) -> None:
-        request = command.request
-        if command.recipe:  # no step waits while it is compiled
-            request = replace(request, guide=await asyncio.to_thread(self._built.prompter.guide, command.recipe))
-        self._requests[command.number] = request
-        self._numbers[request] = command.number
-        self._engine.add(request)
-
-    def _steer(self, command: Steer) -> None:
-        if request := self._requests.get(command.number):
-            getattr(self._engine, command.action)(request)
-            if command.action == "cancel":
-                self._forget(request)
+    @asynccontextmanager
+    async def _command(self) -> AsyncIterator[None]:
+        """Commands take effect in the order in which they came, and a step follows each."""
+        async with self._in_order:
+            try:
+                yield
+                self._is_idle = False
+            except Exception as error:
+                self._failure = error
 
     def _numbered(self, output: Output) -> tuple[int, OutputRow]:
         number = self._numbers[output.request]

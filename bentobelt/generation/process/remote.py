@@ -15,7 +15,7 @@ from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.errors import Unavailable
 from bentobelt.generation.builder import BuiltEngine
 from bentobelt.generation.process.host import EngineHost
-from bentobelt.generation.process.wire import Add, Steer, Stepped
+from bentobelt.generation.process.wire import Stepped
 from bentobelt.loading.loader import ModelFacts
 from bentobelt.lowrank import AdapterWeights
 from bentobelt.runtime.calls.call import Call
@@ -94,19 +94,19 @@ class RemoteEngine:
         self._requests[number] = request
         self._numbers[request] = number
         recipe = request.guide.recipe if request.guide else None
-        self._send(Add(number, replace(request, guide=None), recipe))
+        self._send("add", number, replace(request, guide=None), recipe)
 
     def cancel(self, request: Request) -> None:
         if request in self._numbers:
-            self._send(Steer(self._forget(request), "cancel"))
+            self._send("steer", self._forget(request), "cancel")
 
     def pause(self, request: Request) -> None:
         if request in self._numbers:
-            self._send(Steer(self._numbers[request], "pause"))
+            self._send("steer", self._numbers[request], "pause")
 
     def resume(self, request: Request) -> None:
         if request in self._numbers:
-            self._send(Steer(self._numbers[request], "resume"))
+            self._send("steer", self._numbers[request], "resume")
 
     def set_adapter(self, name: str, weights: AdapterWeights | None) -> int:
         size: int = self._call("set_adapter", name, weights).read()
@@ -118,9 +118,9 @@ class RemoteEngine:
             self._watching.cancel()
         self.worker.wait(0)
 
-    def _send(self, command: Add | Steer) -> None:
+    def _send(self, command: str, *args: Any) -> None:
         self._due = min(self._due, self._clock())
-        self._call("obey", command)
+        self._call(command, *args)
 
     def _call(self, name: str, *args: Any) -> Call:
         call = Call(METHODS[name], args, {})

@@ -4,26 +4,12 @@ import dataclasses
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from bentobelt.decoding.grammar import GuideRecipe
-from bentobelt.engine.messages import Output, Report, Request
+from bentobelt.engine.messages import Output, Report
 
 OutputRow = tuple[Any, ...]  # an Output's fields after `request`, which pickle several times faster than it does
 row_of: Callable[[Output], OutputRow] = operator.attrgetter(*[field.name for field in dataclasses.fields(Output)[1:]])
-
-
-@dataclass(frozen=True)
-class Add:
-    number: int
-    request: Request  # without its guide, which is made again from the recipe
-    recipe: GuideRecipe | None
-
-
-@dataclass(frozen=True)
-class Steer:
-    number: int
-    action: Literal["cancel", "pause", "resume"]
 
 
 @dataclass(frozen=True)
