@@ -67,9 +67,8 @@ class BatchQueue:
         self._batching = batching
         self._max_waiting = max_waiting
         self._clock = clock
-        has_one_size = (
-            len(set(batching.sizes)) == 1 or batching.max_size == 1
-        )  # so no other can tell two readings apart
+        # With one size, no other can tell two readings apart.
+        has_one_size = len(set(batching.sizes)) == 1 or batching.max_size == 1
         self._returns = list if has_one_size and has_any_length(returns) else returns
         self._policy = Policy(batching)
         self._lock = threading.RLock()

@@ -17,6 +17,11 @@ def starts_with_mark(text: str) -> bool:
     return bool(text) and ord(text[0]) in MARKS
 
 
+def any_of(texts: Collection[str]) -> str:
+    """A regular expression that takes the longest of these."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
 class Markers:
     """`tokens` are those that no text in a grammar matches, by their spellings. The `special` ones never show.
 
@@ -26,8 +31,7 @@ class Markers:
     def __init__(self, tokens: Mapping[str, int], special: Collection[int]) -> None:
         self._tokens = tokens
         self._special = special
-        longest_first = sorted(tokens, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = re.compile(any_of(tokens))
         self.marks: dict[int, str] = {}  # by token
         self._spellings: dict[int, str] = {}  # by mark, for str.translate
         self._shown: dict[int, str] = {}
@@ -44,9 +48,6 @@ class Markers:
 
     def token(self, mark: str) -> int:
         return self._tokens[self.spell(mark)]
-
-    def is_special(self, mark: str) -> bool:
-        return self.token(mark) in self._special
 
     @functools.cached_property
     def words(self) -> list[range]:

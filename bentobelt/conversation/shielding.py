@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from bentobelt.conversation.markers import any_of
 from bentobelt.conversation.messages import Message, Tool
 
 
@@ -25,9 +26,9 @@ class Shield:
         self._control = frozenset(control.values())
         self._secret = str(10**19 + secrets.randbelow(10**19))  # digits pass through every filter of a template
         heads = {spelling[:-1] if spelling[0].isalnum() else spelling[0] for spelling in control if len(spelling) > 1}
-        head = f"(?P<head>{_any_of(heads)})"
+        head = f"(?P<head>{any_of(heads)})"
         self._anywhere = re.compile(head)
-        self._outside_allowed = re.compile(f"{_any_of(allowed)}|{head}")
+        self._outside_allowed = re.compile(f"{any_of(allowed)}|{head}")
 
     def message(self, message: Message) -> Message:
         pattern = self._outside_allowed if message.role in ("system", "assistant") else self._anywhere
@@ -92,7 +93,3 @@ class Shield:
 
     def _interrupted(self, match: re.Match[str]) -> str:
         return match[0] + self._secret if match["head"] else match[0]
-
-
-def _any_of(texts: Collection[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -139,12 +139,11 @@ class ChatTemplate:
     def _stage_after(self, prompt: str, learned: Learned) -> Stage:
         """A prompt may have opened the reasoning, or closed it, or opened the text."""
         syntax = learned.syntax
+        header = self._markers.spell(syntax.header).rstrip()
 
         def ends_with(form: str) -> bool:
             spelled = self._markers.spell(form).strip()
-            return prompt.rstrip().endswith(spelled) and not self._markers.spell(syntax.header).rstrip().endswith(
-                spelled
-            )
+            return prompt.rstrip().endswith(spelled) and not header.endswith(spelled)
 
         if syntax.reasoning and ends_with(syntax.reasoning.opening):
             return Stage.REASONING

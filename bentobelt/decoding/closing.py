@@ -82,7 +82,8 @@ class Closer:
         path: list[int] = []
         uses: Counter[int] = Counter()
         while not matcher.is_accepting():
-            tokens = self._shortcut(matcher) or matcher.compute_ff_tokens() or self._string_ending(matcher)
+            shortcut = _first_allowed(matcher, self._shortcuts)
+            tokens = shortcut or matcher.compute_ff_tokens() or self._string_ending(matcher)
             if not tokens:
                 tokens = self._least_used_byte(matcher, uses)
                 uses.update(tokens)
@@ -93,26 +94,15 @@ class Closer:
             path += tokens
         return path
 
-    def _shortcut(self, matcher: LLMatcher) -> list[int]:
-        return next((tokens for tokens in self._shortcuts if _allows(matcher, tokens)), [])
-
     def _string_ending(self, matcher: LLMatcher) -> list[int]:
         """The shortest end of an example that is allowed here, unless the closing quote will do."""
         if not self._string_endings or matcher.validate_tokens(self._closing_quote):
             return []
-        for ending in self._string_endings:
-            if _allows(matcher, ending):
-                return ending
-        return []
+        return _first_allowed(matcher, self._string_endings)
 
     def _least_used_byte(self, matcher: LLMatcher, uses: Counter[int]) -> list[int]:
-        candidates = self._candidates
-        if uses:
-            candidates = sorted(candidates, key=lambda token: uses[token])
-        for token in candidates:
-            if matcher.validate_tokens([token]):
-                return [token]
-        return []
+        least_used_first = sorted(self._candidates, key=lambda token: uses[token]) if uses else self._candidates
+        return _first_allowed(matcher, ([token] for token in least_used_first))
 
     def _ends_a_value(self, tokens: list[int]) -> bool:
         return not self._closing_tokens.isdisjoint(tokens) or b"," in self._vocabulary.decode_bytes(tokens)
@@ -120,6 +110,10 @@ class Closer:
 
 def _allows(matcher: LLMatcher, tokens: list[int]) -> bool:
     return matcher.validate_tokens(tokens) == len(tokens)
+
+
+def _first_allowed(matcher: LLMatcher, candidates: Iterable[list[int]]) -> list[int]:
+    return next((tokens for tokens in candidates if _allows(matcher, tokens)), [])
 
 
 def _completes(matcher: LLMatcher, tokens: list[int]) -> bool:

@@ -103,7 +103,7 @@ class Executor:
         for chunk in plan.chunks:
             state = states[chunk.sequence_id]
             own = forward.rows[chunk.sequence_id]
-            if state.needs_prompt_logprobs:
+            if state.sequence.needs_prompt_logits:
                 logits = forward.logits[own.start : own.stop]
                 execution.prompt_scorings[chunk.sequence_id] = _score_prompt(state.request, chunk, logits)
             if chunk.samples:

@@ -52,10 +52,6 @@ class RequestState:
     def is_finished(self) -> bool:
         return self._output.finish is not None
 
-    @property
-    def needs_prompt_logprobs(self) -> bool:
-        return self.sequence.needs_prompt_logits
-
     def add_prompt_logprobs(self, start: int, logprobs: list[Logprob]) -> None:
         """After a preemption they come again from the start."""
         self._output.prompt_logprobs[start:] = logprobs

@@ -24,10 +24,9 @@ class Drafting:
     def __init__(self, settings: Settings, options: LoadOptions, tokenizer: PreparedTokenizer) -> None:
         self._is_on = settings.speculation == "auto"
         self._options = options
-        self._checkpoint = None
+        self._checkpoint = draft_checkpoint(settings)
         self.held_bytes = 0  # by the draft model, once it is loaded
-        if checkpoint := draft_checkpoint(settings):
-            self._checkpoint = checkpoint
+        if self._checkpoint:
             _check_tokenizers(Loader(self._checkpoint, options).tokenizer, tokenizer)
 
     def speculator(self, main: LoadedModel) -> Speculator | None:

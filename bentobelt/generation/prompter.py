@@ -180,7 +180,8 @@ class Prompter:
         self._check_tokens(options.stop_token_ids, "stop_token_ids")
         if options.ignore_eos:
             end_tokens = frozenset()
-        max_tokens = self._open_ended_limit(tokens) if limit is None else limit
+        room = self.context - len(tokens)
+        max_tokens = min(room, self._defaults.max_new_tokens or room) if limit is None else limit
         if options.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens is over the {max_tokens} tokens that can be generated", "min_tokens")
         return Request(
@@ -197,12 +198,6 @@ class Prompter:
             bulk=options.service_tier == "flex",
             salt=json.dumps([key, options.cache_salt]).encode(),
         )
-
-    def _open_ended_limit(self, prompt: list[int]) -> int:
-        room = self.context - len(prompt)
-        if self._defaults.max_new_tokens:
-            return min(room, self._defaults.max_new_tokens)
-        return room
 
     def _sampling(self, options: Options) -> SamplingParams:
         defaults = self._defaults

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from bentobelt.api.responses.tools import CUSTOM_KEY, AnyTool, full_name
 from bentobelt.conversation.messages import Call, Message
+from bentobelt.generation.chat_options import RefusalPart
 from bentobelt.generation.options import Name
 from bentobelt.generation.turn_fields import MAX_TOOLS, Attachment, VendorsOwn, by_type, call, text_of
 from bentobelt.generation.validation import Fields, Hint
@@ -20,11 +21,6 @@ class TextPart(Fields):
     logprobs: Hint = None
     parsed: Hint = None  # the `openai` client adds this to a reply, which is then sent back as it is
     prompt_cache_breakpoint: Hint = None
-
-
-class RefusalPart(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
 
 
 Parts = Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
