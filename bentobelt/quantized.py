@@ -1,4 +1,4 @@
-"""A matrix of narrow weights, in the one form that every file format is read into and every device packs from."""
+"""A matrix of quantized weights, in the one form that every file format is read into and every device packs from."""
 
 import functools
 import itertools

@@ -57,7 +57,7 @@ class ModelChanges(Changes):
         if "parent" in fields:
             adapter = parse(AdapterFields, fields)
             self._check_unused(adapter.name)
-            return self._set_adapter(self.served({"name": adapter.parent}), adapter.name, adapter.model)
+            return self._set_adapter(self.model_named({"name": adapter.parent}), adapter.name, adapter.model)
         model = on_its_own(_untrusted(find_entry(parse(ModelFields, fields))))
         self._check_unused(model.name, *model.own_settings["adapters"])
         if model.task not in self._runnables:
@@ -79,7 +79,7 @@ class ModelChanges(Changes):
             return self._set_adapter(served, adapter.name, given.model)
         if fields.keys() <= {"name"}:
             return super().replace(fields)
-        served = self.served({"name": fields.get("name")})
+        served = self.model_named({"name": fields.get("name")})
         model = self._next_version(served, fields)
         self._check_unused(*(model.own_settings.get("adapters", {}).keys() - set(served.adapter_names)))
         spec = replace(served.spec, init={**served.spec.init, "model": model}, changed_settings={}, memory=None)
@@ -90,7 +90,7 @@ class ModelChanges(Changes):
         adapter = self._adapter(fields)
         if adapter is None:
             return super().remove(fields)
-        served = self.served(fields | {"name": adapter.runner.name})
+        served = self.model_named(fields | {"name": adapter.runner.name})
         others = {name: location for name, location in served.settings.adapters.items() if name != adapter.name}
         self.group.registry.amend(
             served, {"adapters": others}, lambda model: model._set_adapter(adapter.name, None, {}), 0
@@ -107,8 +107,8 @@ class ModelChanges(Changes):
         return served_model_of(runner)
 
     def _adapter(self, fields: Fields) -> Served | None:
-        served = self._directory.find(str(fields.get("name")))
-        return served if served and served.adapter else None
+        found = self._directory.find(str(fields.get("name")))
+        return found if found and found.adapter else None
 
     def _set_adapter(self, served: ServedModel, name: str, location: str) -> str:
         if not (issubclass(served.spec.runnable, LanguageModel) and names_its_model(served.spec)):
@@ -141,8 +141,8 @@ class ModelChanges(Changes):
         if new.task != old.task:
             raise InvalidRequest(f"{served.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
         new = replace(new, own_settings={**old.own_settings, **served.spec.changed_settings, **new.own_settings})
-        is_same_place = (as_given(new), checkpoint_of(new).revision) == (as_given(old), source.revision)
-        return new if is_same_place else _untrusted(new)
+        is_same_checkpoint = (as_given(new), checkpoint_of(new).revision) == (as_given(old), source.revision)
+        return new if is_same_checkpoint else _untrusted(new)
 
     def _removed_runner(self, model: Model) -> Runner | None:
         """It still has its own routes."""

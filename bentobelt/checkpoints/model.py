@@ -14,7 +14,7 @@ from bentobelt.checkpoints.tasks import recognize
 from bentobelt.errors import StartupError
 from bentobelt.task import Task
 
-CARRIED = "models"  # a project's own copies, each named as on the hub
+PROJECT_MODELS = "models"  # a project's own copies, each named as on the hub
 ADAPTER_CONFIG = "adapter_config.json"
 HALF_DTYPES = ("float16", "bfloat16")
 
@@ -113,7 +113,7 @@ def on_disk(model: str) -> str | None:
 
 
 def _places(model: str) -> list[Path]:
-    return [Path(model).expanduser(), Path(CARRIED, model)]
+    return [Path(model).expanduser(), Path(PROJECT_MODELS, model)]
 
 
 def _resolved(path: Path) -> str | None:

@@ -170,7 +170,7 @@ class PretrainedFiles:
         return [first]
 
     def _check_weights_are_floats(self, file: Path) -> None:
-        """Narrower numbers would be read without their scales."""
+        """Quantized weights would be read without their scales."""
         try:
             with safe_open(file, "numpy") as stored:
                 types = {name: stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118

@@ -14,7 +14,7 @@ import yaml
 
 from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
-from bentobelt.checkpoints.model import CARRIED, Model, absolute, as_given, checkpoint_of, find
+from bentobelt.checkpoints.model import PROJECT_MODELS, Model, absolute, as_given, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.generation.template_files import anchored
@@ -111,11 +111,11 @@ def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> 
     _copy_code(folder)
     written = {"model": found.name}
     if carry or not is_on_hub:  # files elsewhere would not be in the Bento
-        checkpoint.copy_to(folder / CARRIED / found.name)
+        checkpoint.copy_to(folder / PROJECT_MODELS / found.name)
     elif checkpoint.revision:
         written["revision"] = checkpoint.revision
     (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))
-    (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{CARRIED}/\n")
+    (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{PROJECT_MODELS}/\n")
 
 
 def _download(model: str, commit: str | None) -> None:

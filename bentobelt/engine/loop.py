@@ -219,7 +219,7 @@ class Engine:
                 self._report.queue_times.append(state.queue_seconds)
 
     def _finish_step(self) -> None:
-        """Wait for the step that is on the device, if any, and commit it."""
+        """Wait for the step in flight, if any, and commit it."""
         in_flight = self._in_flight
         if in_flight is None:
             return

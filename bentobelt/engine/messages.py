@@ -93,4 +93,4 @@ class Report:
     queue_times: list[float] = field(default_factory=list)
     first_token_times: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
-    stats: SchedulerStats = field(default_factory=SchedulerStats)  # of the scheduler, after it
+    stats: SchedulerStats = field(default_factory=SchedulerStats)  # after it

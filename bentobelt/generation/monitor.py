@@ -101,8 +101,8 @@ class Monitor:
         gained = {key: total - self._totals_at_period_start[key] for key, total in self._totals.items()}
         waiting = f"waiting {reasons.total()}"
         if reasons:
-            held = ", ".join(f"{count} for {reason}" for reason, count in reasons.items())
-            waiting += f" ({held})"
+            by_reason = ", ".join(f"{count} for {reason}" for reason, count in reasons.items())
+            waiting += f" ({by_reason})"
         parts = [
             f"prompt {gained['prompt_tokens'] / seconds:.0f} tokens/s",
             f"output {gained['output_tokens'] / seconds:.0f} tokens/s",

@@ -75,7 +75,7 @@ class RunnerMethod:
             raise
 
     def _begin(self, lease: Lease, args: Args, kwargs: Options) -> AbstractContextManager["_Running"]:
-        with waiting_for(self._full_name) if lease.granted else nullcontext():
+        with waiting_for(self._full_name) if lease.pending else nullcontext():
             pool = lease.wait()
         charge = self._new_charge()
         if charge and charge.counts_first:

@@ -33,33 +33,33 @@ class Changes:
 
     def __init__(self, group: RunnerGroup) -> None:
         self.group = group
-        self._as_configured = {served: self._stats(served) for served in group.served_models}
+        self._as_configured = {served: self._state_of(served) for served in group.served_models}
 
     def add(self, fields: Fields) -> str:
         raise InvalidRequest("this service cannot add a model, since it has no openai_app to serve one through")
 
     def replace(self, fields: Fields) -> str:
         """Build it anew, from whatever its files now hold."""
-        served = self.served(fields)
+        served = self.model_named(fields)
         self.group.registry.install(served, served.spec)
         return served.name
 
     def remove(self, fields: Fields) -> str:
-        served = self.served(fields)
+        served = self.model_named(fields)
         self.group.registry.remove(served)
         return served.name
 
     def load(self, fields: Fields) -> str:
-        served = self.served(fields)
+        served = self.model_named(fields)
         self.group.registry.load(served)
         return served.name
 
     def unload(self, fields: Fields) -> str:
-        served = self.served(fields)
+        served = self.model_named(fields)
         self.group.registry.unload(served)
         return served.name
 
-    def served(self, fields: Fields) -> ServedModel:
+    def model_named(self, fields: Fields) -> ServedModel:
         """The one that the only field, `name`, names."""
         served_models = {served.name: served for served in self.group.served_models}
         name = fields.get("name")
@@ -76,18 +76,16 @@ class Changes:
         return served_models[name]
 
     def save(self, service: str) -> None:
-        all_stats = {served: self._stats(served) for served in self.group.all_models}
-        changed = [each for served, each in all_stats.items() if each != self._as_configured.get(served)]
+        states = {served: self._state_of(served) for served in self.group.all_models}
+        changed = [each for served, each in states.items() if each != self._as_configured.get(served)]
         server_state.write(f"changes of {service}", changed)
 
     def restore(self, service: str) -> None:
         """Before the group starts."""
+        configured = {(served.name, served.spec.runnable.__qualname__): served for served in self.group.all_models}
         changed: Changed
         for changed in server_state.read(f"changes of {service}") or ():
-            served_models = {
-                (served.name, served.spec.runnable.__qualname__): served for served in self.group.all_models
-            }
-            served = served_models.get((changed.name, changed.runnable)) or self._add_again(changed)
+            served = configured.get((changed.name, changed.runnable)) or self._add_again(changed)
             if served is None:  # the service's code has been edited since
                 continue
             served.is_removed = changed.is_removed
@@ -98,14 +96,14 @@ class Changes:
                 version=changed.version,
                 is_reload=True,
             )
-            stats = "removed" if changed.is_removed else f"at version {changed.version}"
-            logger.info("This worker takes over the admin's changes: %r stays %s", changed.name, stats)
+            state = "removed" if changed.is_removed else f"at version {changed.version}"
+            logger.info("This worker takes over the admin's changes: %r stays %s", changed.name, state)
 
     def _add_again(self, changed: Changed) -> ServedModel | None:
         return None
 
     @staticmethod
-    def _stats(served: ServedModel) -> Changed:
+    def _state_of(served: ServedModel) -> Changed:
         spec = served.spec
         files = {name: each._afresh() for name, each in spec.model_files.items()}
         return Changed(

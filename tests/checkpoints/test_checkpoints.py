@@ -139,7 +139,7 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, na
     assert "model.safetensors" not in hub.sent_whole
 
 
-def test_narrow_weights_that_nothing_describes_are_refused(tmp_path):
+def test_quantized_weights_that_nothing_describes_are_refused(tmp_path):
     file = models.save(models.build("llama"), tmp_path) / "model.safetensors"
     stored = load_file(file)
     save_file({name: each.to(torch.float8_e4m3fn) if "proj" in name else each for name, each in stored.items()}, file)

@@ -15,7 +15,7 @@ class Place(NamedTuple):
     shape: str  # the names of its dimensions, which `network.py` gives their sizes
 
 
-Placements: TypeAlias = Mapping[str, Place]  # by their names in GGUF
+Places: TypeAlias = Mapping[str, Place]  # by their names in GGUF
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -206,9 +206,9 @@ def _query_scalar(config: Config, layers_of_27b: int) -> int:
 class Architecture:
     model_type: str
     class_name: str
-    layer: Placements
+    layer: Places
     configure: Callable[[Metadata, Config], Config] = _as_llama
-    optional: Mapping[str, Placements] = field(default_factory=dict)  # by the config's flag that says they are there
+    optional: Mapping[str, Places] = field(default_factory=dict)  # by the config's flag that says they are there
     interleaves: bool = False  # the converter reorders the rows of INTERLEAVED_HEADS
     added_to_norms: float = 0  # by the converter
     may_rotate_part: bool = False

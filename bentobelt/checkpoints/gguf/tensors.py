@@ -68,12 +68,12 @@ def weights_by_type(entries: dict[str, Entry]) -> Counter[str]:
 
 def quantization(general: Metadata, entries: dict[str, Entry]) -> str | None:
     """The name of the publisher's mix of types, or else the commonest type. None for floats."""
-    narrow = [name for name, _ in weights_by_type(entries).most_common() if name not in FLOAT_TYPES]
-    if not narrow:
+    quantized = [name for name, _ in weights_by_type(entries).most_common() if name not in FLOAT_TYPES]
+    if not quantized:
         return None
     mixes = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in gguf.LlamaFileType if "MOSTLY_" in mix.name}
     mix = mixes.get(general.whole("file_type", 0, least=0))
-    return mix if mix and mix not in FLOAT_TYPES else narrow[0]
+    return mix if mix and mix not in FLOAT_TYPES else quantized[0]
 
 
 def _type(tensor: ListedTensor) -> gguf.GGMLQuantizationType:

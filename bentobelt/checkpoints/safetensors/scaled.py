@@ -1,4 +1,4 @@
-"""A weight in a narrow type beside its scales: FP8 in all its layouts, ModelOpt and compressed-tensors."""
+"""A quantized weight beside its scales: FP8 in all its layouts, ModelOpt and compressed-tensors."""
 
 import math
 

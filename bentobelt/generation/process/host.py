@@ -25,7 +25,7 @@ class EngineHost(Runnable):
         self._in_order = asyncio.Lock()
         self._unsent: asyncio.Queue[Stepped] = asyncio.Queue()
         self._is_idle = True  # until the next command
-        self._is_held = False  # a step has been put off for their sake
+        self._is_put_off = False  # a step, until the unsent report has been read
         self._failure: Exception | None = None  # of a command, whose sender does not wait for it
 
     @method
@@ -60,8 +60,8 @@ class EngineHost(Runnable):
     async def reports(self) -> AsyncGenerator[Stepped, None]:
         while True:
             yield await self._unsent.get()
-            if self._is_held:
-                self._is_held = False
+            if self._is_put_off:
+                self._is_put_off = False
                 self.wake()
 
     def step(self) -> float:
@@ -71,7 +71,7 @@ class EngineHost(Runnable):
         if self._is_idle:
             return math.inf
         if not self._unsent.empty():
-            self._is_held = True
+            self._is_put_off = True
             return math.inf
         report = self._engine.step()
         rows = [self._numbered(output) for output in report.outputs if output.request in self._numbers]

@@ -1,4 +1,4 @@
-"""Building and closing versions of models, each within what the ledgers grant it."""
+"""Building and closing versions of models, each within its memory budget."""
 
 import gc
 import logging
@@ -104,7 +104,7 @@ class Loading:
         self._check_fit(sized, [each for each in self.served_models if each is not served and _stays(each)])
 
     def build(self, served: ServedModel, sized: Sized, threads: Sequence[DeviceThread]) -> None:
-        """The entry's calls go to the new version once this returns. If it raises, nothing has changed."""
+        """The served model's calls go to the new version once this returns. If it raises, nothing has changed."""
         spec = sized.spec
         started = self.clock()
         memory_budgets = self._memory_budgets(served, sized)

@@ -1,4 +1,4 @@
-"""Where a group's replicas live: the devices, with their ledgers, and the cores and threads of each place."""
+"""Where a group's replicas live: the devices, with their ledgers, and the cores and threads of each placement."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from bentobelt.settings import Settings
 
 
 class Placement(NamedTuple):
-    """Replica i of every model lives at the same one. They take turns there, so each has all of its cores."""
+    """Replica i of every model has the same one. They share its device lock, so each has all of its cores."""
 
     device: str | None  # None if the model chooses its own
     replica: int
@@ -29,7 +29,7 @@ class Placements:
         self, specs: Sequence[RunnerSpec], settings: Settings, replicas: int | None, server: ServerLoop | None
     ) -> None:
         self.ledgers: dict[str, Ledger] = {}  # by device
-        self.device_locks: dict[Placement, DeviceLock] = defaultdict(DeviceLock)  # by which threads there take turns
+        self.device_locks: dict[Placement, DeviceLock] = defaultdict(DeviceLock)
         self._settings = settings
         self._default_replicas = replicas
         self._server = server

@@ -58,7 +58,7 @@ class Registry:
         self._news.set()
 
     def install(self, served: ServedModel, spec: RunnerSpec) -> None:
-        """Add an entry, or give it a new version. Its files are fetched on the caller's thread."""
+        """Add a served model, or give it a new version. Its files are fetched on the caller's thread."""
         version = served.spec.version + 1 if served in self._served_models else 1
         spec = replace(spec, version=version, is_reload=False)
         with self._loading.new_threads(spec) as threads:

@@ -26,14 +26,14 @@ class Lease:
     def __init__(self, served: "ServedModel", request: Hashable | None) -> None:
         self.request = request or object()
         self.pool: ReplicaPool | None = None
-        self.granted: Future[ReplicaPool] | None = None  # if it has had to wait
+        self.pending: Future[ReplicaPool] | None = None  # if it has had to wait
         self._served = served
 
     def wait(self) -> ReplicaPool:
-        return self.granted.result() if self.granted else self._pool()
+        return self.pending.result() if self.pending else self._pool()
 
     async def async_wait(self) -> ReplicaPool:
-        return await asyncio.wrap_future(self.granted) if self.granted else self._pool()
+        return await asyncio.wrap_future(self.pending) if self.pending else self._pool()
 
     def __enter__(self) -> Self:
         return self
@@ -120,7 +120,7 @@ class ServedModel:
         with self._lock:
             pool = next((each for each in self.retired if lease.request in each.leases), self.pool)
             if pool:
-                self._grant(lease, pool)
+                self._assign(lease, pool)
             else:
                 self._enqueue(lease)
         return lease
@@ -149,9 +149,9 @@ class ServedModel:
             self.failure = None
             self.is_removed = False
             self.last_used = self.clock()
-            for lease, granted in self._take_waiting():
-                self._grant(lease, pool)
-                granted.set_result(pool)
+            for lease, pending in self._take_waiting():
+                self._assign(lease, pool)
+                pending.set_result(pool)
 
     def retire(self) -> None:
         """New calls wait for the next version."""
@@ -189,7 +189,7 @@ class ServedModel:
             self.retired = []
             return pools
 
-    def _grant(self, lease: Lease, pool: ReplicaPool) -> None:
+    def _assign(self, lease: Lease, pool: ReplicaPool) -> None:
         lease.pool = pool
         pool.leases[lease.request] += 1
 
@@ -205,19 +205,19 @@ class ServedModel:
             raise Unavailable(self.failure)
         if self.waiting >= self.settings.max_waiting:
             raise Overloaded(f"{self.waiting} calls are waiting for {self.name} to be loaded (max_waiting)")
-        lease.granted = Future()
-        lease.granted.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
+        lease.pending = Future()
+        lease.pending.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
         self._waiting[lease] = self.clock()
         self.wake_registry()
 
     def _take_waiting(self) -> list[tuple[Lease, Future[ReplicaPool]]]:
         waiting = self._waiting
         self._waiting = {}
-        return [(lease, lease.granted) for lease in waiting if lease.granted]
+        return [(lease, lease.pending) for lease in waiting if lease.pending]
 
     def _refuse_waiting(self, error: BentobeltError) -> None:
-        for _, granted in self._take_waiting():
-            granted.set_exception(copy.copy(error))
+        for _, pending in self._take_waiting():
+            pending.set_exception(copy.copy(error))
 
     def _removed(self) -> UnknownModel:
         return UnknownModel(f"the model {self.name!r} has been removed", "model")

@@ -31,7 +31,7 @@ def note_caller(call: Call) -> None:
 
 @contextmanager
 def waiting_for(name: str, threads: Set[WorkLoop] = frozenset()) -> Iterator[None]:
-    """A replica's thread gives up its turn on the device meanwhile. Raises if it would wait for ever."""
+    """A replica's thread releases the device lock meanwhile. Raises if it would wait for ever."""
     thread = current_thread()
     if thread is None:
         yield

@@ -89,7 +89,7 @@ class DeviceThread(WorkLoop):
         self._selector.device_lock = device_lock
 
     def stepping_aside(self) -> AbstractContextManager[None]:
-        """From this thread: let the others at its place have their turns meanwhile."""
+        """From this thread: release the device lock meanwhile, for the others that share it."""
         return self._selector.stepping_aside()
 
     def settle(self, seconds: float) -> None:

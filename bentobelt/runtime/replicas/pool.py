@@ -19,7 +19,7 @@ class ReplicaPool:
         self.source: Mapping[str, str | None] = {}  # the checkpoint that it was loaded from
         self.replicas: list[Replica] = []
         self.threads: list[DeviceThread] = []  # one for each replica. They end with it
-        self.leases: Counter[Hashable] = Counter()  # by request. Its entry writes to this
+        self.leases: Counter[Hashable] = Counter()  # by request. Its served model writes to this
         self.loaded_at = 0.0
         self.load_seconds = 0.0
         self._turns = itertools.count()

@@ -34,7 +34,7 @@ class DeviceLock:
 
 
 class LockingSelector(selectors.DefaultSelector):
-    """An event loop's selector. Once it has `device_lock`, the loop runs its callbacks only while it is its turn."""
+    """An event loop's selector. Once it has a `device_lock`, the loop runs its callbacks only while it holds that."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -63,7 +63,7 @@ def with_bentobelt(image: Image | None) -> Image:
         implied.base_image = ""  # BentoML derives these anew, from the bentofile's distro and Python
         implied.commands = []
         return implied
-    carried = BentobeltImage()
+    copied = BentobeltImage()
     for field in attrs.fields(Image):
-        setattr(carried, field.name, getattr(image, field.name))
-    return carried
+        setattr(copied, field.name, getattr(image, field.name))
+    return copied

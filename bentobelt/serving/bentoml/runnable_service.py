@@ -1,4 +1,4 @@
-"""The service of Runnables and pipelines. Its class is a front: the models are in the replicas behind it."""
+"""The service of Runnables and pipelines. The service class holds no model: those are in the replicas."""
 
 import inspect
 import os
@@ -54,8 +54,9 @@ def runnable_service(
     if len(served_models) == 1:
         members = _for_views(served_models[0]) | members
     members |= endpoints | own_members(lifecycle)
-    front = type(name or served_models[0].spec.runnable.__name__, (), members)
-    service = assemble(front, laid_over(_defaults(config, settings), config), lifecycle, new_changes(group), Assembled)
+    service_class = type(name or served_models[0].spec.runnable.__name__, (), members)
+    arguments = laid_over(_defaults(config, settings), config)
+    service = assemble(service_class, arguments, lifecycle, new_changes(group), Assembled)
     service.opens_on_live_page = True
     if app:
         drop_overridden(app, {endpoint.api.route for endpoint in endpoints.values()})
@@ -75,7 +76,7 @@ def _allowing_for_tasks(settings: Settings, served_models: Sequence[ServedModel]
 
 
 def _declare(members: dict[str, Any], runnable: type, suffix: str) -> None:
-    """Put on the front what BentoML looks for on a service's class: models, dependencies, apps, deployment hooks."""
+    """Give the service class what BentoML looks for on it: models, dependencies, apps, deployment hooks."""
     for name in UNANSWERED:
         if hasattr(runnable, name):
             raise StartupError(f"{runnable.__name__}.{name}: a Runnable cannot have it, but a plain class can")
@@ -90,7 +91,7 @@ def _declare(members: dict[str, Any], runnable: type, suffix: str) -> None:
 
 
 def _for_views(served: ServedModel) -> dict[str, Any]:
-    """A FastAPI view gets the front as its `self`, which then shows the attributes of the first replica."""
+    """A FastAPI view has an instance of the service class as `self`, which shows the first replica's attributes."""
     runnable = served.spec.runnable
     hooks = {*hook_names(runnable, "startup"), *hook_names(runnable, "shutdown")}
 

@@ -40,8 +40,8 @@ def test_a_file_of_mixed_types_matches_transformers(family, tmp_path):
 
     (text,) = texts(40)
     expected = tiny.reference(model, text)
-    (narrow,) = tiny.chunked_logits(loaded(file, dtype="auto").decoder, [text], 16)
-    assert ((narrow - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04, "inputs are rounded to 8 bits"
+    (quantized,) = tiny.chunked_logits(loaded(file, dtype="auto").decoder, [text], 16)
+    assert ((quantized - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04, "inputs are rounded to 8 bits"
 
 
 LONG = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}

@@ -104,16 +104,16 @@ def test_a_file_on_the_hub_that_cannot_fit_is_refused_by_its_header(hub, tmp_pat
 
 
 @pytest.mark.parametrize("where", ["disk", "hub"])
-def test_a_project_carries_its_file(hub, file, tmp_path, monkeypatch, where):
+def test_a_project_gets_a_copy_of_its_file(hub, file, tmp_path, monkeypatch, where):
     monkeypatch.setattr("os.environ", dict(project.os.environ))
     hub.folders[MAIN] = file.parent
     project.init(tmp_path / "project", str(file) if where == "disk" else f"{NAME}:Q8_0", None, carry=True)
     hub.stop()
     monkeypatch.setattr("os.environ", {})
     monkeypatch.chdir(tmp_path / "project")
-    carried = checkpoint_of(find(bentobelt.Settings().model)).path
-    assert carried.is_relative_to(tmp_path / "project/models")
-    assert carried.read_bytes() == file.read_bytes()
+    copied = checkpoint_of(find(bentobelt.Settings().model)).path
+    assert copied.is_relative_to(tmp_path / "project/models")
+    assert copied.read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize(

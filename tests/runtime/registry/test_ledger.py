@@ -8,7 +8,7 @@ from bentobelt.runtime.registry.ledger import Ledger
 GB = 10**9
 
 
-def test_models_that_fit_together_are_granted_what_they_need_and_never_more_than_there_is():
+def test_models_that_fit_together_get_the_memory_budgets_they_need_and_never_more_than_there_is():
     chance = random.Random(0)
     for _ in range(500):
         models = []

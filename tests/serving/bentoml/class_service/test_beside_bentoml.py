@@ -32,9 +32,9 @@ with bentoml.models.create("factor") as model:
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stock")
+    folder = tmp_path_factory.mktemp("beside_bentoml")
     (folder / "project").mkdir()
-    shutil.copy(Path(__file__).with_name("stock_services.py"), folder / "project/service.py")
+    shutil.copy(Path(__file__).with_name("bentoml_services.py"), folder / "project/service.py")
     variables = os.environ | {"BENTOML_HOME": str(folder), "DECORATOR": "bentobelt"}
     (folder / "project/bentofile.yaml").write_text("service: service:Shop")
     for command in (["-c", SAVE_MODEL], ["-m", "bentoml", "build", "--version", "one"]):
@@ -47,8 +47,8 @@ def both(home, request):
     with contextlib.ExitStack() as stack:
         variables = {"DECORATOR": "bentobelt", "BENTOBELT_API_KEYS": "secret", "BENTOBELT_REPLICAS": request.param}
         ours = servers.bentoml("shop:one", cwd=home, BENTOML_HOME=home, **variables)
-        stock = servers.bentoml("service:Shop", cwd=home / "project", BENTOML_HOME=home, DECORATOR="bentoml")
-        yield stack.enter_context(stock), stack.enter_context(ours)
+        unchanged = servers.bentoml("service:Shop", cwd=home / "project", BENTOML_HOME=home, DECORATOR="bentoml")
+        yield stack.enter_context(unchanged), stack.enter_context(ours)
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +76,8 @@ def through_the_client(server):
 
 
 def test_bentomls_client_gets_the_same_replies(both):
-    stock, changed = map(through_the_client, both)
-    assert changed == stock
+    unchanged, changed = map(through_the_client, both)
+    assert changed == unchanged
     assert changed[-4:] == ["data: a\n\ndata: b\n\n", "N0N1", [3, 6], "[[["]
 
 
@@ -96,8 +96,8 @@ def test_bentomls_client_gets_the_same_replies(both):
 def test_statuses_headers_and_bodies_are_the_same(both, verb, route, body, status):
     headers = KEY | EVENTS | {"x-mark": "1"}
     replies = [httpx.request(verb, server.url + route, json=body, headers=headers) for server in both]
-    stock, changed = [(each.status_code, each.text, each.headers.get("x-seen")) for each in replies]
-    assert changed == stock
+    unchanged, changed = [(each.status_code, each.text, each.headers.get("x-seen")) for each in replies]
+    assert changed == unchanged
     assert changed[0] == status
 
 
@@ -145,7 +145,7 @@ def test_our_metrics_are_beside_bentomls(ours):
         assert name in text
 
 
-def test_the_bento_carries_bentobelt_and_needs_no_torch(home, both):
+def test_the_bento_includes_bentobelt_and_needs_no_torch(home, both):
     bento = home / "bentos/shop/one"
     assert (bento / "src/bentobelt/serving/live/index.html").exists()
     requirements = (bento / "env/python/requirements.txt").read_text().split()
