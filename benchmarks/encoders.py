@@ -23,7 +23,7 @@ ONNX_BATCH = 2  # the fastest of 1 to 64
 
 
 def mixed_texts() -> list[str]:
-    """Stretches of 5 to 160 words from the manual."""
+    """Passages of 5 to 160 words from the manual."""
     words = " ".join(page.read_text("utf-8") for page in sorted(servers.ROOT.glob("docs/*.md"))).split()
     chance = random.Random(0)
     starts = [chance.randrange(len(words) - 160) for _ in range(TEXTS)]

@@ -58,7 +58,7 @@ class _Step:
 
     def __init__(self) -> None:
         self.segments = Segments([], [])
-        self.rows_seen: dict[str, int] | None = None  # by module, during a trial
+        self.rows_seen: dict[str, int] | None = None  # by module, while an adapter is checked
 
     def hook(self, name: str, is_head: bool) -> Callable[[nn.Module, tuple[Tensor, ...], Tensor], Tensor | None]:
         def add(_: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor | None:

@@ -92,7 +92,7 @@ def _pack(model: Any, source: Source, backend: Backend, make: MakeMatrix, device
 
 
 def _fill(model: Any, places: dict[nn.Module, str], source: Source, dtype: torch.dtype, device: torch.device) -> None:
-    """Read all that is not packed. `places` are the modules' names from before stand-ins took some of them in."""
+    """Read all that is not packed. `places` are the modules' names from before replacements took some of them in."""
     persistent = model.state_dict().keys()
     for path, module in model.named_modules():
         own = itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))

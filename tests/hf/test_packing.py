@@ -34,7 +34,7 @@ class CountedProducts(TorchProducts):
 
 
 def packed(**modules):
-    """The modules as they were, the same with stand-ins, and the products of those."""
+    """The modules as they were, the same with replacements, and the products of those."""
     original = nn.ModuleDict(modules).requires_grad_(False)
     ours = copy.deepcopy(original)
     weights = original.state_dict()

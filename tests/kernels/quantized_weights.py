@@ -1,4 +1,4 @@
-"""Random narrow weights of every form, and what they stand for, worked out with no code of ours."""
+"""Random quantized weights of every form, and what they stand for, worked out with no code of ours."""
 
 import torch
 from scipy.linalg import hadamard

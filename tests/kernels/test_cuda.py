@@ -107,7 +107,7 @@ def test_attention_over_a_cache_of_8_bits_is_close_to_the_oracle():
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "rows"), list(zip(TOLERANCES, (70, 3, 1), strict=False)))
 @pytest.mark.parametrize("kind", product_checks.KINDS)
-def test_a_narrow_product_is_that_of_the_dequantized_weights(dtype, rows, kind, caplog):
+def test_a_quantized_product_is_that_of_the_dequantized_weights(dtype, rows, kind, caplog):
     product_checks.check_product(products.TritonProducts(dtype, DEVICE), TOLERANCES[dtype], kind, rows)
     assert "without" not in caplog.text
 
@@ -118,7 +118,7 @@ def test_the_parts_of_a_matrix_may_differ_in_format(gate):
     product_checks.check_mixed_parts(backends.checked_products(torch.float32, DEVICE), 1e-4, gate)
 
 
-def test_a_narrow_kernel_that_is_wrong_is_not_used(caplog, monkeypatch):
+def test_a_quantized_kernel_that_is_wrong_is_not_used(caplog, monkeypatch):
     monkeypatch.setattr(products, "_launch", lambda x, part, add_to: x.new_ones(len(x), part.outputs))
     product_checks.check_product(products.TritonProducts(torch.float32, DEVICE), 1e-4, "reordered", rows=2)
     assert caplog.text.count("without the Triton product") == 2  # with a bias, and without

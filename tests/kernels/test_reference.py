@@ -27,7 +27,7 @@ def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("kind", product_checks.KINDS)
-def test_a_narrow_product_is_that_of_the_dequantized_weights(dtype, kind, monkeypatch):
+def test_a_quantized_product_is_that_of_the_dequantized_weights(dtype, kind, monkeypatch):
     monkeypatch.setattr(products, "WIDENED_WEIGHTS", 2000)
     product_checks.check_product(TorchProducts(dtype, CPU), TOLERANCES[dtype], kind, rows=5)
 
@@ -44,7 +44,7 @@ def test_four_bits_take_half_a_byte():
 
 
 @pytest.mark.parametrize("kind", product_checks.KINDS)
-def test_rows_are_looked_up_in_a_narrow_table(kind):
+def test_rows_are_looked_up_in_a_quantized_table(kind):
     table = product_checks.quantized(9, **product_checks.KINDS[kind])
     tokens = torch.tensor([8, 0, 3, 3])
     backend = TorchProducts(torch.float16, CPU)

@@ -49,7 +49,7 @@ def test_logits_are_pefts_in_a_step_that_adapters_and_the_base_share(name, tmp_p
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("int16", 0.005), ("int8", 0.08), ("int4", 0.35)])
-def test_on_narrow_weights_an_answer_is_close_and_bit_equal_whatever_its_neighbours_use(dtype, tolerance, tmp_path):
+def test_on_quantized_weights_an_answer_is_close_and_bit_equal_whatever_its_neighbours_use(dtype, tolerance, tmp_path):
     model = models.build("llama")
     decoder = loaded(models.save(model, tmp_path / "base"), dtype=dtype).decoder
     _, before = side_by_side(decoder, None)

@@ -25,8 +25,8 @@ def error(found, expected):
 def test_the_error_is_that_of_a_normal_distribution_even_with_outliers(bits, most):
     weight = noise(200, 512)
     weight[:, 7] *= 30
-    (narrow,) = rounded([weight], bits)
-    assert 2**-bits < error(narrow.dequantize(), weight) < most
+    (quantized,) = rounded([weight], bits)
+    assert 2**-bits < error(quantized.dequantize(), weight) < most
 
 
 def test_knowing_the_inputs_sizes_protects_the_large_ones():

@@ -46,10 +46,10 @@ def test_a_kv_cache_of_8_bits_holds_more_tokens_in_the_same_memory(tmp_path, mon
     model = models.build(kind, head_dim=64)
     monkeypatch.setattr("bentobelt.machine.free_memory", lambda: 10**7)
     options = {"dtype": "float16", "cache_tokens": None}
-    wide, narrow = (loaded(models.save(model, tmp_path), **options, cache_dtype=each) for each in ("auto", "int8"))
-    assert narrow.capacity.cache_tokens > 1.8 * wide.capacity.cache_tokens
+    wide, quantized = (loaded(models.save(model, tmp_path), **options, cache_dtype=each) for each in ("auto", "int8"))
+    assert quantized.capacity.cache_tokens > 1.8 * wide.capacity.cache_tokens
     (text,) = models.texts(40)
-    (logits,) = models.chunked_logits(narrow.decoder, [text], 16)
+    (logits,) = models.chunked_logits(quantized.decoder, [text], 16)
     expected = models.reference(model, text)
     assert (logits - expected).norm() < 0.03 * expected.norm()
 

@@ -87,4 +87,4 @@ def _zero_and_offsets(zeros: Tensor | int, scales: Tensor) -> tuple[int, Tensor 
 
 @functools.cache
 def _warn_of_floats(size: int) -> None:
-    logger.warning("Weights in groups of %d are kept as floats: only multiples of %d stay narrow", size, MIN_GROUP)
+    logger.warning("Weights in groups of %d are kept as floats: only multiples of %d stay quantized", size, MIN_GROUP)

@@ -1,4 +1,4 @@
-"""Stand-ins for transformers' modules that hold all the experts of a layer, stacked."""
+"""Replacements for transformers' modules that hold all the experts of a layer, stacked."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The stand-in for `nn.Linear`, and for transformers' `Conv1D`."""
+"""The replacement for `nn.Linear`, and for transformers' `Conv1D`."""
 
 from typing import Any
 

@@ -255,10 +255,10 @@ def _sees_first_block(op: Any, runs: int, run_count: int) -> bool:
 
 @kernel
 def attend(op: Any, first: int, last: int, scratch: int) -> None:
-    """A task is one cohort and one kv_head. Scores sum in order of dim, and outputs in order of position.
+    """A task is one prefix group and one kv_head. Scores sum in order of dim, and outputs in order of position.
 
     Positions that a row must not see have weight zero, which leaves its sums as they would be alone. So does taking
-    the shared positions for all of a cohort's rows at once, since each row's sums then go on where they stopped.
+    the shared positions for all of a prefix group's rows at once, since each row's sums then go on where they stopped.
     """
     step = step_at(op.step)
     for task in range(first, last):

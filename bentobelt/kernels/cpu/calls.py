@@ -1,4 +1,4 @@
-"""Calling the functions that `narrow/` compiles, from kernels. Every argument is an int64, and sizes are in bytes."""
+"""Calling, from kernels, what `quantized/` compiles. Every argument is an int64, and sizes are in bytes."""
 
 from typing import Any, NamedTuple
 

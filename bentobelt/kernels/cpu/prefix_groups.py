@@ -12,7 +12,7 @@ from bentobelt.kernels.cpu.isa import WIDTH
 from bentobelt.kernels.cpu.kv import RUN_LENGTH
 
 MIN_SHARED = 64 // WIDTH  # blocks. Fewer are not worth the gathering of queries
-TASKS_PER_THREAD = 2  # that cohorts must leave, so that no thread idles
+TASKS_PER_THREAD = 2  # that prefix groups must leave, so that no thread idles
 
 
 class PrefixGroup(NamedTuple):

@@ -46,7 +46,7 @@ OP = np.dtype(
         # Matrices and norms
         ("kind", "i8"),  # how the weights or the KV cache are stored: one of the kinds in `tile`
         ("weights", "i8"),
-        ("depth", "i8"),  # lines in each panel; for narrow weights, its inputs and their padding
+        ("depth", "i8"),  # lines in each panel; for quantized weights, its inputs and their padding
         ("panel_bytes", "i8"),
         ("bias", "i8"),
         ("add", "i8"),  # whether the product is added to `out`
@@ -133,7 +133,7 @@ RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table
 # One row of `Attending.prefix_groups`, with the fields of `prefix_groups.PrefixGroup`.
 PREFIX_GROUP = np.dtype([("first_run", "i4"), ("runs", "i4"), ("shared_blocks", "i4")], align=True)
 
-# Of one row's inputs in one step of a narrow product: their scale, their sum, and what the integer sums start from.
+# Of one row's inputs in one step of a quantized product: their scale, their sum, and what the integer sums start from.
 FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
 
 SITE = np.dtype([(name, "i8") for name in Site._fields], align=True)

@@ -1,6 +1,6 @@
 """Rounding rows of inputs for a product. A task is a row, and nothing in it depends on another row.
 
-For narrow weights, each `op.tile_rows` rows lie together, in the room of as many strides:
+For quantized weights, each `op.tile_rows` rows lie together, in the room of as many strides:
 
     inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
     factors  [steps, tile_rows]                each a `program.FACTORS`

@@ -179,7 +179,7 @@ def _dismiss(board: NDArray[np.int64], followers: list[threading.Thread], readin
 
 
 class ThreadPool:
-    """The calling thread and `threads - 1` followers, which end when the team is collected. One caller at a time."""
+    """The calling thread and `threads - 1` followers, which end when the pool is collected. One caller at a time."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

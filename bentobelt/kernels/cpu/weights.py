@@ -36,7 +36,7 @@ class Section:
     outputs: int
     depth: int
     kind: int = 0  # of `tile`, unless it has a plan
-    plan: Plan | None = None  # of narrow weights
+    plan: Plan | None = None  # of quantized weights
     transform: Transform | None = None
     bias: torch.Tensor | None = None  # padded to whole panels
 

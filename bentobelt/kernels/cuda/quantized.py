@@ -1,4 +1,4 @@
-"""The product with narrow weights, which are widened in registers."""
+"""The product with quantized weights, which are widened in registers."""
 
 import triton
 import triton.language as tl

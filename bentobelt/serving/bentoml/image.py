@@ -51,7 +51,7 @@ class ImpliedImage(BentobeltImage):
             ignored.append("conda")
         if ignored:
             raise BentoMLException(
-                f"the bentofile's {ignored[0]} cannot go with a Bento that carries bentobelt: "
+                f"the bentofile's {ignored[0]} cannot go with a Bento that includes bentobelt: "
                 "give @bentobelt.service image=None, and install bentobelt in the image yourself"
             )
         return super().freeze(bento_fs, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The two functions that read a panel of narrow weights, in LLVM IR. `layout.py` says how a panel lies.
+"""The two functions that read a panel of quantized weights, in LLVM IR. `layout.py` says how a panel lies.
 
 `multiply` sums a step's products as integers, exactly. It scales that sum and adds it to a float32 total, step after
 step, and so gives a row the same bits whatever other rows it has. `cpu/rounding.py` says how its inputs lie.

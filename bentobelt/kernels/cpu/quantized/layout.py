@@ -1,4 +1,4 @@
-"""How narrow weights lie in a panel, which holds `width` columns for the whole depth.
+"""How quantized weights lie in a panel, which holds `width` columns for the whole depth.
 
     panel   blocks, then each column's scale in float32
     block   each column's scale in float16, its offset, any multipliers [steps, width] of both, then the steps
