@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 import types
@@ -5,7 +6,9 @@ import types
 import cloudpickle
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
+import bentobelt
 from benchmarks import servers
 from tests.serving.probing import EVENTS, events
 
@@ -16,19 +19,57 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", (servers.ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["docs/runnables.md", "docs/services.md", "docs/offline.md"])
-def test_the_manuals_examples_run(page, monkeypatch):
+@pytest.fixture
+def run_page(monkeypatch):
+    """Runs a page's examples in order, and gives each name as the first example to set it left it."""
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
     cloudpickle.register_pickle_by_value(module)  # as a script's __main__ is
-    assert examples(page)
-    for example in examples(page):
-        exec(example, vars(module))
+
+    def run(page):
+        first = {}
+        for example in examples(page):
+            exec(example, vars(module))
+            first = vars(module) | first
+        return types.SimpleNamespace(**first), module
+
+    return run
+
+
+def test_the_runnables_of_the_manual_answer_as_it_says(run_page):
+    first, last = run_page("docs/runnables.md")
+    with TestClient(first.Service.to_asgi()) as client:
+        assert client.post("/shout", json={"texts": ["hello"]}).json() == ["HELLO"]
+        assert [text for _, text in events(client.post("/stream", json={"prompt": "a b"}, headers=EVENTS))] == [
+            "A ",
+            "B ",
+        ]
+    with TestClient(last.Service.to_asgi()) as client:
+        *lines, (_, timings) = events(client.post("/headline", json={"topics": ["rain", "sun"]}, headers=EVENTS))
+    assert ([text for _, text in lines], list(timings)) == (["RAIN", "SUN"], ["Shouter.shout"])
+    with bentobelt.Runner(first.Tagger) as tagger:
+        assert tagger.tag.run("Oslo is far") == [True, False, False]
+
+
+def test_the_services_of_the_manual_answer_as_it_says(run_page):
+    names, _ = run_page("docs/services.md")
+    with TestClient(names.Lengths.to_asgi()) as client:
+        assert client.post("/measure", json={"texts": ["hello", ""]}).json() == [5, 0]
+    with TestClient(names.Speller.to_asgi()) as client:
+        assert client.post("/count", json={"words": ["ab", "c"]}).json() == [2, 1]
+        assert client.post("/spell", json={"word": "abc"}).text == "abc"
+
+
+def test_the_offline_example_prints_its_answers(run_page, capsys):
+    run_page("docs/offline.md")
+    printed = capsys.readouterr().out
+    assert printed.startswith(" Paris")
+    assert printed.split()[-1] in ("happy", "sad")
 
 
 def test_the_readmes_client_streams_an_answer(server, capsys):
     exec(examples("README.md")[0].replace("http://127.0.0.1:3000", server.url), {})
-    assert capsys.readouterr().out.strip()
+    assert len(capsys.readouterr().out.split()) > 5
 
 
 def test_the_examples_of_requests_run(server):
@@ -37,6 +78,7 @@ def test_the_examples_of_requests_run(server):
         exec(example.replace("http://127.0.0.1:3000", server.url), names)
     assert isinstance(names["reply"].choices[0].message.parsed.is_capital, bool)
     assert names["call"].function.name == "weather"
+    assert json.loads(names["call"].function.arguments)["city"] in ("Rome", "Oslo")
 
 
 def test_the_pipeline_embeds_reranks_and_streams_an_answer():

@@ -23,11 +23,8 @@ class StepBudget:
             count = min(count, self._prompt_logits_left)
         return int(min(count, max(self._affordable(start), self._guaranteed_tokens)))
 
-    def spend_on_decode(self, start: int, count: int) -> None:
-        self._spend(start, count)
-
     def spend_on_prefill(self, sequence: Sequence, start: int, count: int) -> None:
-        self._spend(start, count)
+        self.spend(start, count)
         self._guaranteed_tokens -= count
         if sequence.needs_prompt_logits:
             self._prompt_logits_left -= count
@@ -36,7 +33,7 @@ class StepBudget:
         """What is added from here on gets only the time that is really left."""
         self._guaranteed_tokens = 0
 
-    def _spend(self, start: int, count: int) -> None:
+    def spend(self, start: int, count: int) -> None:
         rates = self._rates
         pairs = attention_pairs(start, start + count)
         self.tokens_left -= count

@@ -26,7 +26,7 @@ class StepBuilder:
             kept_for_others = len(sequences) - number + MIN_CHUNK
             start = self._cache.allocations[sequence].computed
             count = min(len(sequence.tokens) - start, max(1, self.budget.tokens_left - kept_for_others))
-            self.budget.spend_on_decode(start, count)
+            self.budget.spend(start, count)
             self._add(sequence, start, count)
 
     def add_prefills(self, sequences: list[Sequence]) -> None:

@@ -104,7 +104,8 @@ class Scheduler:
         self._bulk.review(self.running, self.waiting)
         decodes, prefills = self._decodes_and_prefills()
         step.add_decodes(decodes)
-        self._admit_owed_bulk(step)
+        if self._bulk.needs_a_sequence:
+            self._admission.admit_owed_bulk(step)
         self._continue_prefills(step, prefills)
         self._admission.admit(step, Tier.LIVE)
         self._give_the_rest_to_bulk(step)
@@ -219,10 +220,6 @@ class Scheduler:
             else:
                 prefills.append(sequence)
         return decodes, prefills
-
-    def _admit_owed_bulk(self, step: StepBuilder) -> None:
-        if self._bulk.needs_a_sequence:
-            self._admission.admit_owed_bulk(step)
 
     def _continue_prefills(self, step: StepBuilder, prefills: list[Sequence]) -> None:
         """Every other step goes to short prompts first, so that a long one does not keep them all waiting."""

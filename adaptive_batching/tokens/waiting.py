@@ -117,7 +117,7 @@ class Waiting:
         return 0 if self._is_flushing else self._flush_time - now
 
     def reasons(self) -> Counter[WaitReason]:
-        """How many sequences each hold keeps waiting."""
+        """How many sequences wait for each reason."""
         counts = Counter({WaitReason.READER: len(self._paused)})
         is_filling = self._limits.fill and not self._is_flushing
         for tier, reason in self.reasons_by_tier.items():

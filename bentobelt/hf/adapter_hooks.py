@@ -13,7 +13,7 @@ from bentobelt.kernels.adapters import Segments
 from bentobelt.kernels.reference.adapters import DenseAdapter, add_updates
 from bentobelt.lowrank import Update, check_update
 
-TRIAL_TOKENS = 3
+CHECK_TOKENS = 3
 
 
 class Hooks:
@@ -45,9 +45,9 @@ class Hooks:
         self._step.rows_seen = {}
         try:
             with torch.inference_mode():
-                run_alone(torch.zeros(1, TRIAL_TOKENS, dtype=torch.long, device=self._model.device))
+                run_alone(torch.zeros(1, CHECK_TOKENS, dtype=torch.long, device=self._model.device))
             for name in sorted(names):
-                if self._step.rows_seen.get(name) != TRIAL_TOKENS:
+                if self._step.rows_seen.get(name) != CHECK_TOKENS:
                     raise Unsupported(f"the model does not pass every token through its {name}")
         finally:
             self._step.rows_seen = None

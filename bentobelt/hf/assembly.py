@@ -16,12 +16,8 @@ from bentobelt.checkpoints.weights import Weights
 from bentobelt.hf import naming
 from bentobelt.hf.replacements.packing import Packing
 from bentobelt.kernels.interface import Backend
+from bentobelt.kernels.reference.matrices import results_dtype
 from bentobelt.kernels.stored import MakeMatrix
-
-
-def activation_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """That of the activations and of what is not packed, beside matrices in `dtype`."""
-    return torch.float32 if device.type == "cpu" else dtype
 
 
 def assemble(
@@ -37,7 +33,7 @@ def assemble(
 
     Raises Unmapped if a weight is not found, and Unsupported if one has the wrong shape.
     """
-    dtype = activation_dtype(dtype, device)
+    dtype = results_dtype(dtype, device)
     config = copy.deepcopy(config)  # transformers writes its dtype and attention there
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):

@@ -86,6 +86,7 @@ class Backend(Protocol):
 
     device: torch.device
     block_size: int
+    fuses: bool  # whether it takes programs as `graph.fusion` leaves them
 
     def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Keep `parts`, each [outputs, inputs] and each in its own format, as one matrix.
@@ -95,9 +96,6 @@ class Backend(Protocol):
 
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
         """A new KV cache, with these layers. What was compiled for an earlier one must not run again."""
-
-    def fuse(self, program: Program) -> Program:
-        """Into the operations that it runs fastest. This comes before the weights are read, since it joins some."""
 
     def compile(self, loaded: LoadedProgram) -> Forward:
         """After `allocate`. It gives float32 logits [logit rows, vocabulary], which are valid until the next step."""

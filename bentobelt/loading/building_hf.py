@@ -13,6 +13,7 @@ from bentobelt.hf.paged import PagedDecoder, declared_caches
 from bentobelt.hf.plain import PlainDecoder
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Adapter, Backend, Decoder
+from bentobelt.kernels.reference.matrices import results_dtype
 from bentobelt.loading import backends, calibration, probe, sizing
 from bentobelt.loading.building import Built, Job
 from bentobelt.loading.options import CPU
@@ -94,7 +95,7 @@ def _assembled(job: Job, config: Any, products: Backend) -> Any:
 
 
 def _adopted(job: Job, config: Any, products: Backend) -> Any:
-    loaded = _loaded(job, config, assembly.activation_dtype(job.precision.dtype, job.options.device))
+    loaded = _loaded(job, config, results_dtype(job.precision.dtype, job.options.device))
 
     def observed(observer: calibration.Observer) -> Decoder:
         return PlainDecoder(assembly.adopt(loaded, observer, observer.make, CPU), "recompute")

@@ -47,7 +47,7 @@ def inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) ->
 
 def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> ModelInfo:
     from bentobelt.hf import pretrained, tiny_model  # which import transformers
-    from bentobelt.loading import paths  # which import transformers
+    from bentobelt.loading import paths
 
     config = pretrained.read_config(checkpoint, options.trust_remote_code)
     has_own_code = options.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})

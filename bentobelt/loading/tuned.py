@@ -7,7 +7,7 @@ import torch
 from bentobelt.checkpoints.multimodal import TextWeights, text_name
 from bentobelt.checkpoints.source import Source
 from bentobelt.checkpoints.weights import Weights
-from bentobelt.graph import nodes
+from bentobelt.graph import fusion, nodes
 from bentobelt.graph.nodes import Activation, Module, Norm, Value
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Span
@@ -48,7 +48,7 @@ class TunedDecoder:
 
 def load_program(program: Program, weights: Weights, backend: Backend, make: MakeMatrix | None = None) -> LoadedProgram:
     """Raises Unsupported if a weight is missing or of another shape. Without `make`, matrices stay as stored."""
-    program = backend.fuse(program)
+    program = fusion.fuse(program) if backend.fuses else program  # first, since that joins some weights
     weights = TextWeights(weights)
     source = Source(weights, {name: name for name in weights.keys()})  # noqa: SIM118
     make = make or as_stored(backend)

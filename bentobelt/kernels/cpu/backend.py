@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bentobelt.graph import fusion, nodes
+from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache
-from bentobelt.graph.program import Program
 from bentobelt.kernels.adapters import SiteWeights, pack, stacked
 from bentobelt.kernels.batch import Padding, Span
 from bentobelt.kernels.cache_layout import CacheLayout
@@ -36,6 +35,7 @@ MAX_PRODUCT_ROWS = 2048  # that `multiply` runs at once, since the workspace kee
 
 class CpuBackend(CpuPacker):
     block_size = WIDTH
+    fuses = True
     device = torch.device("cpu")
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
@@ -56,9 +56,6 @@ class CpuBackend(CpuPacker):
         self._workspace.reserve(capacity.step_tokens)
         self._attentions.clear()
         return self.cache.layout
-
-    def fuse(self, program: Program) -> Program:
-        return fusion.fuse(program)
 
     def compile(self, loaded: LoadedProgram) -> Forward:
         for value, matrix in loaded.matrices.items():

@@ -7,24 +7,8 @@ from bentobelt.kernels.adapters import Segment, Site
 from bentobelt.kernels.cpu.scalars import view
 
 # The codes of the instructions
-END = 0
-EMBED = 1
-COPY = 2
-NORM = 3
-TO_HALVES = 4
-TO_BYTES = 5
-LINEAR = 6
-STORE = 7
-ATTEND = 8
-SAMPLE = 9
-ADD = 10
-SOFTCAP = 11
-LAYER_NORM = 12
-ACTIVATE = 13
-ATTEND_WITHIN = 14
-SHRINK = 15
-MULTIPLY = 16
-ROPE = 17
+END, EMBED, COPY, NORM, TO_HALVES, TO_BYTES, LINEAR, STORE, ATTEND = range(9)
+SAMPLE, ADD, SOFTCAP, LAYER_NORM, ACTIVATE, ATTEND_WITHIN, SHRINK, MULTIPLY, ROPE = range(9, 18)
 
 ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "gelu": 3}
 SILU = ACTIVATIONS["silu"]

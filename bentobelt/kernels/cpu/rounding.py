@@ -3,7 +3,7 @@
 For quantized weights, each `op.tile_rows` rows lie together, in the room of as many strides:
 
     inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
-    factors  [steps, tile_rows]                each a `program.FACTORS`
+    factors  [steps, tile_rows]                each a `records.FACTORS`
 """
 
 from typing import Any
@@ -12,12 +12,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
 from bentobelt.kernels.cpu.records import FACTORS_BYTES, factors_at
 from bentobelt.kernels.cpu.scalars import f32, floats, longs, rank, shorts, to_bfloat16, unrank
-from bentobelt.kernels.cpu.tile import F32, I8, I16, I32, SCALED, emit_call
+from bentobelt.kernels.cpu.tile import SCALED
+from bentobelt.kernels.cpu.vectors import F32, I8, I16, I32, broadcast, emit_call, from_ir
 
 # The limits of a row of scaled int16. The length leaves room for rounding 400,000 entries.
 MAX_ENTRY = 32_767
@@ -160,78 +160,54 @@ def _at(b: Any, address: Any, kind: Any) -> Any:
     return b.inttoptr(address, kind.as_pointer())
 
 
-def _spread(b: Any, value: Any) -> Any:
-    return b.shuffle_vector(b.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), WORDS(None))
-
-
 def _reduce(b: Any, name: str, words: Any) -> Any:
     return emit_call(b, f"llvm.vector.reduce.{name}.v{UNIT}i32", I32, words)
 
 
-@intrinsic
-def _rotate_unit(_: Any, address: Any, rotation: Any, shrink: Any) -> Any:
+@from_ir(types.void, types.int64, types.int64, types.float32)
+def _rotate_unit(b: Any, address: Any, rotation: Any, shrink: Any) -> None:
     """The rounds whose pairs lie within one unit."""
-
-    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-        address, rotation, shrink = values
-        place = _at(b, address, FLOATS)
-        x = b.fmul(b.load(place, align=FLOAT_BYTES), _spread(b, shrink))
-        for apart in (1, 2, 4, 8):
-            partners = b.shuffle_vector(x, x, WORDS([lane ^ apart for lane in range(UNIT)]))
-            signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(UNIT)])
-            is_needed = b.icmp_signed(">", rotation, rotation.type(apart))
-            x = b.select(is_needed, b.fadd(b.fmul(x, signs), partners), x)
-        b.store(x, place, align=FLOAT_BYTES)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.float32), emit
+    place = _at(b, address, FLOATS)
+    x = b.fmul(b.load(place, align=FLOAT_BYTES), broadcast(b, shrink, UNIT))
+    for apart in (1, 2, 4, 8):
+        partners = b.shuffle_vector(x, x, WORDS([lane ^ apart for lane in range(UNIT)]))
+        signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(UNIT)])
+        is_needed = b.icmp_signed(">", rotation, rotation.type(apart))
+        x = b.select(is_needed, b.fadd(b.fmul(x, signs), partners), x)
+    b.store(x, place, align=FLOAT_BYTES)
 
 
-@intrinsic
-def _sum_and_difference(_: Any, first: Any, second: Any) -> Any:
-    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-        places = [_at(b, address, FLOATS) for address in values]
-        left, right = (b.load(place, align=FLOAT_BYTES) for place in places)
-        b.store(b.fadd(left, right), places[0], align=FLOAT_BYTES)
-        b.store(b.fsub(left, right), places[1], align=FLOAT_BYTES)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64), emit
+@from_ir(types.void, types.int64, types.int64)
+def _sum_and_difference(b: Any, first: Any, second: Any) -> None:
+    places = [_at(b, address, FLOATS) for address in (first, second)]
+    left, right = (b.load(place, align=FLOAT_BYTES) for place in places)
+    b.store(b.fadd(left, right), places[0], align=FLOAT_BYTES)
+    b.store(b.fsub(left, right), places[1], align=FLOAT_BYTES)
 
 
-@intrinsic
-def _largest_rank(_: Any, address: Any, units: Any) -> Any:
+@from_ir(types.int32, types.int64, types.int64)
+def _largest_rank(b: Any, address: Any, units: Any) -> Any:
     """The `rank` of the largest magnitude."""
-
-    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        address, units = values
-        top = cgutils.alloca_once_value(b, WORDS(None))
-        with cgutils.for_range(b, units) as unit:
-            words = b.load(b.gep(_at(b, address, WORDS), [unit.index]), align=FLOAT_BYTES)
-            magnitudes = b.and_(words, WORDS([2**31 - 1] * UNIT))
-            b.store(b.select(b.icmp_signed(">", magnitudes, b.load(top)), magnitudes, b.load(top)), top)
-        return _reduce(b, "smax", b.load(top))
-
-    return types.int32(types.int64, types.int64), emit
+    top = cgutils.alloca_once_value(b, WORDS(None))
+    with cgutils.for_range(b, units) as unit:
+        words = b.load(b.gep(_at(b, address, WORDS), [unit.index]), align=FLOAT_BYTES)
+        magnitudes = b.and_(words, WORDS([2**31 - 1] * UNIT))
+        b.store(b.select(b.icmp_signed(">", magnitudes, b.load(top)), magnitudes, b.load(top)), top)
+    return _reduce(b, "smax", b.load(top))
 
 
-@intrinsic
-def _round_unit(_: Any, source: Any, inverse: Any, target: Any, input_bytes: Any) -> Any:
+@from_ir(types.int32, types.int64, types.float32, types.int64, types.int64)
+def _round_unit(b: Any, source: Any, inverse: Any, target: Any, input_bytes: Any) -> Any:
     """Returns the sum of the integers that it writes."""
-
-    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        source, inverse, target, input_bytes = values
-        x = b.fmul(b.load(_at(b, source, FLOATS), align=FLOAT_BYTES), _spread(b, inverse))
-        magic = FLOATS([TO_INTEGER] * UNIT)
-        words = b.sub(b.bitcast(b.fadd(x, magic), WORDS), b.bitcast(magic, WORDS))
-        with b.if_else(b.icmp_signed("==", input_bytes, input_bytes.type(1))) as (as_bytes, as_shorts):
-            with as_bytes:
-                narrowed = b.trunc(words, ir.VectorType(I8, UNIT))
-                b.store(narrowed, _at(b, target, narrowed.type), align=1)
-            with as_shorts:
-                evens_first = WORDS([four + lane for four in range(0, UNIT, 4) for lane in (0, 2, 1, 3)])
-                narrowed = b.trunc(b.shuffle_vector(words, words, evens_first), ir.VectorType(I16, UNIT))
-                b.store(narrowed, _at(b, target, narrowed.type), align=1)
-        return _reduce(b, "add", words)
-
-    return types.int32(types.int64, types.float32, types.int64, types.int64), emit
+    x = b.fmul(b.load(_at(b, source, FLOATS), align=FLOAT_BYTES), broadcast(b, inverse, UNIT))
+    magic = FLOATS([TO_INTEGER] * UNIT)
+    words = b.sub(b.bitcast(b.fadd(x, magic), WORDS), b.bitcast(magic, WORDS))
+    with b.if_else(b.icmp_signed("==", input_bytes, input_bytes.type(1))) as (as_bytes, as_shorts):
+        with as_bytes:
+            narrowed = b.trunc(words, ir.VectorType(I8, UNIT))
+            b.store(narrowed, _at(b, target, narrowed.type), align=1)
+        with as_shorts:
+            evens_first = WORDS([four + lane for four in range(0, UNIT, 4) for lane in (0, 2, 1, 3)])
+            narrowed = b.trunc(b.shuffle_vector(words, words, evens_first), ir.VectorType(I16, UNIT))
+            b.store(narrowed, _at(b, target, narrowed.type), align=1)
+    return _reduce(b, "add", words)

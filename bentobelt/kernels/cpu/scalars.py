@@ -3,7 +3,6 @@
 Kernels index pointers, not arrays: an array's test for a negative index keeps LLVM from vectorizing.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, F16, F32, FLOAT16, FLOAT32, I8, I16, I32, I64, emit_call, emit_prefetch
+from bentobelt.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32
+from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, emit_call, emit_prefetch, from_ir
 
 f32 = np.float32
 
@@ -27,15 +27,6 @@ TANH_SERIES = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)  # the coefficients of
 TANH_SERIES_LIMIT = 0.35  # below this, the next term is under 3e-7 of the sum
 # Added to a small whole number, this leaves that number and the exponent's bias in the low bits of the sum.
 TO_BIASED_EXPONENT = 1.5 * 2**MANTISSA_BITS + EXPONENT_BIAS
-
-
-def _unary(result: Any, operand: Any, build: Callable[[Any, Any], Any]) -> Any:
-    """A function that kernels can call, from one that writes its LLVM IR with a builder."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return build(builder, values[0])
-
-    return intrinsic(lambda _, x: (result(operand), emit))
 
 
 def view(kind: Any) -> Any:
@@ -54,7 +45,8 @@ signed_bytes = view(types.CPointer(types.int8))
 longs = view(types.CPointer(types.int64))
 
 
-def _to_bfloat16(b: Any, x: Any) -> Any:
+@from_ir(types.int16, types.float32)
+def to_bfloat16(b: Any, x: Any) -> Any:
     """Round to nearest, ties to even."""
     word = b.bitcast(x, I32)
     last_kept_bit = b.and_(b.lshr(word, I32(16)), I32(1))
@@ -89,7 +81,8 @@ def _exp(b: Any, x: Any) -> Any:
     return b.select(b.fcmp_ordered("<", x, F32(EXP_MIN)), F32(0.0), result)
 
 
-def _tanh(b: Any, x: Any) -> Any:
+@from_ir(types.float32, types.float32)
+def tanh(b: Any, x: Any) -> Any:
     """By `exp`, but by its series near zero, where the difference of two exponentials would lose its digits."""
     square = b.fmul(x, x)
     series = F32(TANH_SERIES[-1])
@@ -100,15 +93,13 @@ def _tanh(b: Any, x: Any) -> Any:
     return b.select(is_small, b.fmul(x, series), b.fsub(F32(1.0), shortfall))
 
 
-exp = _unary(types.float32, types.float32, _exp)
-tanh = _unary(types.float32, types.float32, _tanh)
+exp = from_ir(types.float32, types.float32)(_exp)
 # An integer that sorts as the float does, with NaN beyond the infinities. Maxima of integers vectorize.
-rank = _unary(types.int32, types.float32, lambda b, x: _flip(b, b.bitcast(x, I32)))
-unrank = _unary(types.float32, types.int32, lambda b, x: b.bitcast(_flip(b, x), F32))
-to_bfloat16 = _unary(types.int16, types.float32, _to_bfloat16)
-_from_bfloat16 = _unary(types.float32, types.int16, lambda b, x: b.bitcast(b.shl(b.zext(x, I32), I32(16)), F32))
-_to_float16 = _unary(types.int16, types.float32, lambda b, x: b.bitcast(b.fptrunc(x, F16), I16))
-_from_float16 = _unary(types.float32, types.int16, lambda b, x: b.fpext(b.bitcast(x, F16), F32))
+rank = from_ir(types.int32, types.float32)(lambda b, x: _flip(b, b.bitcast(x, I32)))
+unrank = from_ir(types.float32, types.int32)(lambda b, x: b.bitcast(_flip(b, x), F32))
+_from_bfloat16 = from_ir(types.float32, types.int16)(lambda b, x: b.bitcast(b.shl(b.zext(x, I32), I32(16)), F32))
+_to_float16 = from_ir(types.int16, types.float32)(lambda b, x: b.bitcast(b.fptrunc(x, F16), I16))
+_from_float16 = from_ir(types.float32, types.int16)(lambda b, x: b.fpext(b.bitcast(x, F16), F32))
 
 
 @kernel
@@ -143,53 +134,27 @@ def _word(b: Any, address: Any) -> Any:
     return b.inttoptr(address, I64.as_pointer())
 
 
-atomic_load = _unary(types.int64, types.int64, lambda b, address: b.load_atomic(_word(b, address), "acquire", 8))
+atomic_load = from_ir(types.int64, types.int64)(lambda b, address: b.load_atomic(_word(b, address), "acquire", 8))
+prefetch = from_ir(types.void, types.int64)(lambda b, address: emit_prefetch(b, b.inttoptr(address, I8.as_pointer())))
 
 
-@intrinsic
-def atomic_add(_: Any, address: Any, amount: Any) -> Any:
+@from_ir(types.int64, types.int64, types.int64)
+def atomic_add(b: Any, address: Any, amount: Any) -> Any:
     """Returns the sum."""
-
-    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        address, amount = values
-        before = b.atomic_rmw("add", _word(b, address), amount, "seq_cst")
-        return b.add(before, amount)
-
-    return types.int64(types.int64, types.int64), emit
+    return b.add(b.atomic_rmw("add", _word(b, address), amount, "seq_cst"), amount)
 
 
-@intrinsic
-def atomic_replace(_: Any, address: Any, old: Any, new: Any) -> Any:
+@from_ir(types.boolean, types.int64, types.int64, types.int64)
+def atomic_replace(b: Any, address: Any, old: Any, new: Any) -> Any:
     """Store `new` if `old` is there, and say whether it was."""
-
-    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        address, old, new = values
-        found_and_replaced = b.cmpxchg(_word(b, address), old, new, "seq_cst")
-        return b.extract_value(found_and_replaced, 1)
-
-    return types.boolean(types.int64, types.int64, types.int64), emit
+    found_and_replaced = b.cmpxchg(_word(b, address), old, new, "seq_cst")
+    return b.extract_value(found_and_replaced, 1)
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Any address is safe."""
-
-    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-        emit_prefetch(b, b.inttoptr(values[0], I8.as_pointer()))
-        return context.get_dummy_value()
-
-    return types.void(types.int64), emit
-
-
-@intrinsic
-def pause(_: Any) -> Any:
+@from_ir(types.void)
+def pause(b: Any) -> None:
     """Tell the core that this thread is spinning."""
-
-    def emit(context: Any, b: Any, *_: Any) -> Any:
-        if IS_X86:
-            emit_call(b, "llvm.x86.sse2.pause", ir.VoidType())
-        else:
-            emit_call(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD
-        return context.get_dummy_value()
-
-    return types.void(), emit
+    if IS_X86:
+        emit_call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    else:
+        emit_call(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD

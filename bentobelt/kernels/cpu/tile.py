@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import (
     CACHE_LINE_BYTES,
@@ -26,6 +25,7 @@ from bentobelt.kernels.cpu.isa import (
     Isa,
     kernel,
 )
+from bentobelt.kernels.cpu.vectors import F16, F32, I8, I32, I64, Vectors, constant, emit_prefetch, from_ir
 
 EVERY_KIND = range(6)
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = EVERY_KIND
@@ -48,45 +48,11 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-I8 = ir.IntType(8)
-I16 = ir.IntType(16)
-I32 = ir.IntType(32)
-I64 = ir.IntType(64)
-F16 = ir.HalfType()
 BF16 = _BFloat()  # llvmlite has no such type
-F32 = ir.FloatType()
 
 # Numba lets LLVM regroup any product that has no flags of its own, and each row count could be grouped differently.
 IN_ORDER = ("contract", "nsz")
 HIGH_HALF = -(1 << 16)  # 0xFFFF0000, as an int32
-# The arguments of llvm.prefetch
-FOR_READING = I32(0)
-INTO_EVERY_CACHE = I32(3)
-AS_DATA = I32(1)
-
-
-def emit_call(b: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
-    """To a function of LLVM's, which gives the type `result`."""
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
-
-
-def emit_prefetch(b: ir.IRBuilder, place: Any) -> None:
-    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), place, FOR_READING, INTO_EVERY_CACHE, AS_DATA)
-
-
-class PairProduct(NamedTuple):
-    """An x86 instruction that multiplies pairs of int16 and adds each two products."""
-
-    feature: str
-    intrinsic: str
-
-
-PAIR_PRODUCTS = {  # by lanes
-    4: PairProduct("sse2", "llvm.x86.sse2.pmadd.wd"),
-    8: PairProduct("avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: PairProduct("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}
 
 
 # The tile's operands. Every field is an int64, and addresses and strides are in bytes.
@@ -112,33 +78,24 @@ class Output(NamedTuple):
     add: int  # REPLACE, ADD or RESUME
 
 
-class Emitter:
+class Emitter(Vectors):
     """Writes the tile's loops for some kinds of weight and every row count into one function.
 
     Here the operands' fields are LLVM values. `pace` is the bytes that are prefetched for each line that is read.
     """
 
     def __init__(self, builder: ir.IRBuilder, isa: Isa, features: Container[str]) -> None:
-        self.b = builder
+        super().__init__(builder, isa.lanes, features)
         self.isa = isa
-        self.features = features
-        self.floats = ir.VectorType(F32, isa.lanes)
-        self.words = ir.VectorType(I32, isa.lanes)
 
     def emit(self, kinds: Sequence[int], kind: Any, rows: Any, pace: Any, x: Input, panel: Panel, out: Output) -> None:
-        b = self.b
-        done = b.append_basic_block()
-        switch = b.switch(b.add(b.mul(kind, I64(CASES_PER_KIND)), rows), done)
-        for case_kind in filter(self._is_possible, kinds):
-            for case_rows in range(1, self.isa.rows + 1):
-                case = b.append_basic_block()
-                switch.add_case(I64(case_kind * CASES_PER_KIND + case_rows), case)
-                b.position_at_end(case)
-                sums = self._first_sums(case_kind, case_rows, out)
-                self._accumulate(case_kind, sums, pace, x, panel)
-                self._finish(case_kind, sums, x, panel, out)
-                b.branch(done)
-        b.position_at_end(done)
+        row_counts = range(1, self.isa.rows + 1)
+        numbers = [each * CASES_PER_KIND + count for each in filter(self._is_possible, kinds) for count in row_counts]
+        for number in self.cases(self.b.add(self.b.mul(kind, I64(CASES_PER_KIND)), rows), numbers):
+            case_kind, case_rows = divmod(number, CASES_PER_KIND)
+            sums = self._first_sums(case_kind, case_rows, out)
+            self._accumulate(case_kind, sums, pace, x, panel)
+            self._finish(case_kind, sums, x, panel, out)
 
     def _is_possible(self, kind: int) -> bool:
         if kind == FLOAT16:
@@ -169,8 +126,8 @@ class Emitter:
         b = self.b
         rows = len(sums)
         with cgutils.for_range_slice(b, I64(0), panel.depth, panel.piece_depth) as (first, index):
-            piece = self._piece(panel, index)
-            next_piece = self._piece(panel, b.add(index, I64(1)))
+            piece = self._piece_address(panel, index)
+            next_piece = self._piece_address(panel, b.add(index, I64(1)))
             left = b.sub(panel.depth, first)
             entries = [self._at(self._row(x, row), F32, first) for row in range(rows)]
             lines = b.select(b.icmp_signed("<", left, panel.piece_depth), left, panel.piece_depth)
@@ -178,11 +135,10 @@ class Emitter:
                 self._prefetch(kind, b.add(next_piece, panel.ahead), b.mul(line.index, pace))
                 columns = self._load_line(kind, piece, line.index)
                 for row in range(rows):
-                    entry = self._broadcast(b.gep(entries[row], [line.index]))
+                    entry = self.broadcast(b.load(b.gep(entries[row], [line.index])))
                     for column, total in zip(columns, sums[row], strict=True):
                         b.store(self._multiply_add(kind, entry, column, b.load(total)), total)
-                    # An empty asm holds this order. LLVM would load every row first, and run out of registers.
-                    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+                    self.keep_order()  # or LLVM would load every row first, and run out of registers
 
     def _finish(self, kind: int, sums: list[list[Any]], x: Input, panel: Panel, out: Output) -> None:
         """Turn integer sums back into floats, and write every row out."""
@@ -192,14 +148,14 @@ class Emitter:
         for row, places in enumerate(sums):
             totals = [b.load(place) for place in places]
             if kind == SCALED:
-                row_scale = self._broadcast(self._at(self._row(x, row), F32, panel.depth))
+                row_scale = self.broadcast(b.load(self._at(self._row(x, row), F32, panel.depth)))
                 for half, column_scale in enumerate(column_scales):
                     total = b.sitofp(totals[half], self.floats)
                     total = b.fmul(total, column_scale, flags=IN_ORDER)
                     totals[half] = b.fmul(total, row_scale, flags=IN_ORDER)
             self._store(kind, totals, self._row(out, row), out.add)
 
-    def _piece(self, panel: Panel, index: Any) -> Any:
+    def _piece_address(self, panel: Panel, index: Any) -> Any:
         b = self.b
         number = b.sext(b.load(self._at(panel.table, I32, index)), I64)
         return b.add(panel.address, b.mul(number, panel.piece_stride))
@@ -213,10 +169,6 @@ class Emitter:
     def _prefetch(self, kind: int, address: Any, offset: Any) -> None:
         for cache_line in range(0, self._line_bytes(kind), CACHE_LINE_BYTES):
             emit_prefetch(self.b, self._at(address, I8, self.b.add(offset, I64(cache_line))))
-
-    def _broadcast(self, place: Any) -> Any:
-        one = self.b.insert_element(self.floats(None), self.b.load(place), I32(0))
-        return self.b.shuffle_vector(one, one, self.words(None))
 
     def _load_line(self, kind: int, piece: Any, line: Any) -> list[Any]:
         """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
@@ -237,48 +189,24 @@ class Emitter:
         """The first of each pair, and the second. A bfloat16 is the high half of a float32."""
         b = self.b
         words = b.bitcast(pairs, self.words)
-        first = b.shl(words, self._constant(16))
-        second = b.and_(words, self._constant(HIGH_HALF))
+        first = b.shl(words, constant(self.words, 16))
+        second = b.and_(words, constant(self.words, HIGH_HALF))
         return [b.bitcast(first, self.floats), b.bitcast(second, self.floats)]
 
-    def _widen_int16(self, pairs: Any) -> list[Any]:
-        """The first of each pair, and the second, with their signs."""
-        b = self.b
-        words = b.bitcast(pairs, self.words)
-        shift = self._constant(16)
-        return [b.ashr(b.shl(words, shift), shift), b.ashr(words, shift)]
-
     def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
-        if kind == SCALED:
-            return self._add_int16_pairs(x, w, total)
-        if kind == PAIRS:
-            return self._add_bfloat16_pairs(x, w, total)
-        return self._add_floats(x, w, total)
-
-    def _add_floats(self, x: Any, w: Any, total: Any) -> Any:
-        return emit_call(self.b, f"llvm.fmuladd.v{self.isa.lanes}f32", self.floats, x, w, total)
-
-    def _add_bfloat16_pairs(self, x: Any, w: Any, total: Any) -> Any:
         b = self.b
+        if kind == SCALED:
+            return b.add(total, self.short_pairs(x, w))
+        if kind != PAIRS:
+            return self.multiply_add(x, w, total)
         if "avx512bf16" in self.features:
             halves = ir.VectorType(BF16, self.isa.width)
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
-            return emit_call(b, name, self.floats, total, b.bitcast(w, halves), b.bitcast(x, halves))
+            return self.call(name, self.floats, total, b.bitcast(w, halves), b.bitcast(x, halves))
         x_first, x_second = self._widen_bfloat16(x)
         w_first, w_second = self._widen_bfloat16(w)
-        total = self._add_floats(x_second, w_second, total)  # in the instruction's order
-        return self._add_floats(x_first, w_first, total)
-
-    def _add_int16_pairs(self, x: Any, w: Any, total: Any) -> Any:
-        b = self.b
-        instruction = PAIR_PRODUCTS[self.isa.lanes]
-        if instruction.feature in self.features:
-            halves = ir.VectorType(I16, self.isa.width)
-            products = emit_call(b, instruction.intrinsic, self.words, b.bitcast(x, halves), b.bitcast(w, halves))
-            return b.add(total, products)
-        x_first, x_second = self._widen_int16(x)
-        w_first, w_second = self._widen_int16(w)
-        return b.add(total, b.add(b.mul(x_first, w_first), b.mul(x_second, w_second)))
+        total = self.multiply_add(x_second, w_second, total)  # in the instruction's order
+        return self.multiply_add(x_first, w_first, total)
 
     def _store(self, kind: int, sums: list[Any], address: Any, add: Any) -> None:
         b = self.b
@@ -286,15 +214,7 @@ class Emitter:
         if kind == BFLOAT16:  # interleave the even columns and the odd ones again
             order = [column // 2 + column % 2 * self.isa.lanes for column in order]
         line = b.shuffle_vector(sums[0], sums[1], ir.VectorType(I32, self.isa.width)(order))
-        place = b.inttoptr(address, line.type.as_pointer())
-        with b.if_else(b.icmp_signed("==", add, I64(ADD))) as (adding, replacing):
-            with adding:
-                b.store(b.fadd(b.load(place, align=FLOAT_BYTES), line), place, align=FLOAT_BYTES)
-            with replacing:
-                b.store(line, place, align=FLOAT_BYTES)
-
-    def _constant(self, value: int) -> Any:
-        return self.words([value] * self.isa.lanes)
+        self.write(line, address, b.icmp_signed("==", add, I64(ADD)))
 
     def _at(self, address: Any, element: Any, index: Any) -> Any:
         return self.b.gep(self.b.inttoptr(address, element.as_pointer()), [index])
@@ -307,17 +227,14 @@ def _numba_type(operand: Any) -> Any:
 def inline_tile(*kinds: int) -> Any:
     """A tile for up to TALL rows, which is written into the kernel that calls it."""
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        kind, rows, pace, x, panel, out = values
-        x = Input._make(cgutils.unpack_tuple(builder, x))
-        panel = Panel._make(cgutils.unpack_tuple(builder, panel))
-        out = Output._make(cgutils.unpack_tuple(builder, out))
-        Emitter(builder, ISA, FEATURES).emit(kinds, kind, rows, pace, x, panel, out)
-        return context.get_dummy_value()
+    @from_ir(types.void, types.int64, types.int64, types.int64, *map(_numba_type, (Input, Panel, Output)))
+    def tile(b: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any) -> None:
+        x = Input._make(cgutils.unpack_tuple(b, x))
+        panel = Panel._make(cgutils.unpack_tuple(b, panel))
+        out = Output._make(cgutils.unpack_tuple(b, out))
+        Emitter(b, ISA, FEATURES).emit(kinds, kind, rows, pace, x, panel, out)
 
-    integer = types.int64
-    signature = types.void(integer, integer, integer, _numba_type(Input), _numba_type(Panel), _numba_type(Output))
-    return intrinsic(lambda _, kind, rows, pace, x, panel, out: (signature, emit))
+    return tile
 
 
 _tile = inline_tile(*EVERY_KIND)

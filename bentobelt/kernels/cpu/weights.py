@@ -15,6 +15,7 @@ from bentobelt.kernels.cpu.quantized import packing
 from bentobelt.kernels.cpu.quantized.layout import panel_bytes
 from bentobelt.kernels.cpu.quantized.packing import Plan
 from bentobelt.kernels.cpu.rounding import row_scale
+from bentobelt.kernels.cpu.vectors import has_short_pairs
 from bentobelt.quantized import Quantized, Transform, Weight, as_floats, join_alike
 
 KINDS = {
@@ -62,7 +63,7 @@ def fastest(stored: torch.dtype) -> torch.dtype:
     """The dtype, as wide as this one, that this CPU multiplies fastest. An x86 does twice as many int16 as floats."""
     if stored == torch.float32 or weight_kind(stored) == tile.PAIRS:
         return stored
-    if tile.PAIR_PRODUCTS[ISA.lanes].feature in FEATURES:
+    if has_short_pairs(FEATURES, ISA.lanes):
         return torch.int16
     return stored
 

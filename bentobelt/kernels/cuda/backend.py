@@ -6,9 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from bentobelt.graph import fusion, nodes
+from bentobelt.graph import nodes
 from bentobelt.graph.nodes import Activation, KVCache
-from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cuda import fused
@@ -33,6 +32,7 @@ PROGRAMS_PER_PROCESSOR = 2
 
 
 class TritonBackend(TritonProducts, ReferenceBackend):
+    fuses = True
     run_length = 64
 
     def __init__(
@@ -49,9 +49,6 @@ class TritonBackend(TritonProducts, ReferenceBackend):
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
         self._adapters = TritonAdapters(self.dtype, self.device, capacity)
         return super().allocate(caches, capacity)
-
-    def fuse(self, program: Program) -> Program:
-        return fusion.fuse(program)
 
     def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         matrix = super().matrix(*parts, bias=bias, gate=gate)

@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Rotary, Value
-from bentobelt.graph.program import Program
 from bentobelt.kernels.adapters import ANY_ROWS, Segments
 from bentobelt.kernels.batch import PackedStep, Padding, Run, Shape, Span
 from bentobelt.kernels.cache_layout import CacheLayout
@@ -46,6 +45,7 @@ class FixedInputs(NamedTuple):
 
 class ReferenceBackend(TorchProducts):
     block_size = 16
+    fuses = False
     run_length = 256
     segment_length = ANY_ROWS
 
@@ -78,9 +78,6 @@ class ReferenceBackend(TorchProducts):
         pages = torch.empty(self.spare_page + 1, page_bytes, dtype=torch.uint8, device=self.device)
         self.caches = [LayerCache.within(pages, each, self.block_size, self.dtype, int8) for each in self.layout.layers]
         return self.layout
-
-    def fuse(self, program: Program) -> Program:
-        return program
 
     def compile(self, loaded: LoadedProgram) -> Forward:
         context = self.capacity.context

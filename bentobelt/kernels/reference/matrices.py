@@ -80,16 +80,13 @@ def keep(weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, dev
         if isinstance(weight, Quantized):
             parts.append(_quantized(weight, on_device[weight.transform], own_bias, device))
         else:
-            parts.append(Dense(weight, _in_results_dtype(own_bias, dtype, device)))
+            parts.append(Dense(weight, None if own_bias is None else own_bias.to(results_dtype(dtype, device))))
     return parts
 
 
 def results_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """That of the activations, and of the weights that are not packed, beside matrices in `dtype`."""
     return torch.float32 if device.type == "cpu" else dtype
-
-
-def _in_results_dtype(bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    return None if bias is None else bias.to(results_dtype(dtype, device))
 
 
 def _quantized(

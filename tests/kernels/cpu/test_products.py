@@ -11,7 +11,7 @@ from bentobelt.kernels.cpu import isa
 from bentobelt.kernels.cpu.backend import CpuBackend
 from bentobelt.kernels.cpu.quantized import dots, native, packing
 from bentobelt.kernels.cpu.quantized.emitter import Emitter
-from bentobelt.kernels.cpu.quantized.vectors import Vectors
+from bentobelt.kernels.cpu.vectors import Vectors
 from bentobelt.quantized import Quantized
 from tests.kernels import quantized_weights, running
 from tests.kernels.quantized_weights import FORMS, exact

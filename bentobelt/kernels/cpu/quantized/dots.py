@@ -3,10 +3,10 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
+from bentobelt.kernels.cpu import vectors
 from bentobelt.kernels.cpu.isa import Isa
-from bentobelt.kernels.cpu.quantized import vectors
 from bentobelt.kernels.cpu.quantized.layout import Layout
-from bentobelt.kernels.cpu.quantized.vectors import Instruction, Vectors, constant
+from bentobelt.kernels.cpu.vectors import Instruction, Vectors, constant
 
 MAX_INPUT = 127
 MAX_INT16 = 32_767
@@ -85,7 +85,7 @@ class BytePairs(Dot):
                         products = v.apply(self.instruction, v.shorts, levels[half], x)
                         partial[row][half] = v.pin(b.add(partial[row][half], products))
                         if line == last:
-                            widened = _short_pairs(v, partial[row][half], constant(v.shorts, 1))
+                            widened = v.short_pairs(partial[row][half], constant(v.shorts, 1))
                             b.store(b.add(b.load(place), widened), place)
                     v.keep_order()
 
@@ -105,9 +105,9 @@ class ShortPairs(Dot):
                 else:
                     levels = [b.and_(half, constant(v.shorts, 0xFF)) for half in pairs]
                 for row, places in enumerate(sums):
-                    x = b.bitcast(load_input(row, line, parity), v.shorts)
+                    x = load_input(row, line, parity)
                     for half, place in zip(levels, places, strict=True):
-                        b.store(v.pin(b.add(b.load(place), _short_pairs(v, half, x))), place)
+                        b.store(v.pin(b.add(b.load(place), v.short_pairs(half, x))), place)
                     v.keep_order()
 
 
@@ -120,15 +120,3 @@ def choose(layout: Layout, isa: Isa, features: Container[str]) -> Dot:
     if instruction and layout.top_level <= MAX_INT8:
         return BytePairs(instruction, layout, isa)
     return ShortPairs(None, layout, isa)
-
-
-def _short_pairs(v: Vectors, left: Any, right: Any) -> Any:
-    b = v.b
-    if instruction := vectors.widest(vectors.SHORT_PAIRS, v.features, v.lanes):
-        return v.apply(instruction, v.words, left, right)
-    left = b.bitcast(left, v.words)
-    right = b.bitcast(right, v.words)
-    shift = constant(v.words, 16)
-    first = b.mul(b.ashr(b.shl(left, shift), shift), b.ashr(b.shl(right, shift), shift))
-    second = b.mul(b.ashr(left, shift), b.ashr(right, shift))
-    return b.add(first, second)

@@ -16,9 +16,8 @@ from bentobelt.kernels.cpu.calls import LookupArguments, TileArguments
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, HALF_BYTES, Isa
 from bentobelt.kernels.cpu.quantized import dots
 from bentobelt.kernels.cpu.quantized.layout import BYTE, LINE, LINES, NIBBLE, UNIT, Layout
-from bentobelt.kernels.cpu.quantized.vectors import Vectors, constant
 from bentobelt.kernels.cpu.records import FACTORS
-from bentobelt.kernels.cpu.tile import F32, I8, I32, I64
+from bentobelt.kernels.cpu.vectors import F32, I8, I32, I64, Vectors, broadcast, constant
 
 HALVES = (0, 1)  # of a panel's columns, each a vector
 
@@ -133,7 +132,10 @@ class Emitter:
     def module(self) -> ir.Module:
         module = ir.Module()
         v = self._begin(module, "multiply", len(TileArguments._fields))
-        self._multiply_any_rows(v, TileArguments._make(v.b.function.args))
+        given = TileArguments._make(v.b.function.args)
+        for rows in v.cases(given.rows, range(1, self._dot.rows + 1)):
+            self._multiply(v, given, rows)
+        v.b.ret_void()
         v = self._begin(module, "look_up", len(LookupArguments._fields))
         self._look_up(v, LookupArguments._make(v.b.function.args))
         return module
@@ -142,19 +144,6 @@ class Emitter:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arguments), name)
         function.attributes.add("nounwind")
         return Vectors(ir.IRBuilder(function.append_basic_block()), self._isa.lanes, self._features)
-
-    def _multiply_any_rows(self, v: Vectors, given: TileArguments) -> None:
-        b = v.b
-        done = b.append_basic_block()
-        switch = b.switch(given.rows, done)
-        for rows in range(1, self._dot.rows + 1):
-            case = b.append_basic_block()
-            switch.add_case(I64(rows), case)
-            b.position_at_end(case)
-            self._multiply(v, given, rows)
-            b.branch(done)
-        b.position_at_end(done)
-        b.ret_void()
 
     def _multiply(self, v: Vectors, given: TileArguments, rows: int) -> None:
         b = v.b
@@ -220,12 +209,7 @@ class Emitter:
         for row, places in enumerate(totals):
             out = b.add(given.out, b.mul(given.out_stride, I64(row)))
             line = v.join(*(b.fmul(b.load(places[half]), column_scales[half]) for half in HALVES))
-            place = v.pointer(line.type, out)
-            with b.if_else(adds) as (adding, replacing):
-                with adding:
-                    b.store(b.fadd(b.load(place, align=FLOAT_BYTES), line), place, align=FLOAT_BYTES)
-                with replacing:
-                    b.store(line, place, align=FLOAT_BYTES)
+            v.write(line, out, adds)
 
     def _look_up(self, v: Vectors, given: LookupArguments) -> None:
         """One column's weights as floats, to the end of the last step."""
@@ -236,8 +220,7 @@ class Emitter:
             return b.extract_element(v.join(*halves), given.column)
 
         def spread(halves: list[Any]) -> Any:
-            one = b.insert_element(line_floats(None), own(halves), I32(0))
-            return b.shuffle_vector(one, one, ir.VectorType(I32, LINE)(None))
+            return broadcast(b, own(halves), LINE)
 
         panel = PanelReader(v, self._layout, 0, given)
         column_scale = spread([v.load(v.floats, given.column_scales, half * v.size) for half in HALVES])

@@ -1,12 +1,20 @@
-"""Writing LLVM IR on vectors, with the instructions that a CPU has."""
+"""Writing LLVM IR on vectors, with the instructions that a CPU has. Both tiles are written with this."""
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
-from bentobelt.kernels.cpu.tile import F16, F32, I8, I16, I32, I64, emit_call, emit_prefetch
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES
+
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+PREFETCH_OPTIONS = (I32(0), I32(3), I32(1))  # for reading, into every cache, as data
 
 
 class Instruction(NamedTuple):
@@ -40,6 +48,43 @@ LOOKUPS = (  # each byte indexes a table of 16
 HALF_TO_FLOAT_EXPONENT = 2.0**112  # the difference of the two formats' biases
 
 
+def from_ir(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function for kernels to call, with these Numba types, from one that writes its IR with a builder."""
+
+    def decorate(build: Callable[..., Any]) -> Any:
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            built = build(builder, *values)
+            return context.get_dummy_value() if result == types.void else built
+
+        def typed(*_: Any) -> Any:
+            return result(*operands), emit
+
+        return intrinsic(functools.wraps(build)(typed))  # Numba reads the parameters' names
+
+    return decorate
+
+
+def emit_call(b: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
+    """To a function of LLVM's, which gives the type `result`."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def emit_prefetch(b: ir.IRBuilder, place: Any) -> None:
+    """Any address is safe."""
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), place, *PREFETCH_OPTIONS)
+
+
+def broadcast(b: ir.IRBuilder, value: Any, lanes: int) -> Any:
+    one = b.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return b.shuffle_vector(one, one, ir.VectorType(I32, lanes)(None))
+
+
+def has_short_pairs(features: Container[str], lanes: int) -> bool:
+    """Whether one instruction multiplies a whole vector of int16."""
+    return any(each.feature in features and each.bytes == 4 * lanes for each in SHORT_PAIRS)
+
+
 def widest(instructions: Sequence[Instruction], features: Container[str], lanes: int) -> Instruction | None:
     usable = (each for each in instructions if each.feature in features and each.bytes <= 4 * lanes)
     return next(usable, None)
@@ -69,8 +114,29 @@ class Vectors:
         emit_prefetch(self.b, self.pointer(I8, address, offset))
 
     def broadcast(self, value: Any) -> Any:
-        one = self.b.insert_element(ir.VectorType(value.type, self.lanes)(None), value, I32(0))
-        return self.b.shuffle_vector(one, one, self.words(None))
+        return broadcast(self.b, value, self.lanes)
+
+    def write(self, line: Any, address: Any, adds: Any) -> None:
+        """Store floats, or add them to what is there."""
+        b = self.b
+        place = b.inttoptr(address, line.type.as_pointer())
+        with b.if_else(adds) as (adding, replacing):
+            with adding:
+                b.store(b.fadd(b.load(place, align=FLOAT_BYTES), line), place, align=FLOAT_BYTES)
+            with replacing:
+                b.store(line, place, align=FLOAT_BYTES)
+
+    def cases(self, value: Any, numbers: Sequence[int]) -> Iterator[int]:
+        """A switch. What is written for each number runs if the int64 `value` is that number."""
+        done = self.b.append_basic_block()
+        switch = self.b.switch(value, done)
+        for number in numbers:
+            case = self.b.append_basic_block()
+            switch.add_case(I64(number), case)
+            self.b.position_at_end(case)
+            yield number
+            self.b.branch(done)
+        self.b.position_at_end(done)
 
     def load_halves(self, address: Any, offset: int) -> Any:
         """Finite float16, as float32."""
@@ -84,6 +150,17 @@ class Vectors:
 
     def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, x, y, total)
+
+    def short_pairs(self, left: Any, right: Any) -> Any:
+        """As int32, the products of int16, with each two neighbours added."""
+        b = self.b
+        if instruction := widest(SHORT_PAIRS, self.features, self.lanes):
+            return self.apply(instruction, self.words, b.bitcast(left, self.shorts), b.bitcast(right, self.shorts))
+        left = b.bitcast(left, self.words)
+        right = b.bitcast(right, self.words)
+        shift = constant(self.words, 16)
+        first = b.mul(b.ashr(b.shl(left, shift), shift), b.ashr(b.shl(right, shift), shift))
+        return b.add(first, b.mul(b.ashr(left, shift), b.ashr(right, shift)))
 
     def look_up(self, table: Sequence[int], codes: Any) -> Any:
         """Bytes under 16, to the table's."""
@@ -123,8 +200,7 @@ class Vectors:
 
     def pin(self, vector: Any) -> Any:
         """The same vector, but computed by now. LLVM would regroup sums of integers, and run out of registers."""
-        on_x86 = widest(SHORT_PAIRS, self.features, self.lanes)
-        if not on_x86 or on_x86.bytes < self.size:
+        if not has_short_pairs(self.features, self.lanes):  # then no x86 register holds it
             return vector
         return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
 
