@@ -6,6 +6,7 @@ import types
 import cloudpickle
 import httpx
 import pytest
+import torch
 from starlette.testclient import TestClient
 
 import bentobelt
@@ -47,17 +48,29 @@ def test_the_runnables_of_the_manual_answer_as_it_says(run_page):
     with TestClient(last.Service.to_asgi()) as client:
         *lines, (_, timings) = events(client.post("/headline", json={"topics": ["rain", "sun"]}, headers=EVENTS))
     assert ([text for _, text in lines], list(timings)) == (["RAIN", "SUN"], ["Shouter.shout"])
+    with bentobelt.Runner(first.Inverter) as inverter:
+        assert inverter.invert.run([2, 4]) == [0.5, 0.25]
+        with pytest.raises(bentobelt.InvalidRequest, match=r"numbers\.1: it is zero"):
+            inverter.invert.run([2, 0])
     with bentobelt.Runner(first.Tagger) as tagger:
         assert tagger.tag.run("Oslo is far") == [True, False, False]
 
 
-def test_the_services_of_the_manual_answer_as_it_says(run_page):
+@pytest.mark.parametrize(
+    ("service", "route", "body", "answer"),
+    [("Lengths", "/measure", {"texts": ["hello", ""]}, "[5,0]"), ("Speller", "/spell", {"word": "abc"}, "abc")],
+)
+def test_the_services_of_the_manual_answer_as_it_says(tmp_path, service, route, body, answer):
+    (tmp_path / "lengths.py").write_text("\n".join(examples("docs/services.md")[:2]))
+    with servers.bentoml(f"lengths:{service}", cwd=tmp_path) as server:
+        assert httpx.post(server.url + route, json=body).text.replace(" ", "") == answer
+
+
+def test_the_accelerated_module_of_the_manual_computes_what_it_did(run_page):
     names, _ = run_page("docs/services.md")
-    with TestClient(names.Lengths.to_asgi()) as client:
-        assert client.post("/measure", json={"texts": ["hello", ""]}).json() == [5, 0]
-    with TestClient(names.Speller.to_asgi()) as client:
-        assert client.post("/count", json={"words": ["ab", "c"]}).json() == [2, 1]
-        assert client.post("/spell", json={"word": "abc"}).text == "abc"
+    assert names.report.replaced == ("1",)
+    linear, x = names.model[1], torch.randn(3, 64)
+    torch.testing.assert_close(linear(x), x @ linear.weight.T + linear.bias, atol=0.02, rtol=0)
 
 
 def test_the_offline_example_prints_its_answers(run_page, capsys):

@@ -71,6 +71,8 @@ def test_lists_and_mappings_can_be_json_or_plain(monkeypatch):
         ),
         ("bentobelt.yaml", "named_keys: {a: {key: secret, tokens_per_minute: 0}}", "in its tokens_per_minute"),
         ("bentobelt.yaml", "named_keys: {a: {key: secret, tokens_per_min: 9}}", "only key and tokens_per_minute"),
+        ("bentobelt.yaml", "named_keys: {team: secret, tokens_per_minute: 300}", "give a limit as"),
+        (".env", "BENTOBELT_NAMED_KEYS=team=secret,TPM=300", "give a limit as"),
         ("bentobelt.yaml", "named_keys: {key0: secret}", "kept for bentobelt's own use"),
         (".env", "BENTOBELT_NAMED_KEYS=secret", "NAME=VALUE"),
         (".env", "BENTOBELT_API_KEYS=secret\nBENTOBELT_ADMIN_KEY=secret", "must differ"),

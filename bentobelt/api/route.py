@@ -46,7 +46,7 @@ class PostRoute:
             names.append(served.name)
         if not names:
             raise UnknownModel(f"no model here is for {self.path}: add one to the setting extra_models", "model")
-        raise UnknownModel(f"the model {name!r} is not served at {self.path}, only {', '.join(names)}", "model")
+        raise UnknownModel(f"the model {name!r} is not served at {self.path}, whose models are {names}", "model")
 
 
 class FormRoute(PostRoute):

@@ -1,6 +1,6 @@
 """The kinds of command, and the address that they assume."""
 
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -33,15 +33,18 @@ class CommandWithSettings(Command):
         taken = {param.name for param in self.params}
         for name, field in Settings.model_fields.items():
             if name not in taken:
-                self.params.append(_flag(name, field.description, is_switch=field.annotation is bool))
+                self.params.append(_flag(name, field))
         if "config" not in taken:
             self.params.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings"))
         return super().get_params(ctx)
 
 
-def _flag(setting: str, description: str | None, is_switch: bool) -> click.Option:
-    """It is None unless given, so that variables and files can speak."""
+def _flag(setting: str, field: Any) -> click.Option:
+    """It is None unless given, so that it overrides no variable or file."""
     names = ["--" + setting.replace("_", "-")]
-    if is_switch:
-        return click.Option(names, default=None, help=description, is_flag=True)
-    return click.Option(names, default=None, help=description, metavar="VALUE")
+    if field.annotation is bool:
+        return click.Option(names, default=None, help=field.description, is_flag=True)
+    literals = [each for kind in (field.annotation, *get_args(field.annotation)) for each in get_args(kind)]
+    choices = ", ".join(each for each in literals if isinstance(each, str))
+    notes = [field.description, choices and f"[{choices}]", field.default and f"[default: {field.default}]"]
+    return click.Option(names, default=None, help=" ".join(filter(None, notes)), metavar="VALUE")

@@ -19,12 +19,12 @@ def main() -> None:
     """Share one model on one device, safely and fast."""
 
 
-@main.command(cls=CommandWithSettings)
+@main.command(cls=CommandWithSettings, epilog="docs/settings.md explains these, and gives vLLM's names for them.")
 @click.argument("model", required=False)
 @click.option("--host", help="By default loopback")
 @click.option("--port", type=click.IntRange(1, 65535), help=f"By default {DEFAULT_PORT}")
 def serve(host: str | None, port: int | None, **flags: Any) -> None:
-    """Serve MODEL, a hub id, a folder, a GGUF file or ORG/REPO:Q4_K_M, with the runner for its kind."""
+    """Serve a model. MODEL is a hub id, a folder, a GGUF file or ORG/REPO:Q4_K_M."""
     from bentobelt.cli import project
 
     project.serve(host, port, flags)
@@ -36,7 +36,7 @@ def serve(host: str | None, port: int | None, **flags: Any) -> None:
 @click.option("--revision", help="Pin the model to this branch, tag or commit on the hub")
 @click.option("--carry", is_flag=True, help="Copy the model into the project, so that its Bento starts offline")
 def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
-    """Write a project into FOLDER, which serves, builds and containerizes on its own."""
+    """Write a BentoML project into FOLDER. It serves, builds and containerizes on its own."""
     from bentobelt.cli import project
 
     project.init(folder, model, revision, carry)
@@ -61,9 +61,9 @@ def chat(**options: Any) -> None:
 @click.option(
     "-o", "--out", required=True, type=click.Path(dir_okay=False, readable=False, path_type=Path), help="JSONL"
 )
-@click.option("--url", help="Run as bulk work on this server, and not locally")
+@click.option("--url", help="Use this server, at low priority, and load no model here")
 @click.option("--model", help="For every request, whatever its line names")
-@click.option("--format", "file_format", type=click.Choice(["jsonl", "text"]), help="By default told from the file")
+@click.option("--format", "file_format", type=click.Choice(["jsonl", "text"]), help="Detected by default")
 @click.option("--raw", is_flag=True, help="Continue each line of text, and do not send it as a chat message")
 @click.option("--max-tokens", type=int, help="Where a line gives none; 256 for text")
 @click.option("--temperature", type=float, help="Where a line gives none")
@@ -71,7 +71,7 @@ def chat(**options: Any) -> None:
 @click.option("--in-flight", type=click.IntRange(1, 2048), default=128, show_default=True, help="Requests at once")
 @api_key
 def batch(**options: Any) -> None:
-    """Run IN: OpenAI's batch JSONL, or one prompt a line. Run it again to resume."""
+    """Run a file of prompts. IN is OpenAI's batch JSONL, or has one prompt a line. Run it again to resume."""
     from bentobelt.cli.batch import run
 
     run(**options)
@@ -85,7 +85,7 @@ def batch(**options: Any) -> None:
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the figures here; - for JSON alone")
 @api_key
 def bench(**options: Any) -> None:
-    """Load a server with these workloads, or with the first six. The last four are for a large model."""
+    """Benchmark a server. By default it runs the workloads for a small model, from solo to schema."""
     from bentobelt.cli.bench import report
 
     report(**options)

@@ -20,12 +20,12 @@ def _to_a_server(command: Callable[..., None]) -> Callable[..., None]:
 def _model_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--revision", help="A branch, tag or commit on the hub"),
-        click.option("--task", help="By default told from its files"),
-        click.option("--dtype", help="As the setting; so are the next four"),
-        click.option("--kv-cache-tokens", type=int),
-        click.option("--max-context", type=int),
-        click.option("--on-demand/--no-on-demand", default=None),
-        click.option("--unload-after-s", type=float),
+        click.option("--task", help="Detected by default"),
+        click.option("--dtype", help="The precision of its weights"),
+        click.option("--kv-cache-tokens", type=int, help="Its KV cache's size"),
+        click.option("--max-context", type=int, help="Its context length"),
+        click.option("--on-demand/--no-on-demand", default=None, help="Whether it may be unloaded for others"),
+        click.option("--unload-after-s", type=float, help="Unload it after this much idle time, if it is on demand"),
     ]
     for option in reversed(options):
         command = option(command)
@@ -36,7 +36,7 @@ def _model_options(command: Callable[..., None]) -> Callable[..., None]:
 @_to_a_server
 @click.pass_context
 def models(ctx: click.Context, url: str | None, key: str | None) -> None:
-    """List the models of a running server, or change them until it is restarted."""
+    """List or change a running server's models. Changes last until it is restarted."""
     if ctx.invoked_subcommand is None:
         from bentobelt.cli.models import show
 

@@ -160,7 +160,7 @@ def resume(job: Job, out: BinaryIO) -> Progress:
         line = next(lines, None)
         if line is None or not _is_record_of(line, record):
             raise InvalidRequest(
-                f"record {done + 1} of {out.name} is not from this input and options: name another file"
+                f"record {done + 1} of {out.name} is not from this input and options: use the same, or another file"
             )
         if not record.endswith(b"\n"):  # half-written, so its line is still to do
             lines = itertools.chain([line], lines)

@@ -39,7 +39,7 @@ class Acceleration:
 
     def __str__(self) -> str:
         reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(self.left.values()).items())
-        packing = ", whole layers among them" if self.packs_batches else ""
+        packing = ", including whole encoder layers" if self.packs_batches else ""
         return f"replaced {len(self.replaced)} modules{packing}; left {reasons or 'none'}"
 
 
@@ -149,7 +149,7 @@ def _why_left(module: nn.Module, is_on_cpu: bool) -> str:
         return "it is not on the CPU"
     if is_linear(module):
         return "it has hooks"
-    return "its class may compute something else" if isinstance(module, nn.Linear) else "it is no linear layer"
+    return "its class may compute something else" if isinstance(module, nn.Linear) else "it is not a linear layer"
 
 
 def _input_sizes(module: nn.Module, sample: Callable[[], object] | None) -> InputSizes:

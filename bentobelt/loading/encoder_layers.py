@@ -40,7 +40,9 @@ def names_of(layer: nn.Module) -> bert.Names | None:
     norms: list[Any] = [parts.get(name) for name in (names.attention_norm, names.mlp_norm)]
     is_plain = {type(each) for each in linears} == {nn.Linear} and {type(each) for each in norms} == {nn.LayerNorm}
     has_gelu = type(parts.get(names.activation)).__name__ == "GELUActivation"
-    return names if is_plain and has_gelu and norms[0].eps == norms[1].eps else None
+    if not (is_plain and has_gelu and norms[0].eps == norms[1].eps):
+        return None
+    return names if len({parts[name].bias is None for name in names.qkv}) == 1 else None
 
 
 def record(layer: nn.Module, names: bert.Names) -> Program:

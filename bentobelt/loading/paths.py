@@ -23,7 +23,7 @@ from bentobelt.loading.options import CPU
 from bentobelt.loading.probe import CAPACITY, Objection, ProbeResult
 from bentobelt.loading.tuned import TunedDecoder, load_program
 
-AGREES = "a tiny float32 copy agrees with transformers"
+AGREES = "a probe of its config agrees with transformers"
 FOREIGN = "its weights are quantized in a way that only transformers reads"
 
 

@@ -138,78 +138,74 @@ class Settings(BaseSettings):
         min_length=1,
         description="A hub id, a folder, a GGUF file, or ORG/REPO:Q4_K_M",
     )
-    task: Task | None = Field(None, description="What the model is for; by default told from its files")
+    task: Task | None = Field(None, description="What the model is for; detected by default")
     name: str | None = Field(None, description="What requests call the model; by default its hub id or folder name")
     revision: Revision | None = Field(None, description="A branch, tag or commit on the hub; by default main")
     extra_models: Annotated[list[ExtraModel], BeforeValidator(_as_list)] = Field(
-        [], description="More models to serve beside it"
+        [], description="More models to serve, with commas between them"
     )
-    trust_remote_code: bool = Field(False, description="Run the code that a model brings")
-    dtype: Dtype = Field("auto", description="Of a text model's weights; int8 and int4 round them at load")
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model")
+    dtype: Dtype = Field("auto", description="The precision of the weights; int8 and int4 quantize at load")
     kv_cache_dtype: CacheDtype = Field("auto", description="int8 halves the KV cache")
-    chat_template: str | None = Field(
-        None, description="A Jinja file, or a template's text, to use in place of its own"
-    )
+    chat_template: str | None = Field(None, description="A Jinja file, or its text, to replace the chat template")
     special_tokens_in_messages: bool = Field(
-        False, description="Read a control token that a message spells as that token, and not as text"
+        False, description="Tokenize text such as <|im_end|> in a message as a special token"
     )
     adapters: Adapters = Field({}, description="LoRA adapters of the model, each as NAME=FOLDER or NAME=HUB_ID")
-    truncate: bool = Field(False, description="Cut a text that is over an encoder's limit, and do not refuse it")
-    on_demand: bool = Field(False, description="Load a model at its first request, and unload it for others")
-    unload_after_s: PositiveFloat = Field(300, description="A model that is on demand is unloaded when this long idle")
+    truncate: bool = Field(False, description="Truncate a text that is too long for an encoder")
+    on_demand: bool = Field(False, description="Load models lazily, and unload them when memory is needed")
+    unload_after_s: PositiveFloat = Field(300, description="Unload an on-demand model after this much idle time")
     max_memory: Annotated[ByteSize, Field(ge=10**6)] | None = Field(
-        None, description="For all the models on one device, such as 6GB; by default what is free at the start"
+        None, description="The memory budget of each device, such as 6GB; by default what is free at the start"
     )
 
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="By default the GPUs, if there are any")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes the GPUs, if there are any")
     replicas: PositiveInt | None = Field(None, description="Copies of each model; by default one for each GPU")
     balance: Literal["round_robin", "least_loaded"] | None = Field(
-        None, description="How a replica is picked; by default least_loaded"
+        None, description="Load balancing; by default least_loaded"
     )
     threads: PositiveInt | None = Field(
         None, description="CPU threads in all; by default the cores, within a container's quota"
     )
     concurrency: Annotated[dict[str, PositiveInt], BeforeValidator(_as_mapping)] = Field(
-        {}, description="By method, as stream=8 or MyModel.stream=8"
+        {}, description="Override a method's concurrency: stream=8 or MyModel.stream=8"
     )
-    max_waiting: PositiveInt = Field(2048, description="Calls that may wait for one method of one replica")
+    max_waiting: PositiveInt = Field(2048, description="The length of each queue; further calls get a 429")
 
-    max_running: Slots = Field(64, description="Sequences generated at once")
-    kv_cache_tokens: CacheTokens | None = Field(None, description="By default sized from free memory")
-    max_context: Context | None = Field(None, description="Tokens of prompt and output; by default the model's limit")
+    max_running: Slots = Field(64, description="The most sequences that are generated at once")
+    kv_cache_tokens: CacheTokens | None = Field(None, description="The KV cache's size; by default from free memory")
+    max_context: Context | None = Field(None, description="The context length; by default the model's")
     step_tokens: int | None = Field(
         None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 8192 on a GPU"
     )
-    target_gap_ms: PositiveFloat = Field(
-        150, description="The gap between a stream's tokens that prompts are cut to keep"
-    )
-    min_tokens_per_s: float = Field(0, ge=0, description="Admit no more streams than keep this speed each")
-    speculation: Literal["auto", "off"] = Field("auto", description="Check several guessed tokens a step, if that pays")
-    draft_model: str | None = Field(None, description="A small model with the same tokenizer, to guess tokens")
+    target_gap_ms: PositiveFloat = Field(150, description="The target inter-token latency, which sizes prefill chunks")
+    min_tokens_per_s: float = Field(0, ge=0, description="Start no stream that would slow all below this")
+    speculation: Literal["auto", "off"] = Field("auto", description="Speculative decoding")
+    draft_model: str | None = Field(None, description="A small model for speculative decoding")
     fill: int = Field(0, ge=0, description="Hold generation requests until this many wait")
-    flush_after_s: PositiveFloat = Field(1, description="Or until none has arrived for this long")
+    flush_after_s: PositiveFloat = Field(1, description="With fill: start anyway after this long with no arrival")
 
     api_keys: Annotated[list[Key], BeforeValidator(_as_list)] = Field(
-        [], repr=False, description="If any are set, requests must bear one"
+        [], repr=False, description="If set, every request needs one of these keys"
     )
     named_keys: Annotated[dict[KeyName, NamedKey], BeforeValidator(_as_named_keys)] = Field(
-        {}, repr=False, description="More keys, each as NAME=KEY, which are counted by name and can have a limit"
+        {}, repr=False, description="More keys, each as NAME=KEY. For a rate limit, give JSON with tokens_per_minute"
     )
-    admin_key: Key | None = Field(None, repr=False, description="Lets models be added, replaced and removed")
+    admin_key: Key | None = Field(None, repr=False, description="The key that may add and replace models")
     cors_origins: Annotated[list[str], BeforeValidator(_as_list)] = Field(
-        [], description="Origins whose pages may call the service"
+        [], description="Origins that may call the service from a browser"
     )
-    max_body_bytes: PositiveInt = Field(MAX_BODY_BYTES, description="The largest request body, but for uploads")
+    max_body_bytes: PositiveInt = Field(MAX_BODY_BYTES, description="The largest request body without files")
     max_upload_bytes: PositiveInt | None = Field(
         None, description="The largest body with files; by default 32 MiB, or max_body_bytes if that was changed"
     )
-    timeout_s: PositiveFloat = Field(600, description="The longest that a request may go without sending anything")
-    stuck_s: PositiveFloat = Field(300, description="A model thread that is busy with one thing for this long is stuck")
+    timeout_s: PositiveFloat = Field(600, description="How long a reply may stall, or a connection be idle")
+    stuck_s: PositiveFloat = Field(300, description="A step or a call that takes this long counts as hung")
     drain_s: PositiveFloat = Field(30, description="After SIGTERM, how long running requests get to finish")
     log_level: Annotated[LogLevel, BeforeValidator(_in_lower_case)] = Field(
-        "info", description="The least level that a server logs"
+        "info", description="Requests are logged at info"
     )
-    log_format: Literal["text", "json"] = Field("text", description="json is one object a line")
+    log_format: Literal["text", "json"] = Field("text", description="json writes one object a line")
 
     def __init__(self, **values: Any) -> None:
         refuse_unknown(values, Settings.model_fields)

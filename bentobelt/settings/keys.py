@@ -11,6 +11,7 @@ KEY_SETTINGS = ("api_keys", "named_keys", "admin_key")
 NO_VALUE = re.compile(r"null|none|nil|undefined|nan|false|true|no|yes|off|on|disabled|0|1", re.IGNORECASE)
 UNEXPANDED = re.compile(r".*(\$\{.*\}|\{\{.*\}\}).*|\$\(.*\)|\$([A-Z_][A-Z\d_]*|[a-z_]+)|%\w+%|<[\w-]+>")
 RESERVED_NAMES = re.compile(r"key\d+|admin|service")
+LIMIT_NAMES = re.compile(r"token|minute|limit|rate|quota|[rt]pm", re.IGNORECASE)
 EMPTY = (
     "it is given, but holds no key. In YAML, put quotes around a key that starts with !, & or #. "
     "To have no key, leave the setting out"
@@ -38,7 +39,9 @@ Key = Annotated[str, AfterValidator(_sound)]
 
 def clash(api_keys: Iterable[str], named_keys: dict[str, str], admin_key: str | None) -> str | None:
     """A key has one name, and a name one key, or callers would share a limit and a prefix cache."""
-    for name in named_keys:
+    for name, key in named_keys.items():
+        if key.isdecimal() and LIMIT_NAMES.search(name):  # which would be a key that anyone could guess
+            return 'setting named_keys: give a limit as {"NAME": {"key": "KEY", "tokens_per_minute": 300}}'
         if RESERVED_NAMES.fullmatch(name):
             return f"setting named_keys: the name {name!r} is kept for bentobelt's own use"
     keys = [*set(api_keys), *named_keys.values()]

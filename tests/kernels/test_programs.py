@@ -117,7 +117,7 @@ def test_an_encoders_layer_gives_the_references_states(name, skips_masked, is_bi
     torch.manual_seed(0)
     program = Program.of(bert.layer(nodes.Input((), WIDTH), bert.Names(), 2, DIM, 40, 1e-5))
     weights = {f"{each.name}.weight": torch.randn(each.outputs, each.inputs) / 5 for each in program.modules}
-    weights |= {f"{each.name}.bias": torch.randn(each.outputs) for each in program.modules[1:]}
+    weights |= {f"{each.name}.bias": torch.randn(each.outputs) for each in program.modules}
     weights |= {f"{each.name}.{kind}": torch.randn(WIDTH) for each in program.norms for kind in ("weight", "bias")}
     states, bias = torch.randn(3, 20, WIDTH), torch.randn(2, 20, 20)
     padding = Padding((torch.rand(3, 20) < 0.7).numpy(), skips_masked)

@@ -79,7 +79,7 @@ class ProcessReplicas(Replica):
                 row = lane.status() if index == 0 else {"running": 0, "waiting": {}}
                 if isinstance(lane, WorkerLane):
                     row["running"] = self.pool.queues.running(name, worker)
-                rows.append({"method": _shown(name), **row, **own})
+                rows.append({"method": name.partition("/")[0], **row, **own})
             rows += [row | own for row in worker.rows if row["method"] == "step" and "step" not in self.lanes]
         return rows
 
@@ -102,7 +102,7 @@ class ProcessReplicas(Replica):
     def _open_lane(self, name: str, methods: Mapping[str, Method], meter: Meter, max_waiting: int) -> Lane:
         method = methods[name]
         if not method.batch:
-            return WorkerLane(name, self.pool.queues, Meter(self._name, _shown(name)))
+            return WorkerLane(name, self.pool.queues, meter)
 
         @functools.wraps(method.function)
         async def run_in_worker(pool: WorkerPool, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,8 +118,3 @@ class ProcessReplicas(Replica):
         slots = [self._thread.server or self._thread] * (method.concurrency * len(self.pool.workers))
         sent = replace(method, function=run_in_worker)
         return BatchedLane(f"{self._name}.{name}", sent, self.pool, slots, meter, max_waiting)
-
-
-def _shown(name: str) -> str:
-    """A method can have further lanes, as `report/task`."""
-    return name.partition("/")[0]

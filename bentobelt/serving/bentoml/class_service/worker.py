@@ -154,10 +154,8 @@ def _hosted_methods(
 
 async def _serve_request(app: Starlette, scope: Scope, first: Message) -> None:
     call = current_call.get()
-    call.args = ()
     unread = [first]
     head: list[Message] = []  # that waits to be sent with its body
-    del first
 
     async def receive() -> Message:
         message = unread.pop() if unread else await call.feeds.get()
