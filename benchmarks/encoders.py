@@ -62,8 +62,8 @@ def in_process() -> None:
     with runners[0] as default, runners[1] as int8:
         embedders = {
             "ONNX Runtime, int8": onnx_embedder(reference.tokenizer),
-            "bentobelt, auto": lambda texts: [row["embedding"] for row in default.embed.run(texts)],
-            "bentobelt, int8": lambda texts: [row["embedding"] for row in int8.embed.run(texts)],
+            "bentobelt, auto": lambda texts: [row["embedding"] for row in default.embed.run(texts, truncate=True)],
+            "bentobelt, int8": lambda texts: [row["embedding"] for row in int8.embed.run(texts, truncate=True)],
         }
         rates: dict[str, list[float]] = {name: [] for name in embedders}
         worst = {}

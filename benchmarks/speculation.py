@@ -11,7 +11,7 @@ import colorsys
 import fnmatch
 import inspect
 import json
-import posixpath
+import shlex
 import string
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from bentobelt.cli.client import connect
 CATEGORIES = {"summary": "summarization", "math": "math_reasoning", "chat": "writing"}
 PROMPTS_EACH = 4
 ANSWER_TOKENS = 128
-TO_EDIT = (colorsys.rgb_to_yiq, fnmatch.fnmatchcase, posixpath.basename, string.capwords)
+TO_EDIT = (colorsys.rgb_to_yiq, fnmatch.fnmatchcase, shlex.join, string.capwords)
 
 
 def prompts(questions: Path) -> dict[str, list[str]]:
