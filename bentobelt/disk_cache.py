@@ -27,6 +27,7 @@ ALIGNMENT = 64  # bytes, of each array
 WORD_BYTES = 8
 PAGE_WORDS = 512
 CHECKSUM_BYTES = 32
+PIECE_BYTES = 1024 * PAGE_WORDS * WORD_BYTES
 
 
 def cache_folder() -> Path:
@@ -56,7 +57,7 @@ class CacheEntry:
         except (OSError, ValueError):  # it is missing, or empty
             return None
         content = memoryview(mapped)[:-CHECKSUM_BYTES]
-        if len(content) % WORD_BYTES or _checksum(content, self._stamp) != mapped[-CHECKSUM_BYTES:]:
+        if len(content) % WORD_BYTES or _checksum([content], self._stamp) != mapped[-CHECKSUM_BYTES:]:
             return None
         length = int.from_bytes(content[-WORD_BYTES:], "little")
         places, pickled = pickle.loads(content[-WORD_BYTES - length :])
@@ -78,7 +79,8 @@ class CacheEntry:
             index += bytes(-(file.tell() + len(index)) % WORD_BYTES)
             file.write(index + len(index).to_bytes(WORD_BYTES, "little"))
             file.flush()
-            file.write(_checksum(memoryview(_map(Path(file.name))), self._stamp))
+            with open(file.name, "rb") as written:  # mapped whole, it would be in memory beside the value
+                file.write(_checksum(iter(functools.partial(written.read, PIECE_BYTES), b""), self._stamp))
 
     def keep(self, value: Any) -> None:
         """As `write`. If that fails, the next start is only as slow as this one."""
@@ -142,7 +144,13 @@ def _map(path: Path) -> mmap.mmap:
     return mapped
 
 
-def _checksum(content: memoryview, stamp: bytes) -> bytes:
-    """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed."""
-    words = np.frombuffer(content, np.uint64)
-    return hashlib.sha256(stamp + np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes()).digest()
+def _checksum(pieces: Iterable[bytes | memoryview], stamp: bytes) -> bytes:
+    """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed.
+
+    Every piece but the last is whole pages.
+    """
+    digest = hashlib.sha256(stamp)
+    for piece in pieces:
+        words = np.frombuffer(piece, np.uint64)
+        digest.update(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes())
+    return digest.digest()

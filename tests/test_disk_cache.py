@@ -25,3 +25,9 @@ def test_an_entry_that_is_cut_short_anywhere_is_missing():
     for length in range(len(whole)):
         entry.file.write_bytes(whole[:length])
         assert entry.read() is None
+
+
+def test_an_entry_of_several_pieces_is_read_back():
+    entry = CacheEntry("weights", ["model"])
+    entry.write(np.arange(1_300_000))
+    assert np.array_equal(entry.read(), np.arange(1_300_000))

@@ -57,7 +57,7 @@ class Replica:
         self._calls: set[Call] = set()  # whose callers are still there
         self._broken = False  # for good
         for name, method in methods.items():
-            meter = Meter(self._name, name.partition("/")[0], is_timed=not spec.is_in_worker)  # as of `report/task`
+            meter = Meter(self._name, method_of(name), is_timed=not spec.is_in_worker)
             if counts_tokens(name, method, is_adopted=bool(spec.adopted)):
                 meter.prompt_tokens.inc(0)
             self.lanes[name] = self._open_lane(name, methods, meter, settings.max_waiting)
@@ -207,3 +207,8 @@ async def _construct(spec: RunnerSpec, thread: DeviceThread, settings: Settings,
     await run_hooks(instance, "startup")
     built.set()
     return instance
+
+
+def method_of(lane: str) -> str:
+    """A method can have further lanes, as `report/task`."""
+    return lane.partition("/")[0]

@@ -16,7 +16,7 @@ from bentobelt.runtime.replicas.processes.pickling import dumps
 from bentobelt.runtime.replicas.processes.pool import WorkerPool
 from bentobelt.runtime.replicas.processes.queues import Queues
 from bentobelt.runtime.replicas.processes.spawning import plain_command
-from bentobelt.runtime.replicas.replica import Replica
+from bentobelt.runtime.replicas.replica import Replica, method_of
 from bentobelt.runtime.spec import Balance, RunnerSpec
 from bentobelt.runtime.telemetry.meters import Meter
 from bentobelt.settings import Settings
@@ -79,7 +79,7 @@ class ProcessReplicas(Replica):
                 row = lane.status() if index == 0 else {"running": 0, "waiting": {}}
                 if isinstance(lane, WorkerLane):
                     row["running"] = self.pool.queues.running(name, worker)
-                rows.append({"method": name.partition("/")[0], **row, **own})
+                rows.append({"method": method_of(name), **row, **own})
             rows += [row | own for row in worker.rows if row["method"] == "step" and "step" not in self.lanes]
         return rows
 
