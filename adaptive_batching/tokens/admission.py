@@ -35,6 +35,8 @@ class Admission:
         self.preempted = []
         self._forecast = None
         self._saving_for = None
+        if self._cache.states:
+            self._cache.states.drop_saves()
         for sequence in list(self.running):
             while sequence in self.running and not (sequence.awaits_last_token or self._cache.grow(sequence)):
                 victims = self.yielding() or list(self.running)
@@ -78,10 +80,10 @@ class Admission:
                 return sequence
             if place == 0:
                 self._waiting.reasons_by_tier[tier] = reason
-            is_only_too_long = reason is WaitReason.BUDGET and max_prefill < math.inf
+            holds_only_it = reason is WaitReason.PREFIX or (reason is WaitReason.BUDGET and max_prefill < math.inf)
             if reason is WaitReason.CACHE and self._may_be_overtaken(sequence):
                 passed_over = passed_over or sequence
-            elif not is_only_too_long:
+            elif not holds_only_it:
                 break
         return None
 
@@ -122,6 +124,8 @@ class Admission:
             return WaitReason.SLOTS
         # The budget comes before the slots that bulk work could free, so that none is preempted in vain.
         prefix = self._cache.find_prefix(sequence)
+        if self._cache.awaits_snapshot(sequence, prefix):
+            return WaitReason.PREFIX
         start = step.first_missing(prefix)
         if len(sequence.tokens) - start > max_prefill or not step.budget.room(sequence, start):
             return WaitReason.BUDGET
@@ -142,6 +146,8 @@ class Admission:
 
     def _fits_in_cache(self, sequence: Sequence, prefix: Allocation) -> bool:
         cache = self._cache
+        if cache.states and not cache.states.has_room:
+            return False
         worst_case = sum(cache.most_pages(each.prompt_length + each.max_tokens) for each in (sequence, *self.running))
         if worst_case <= cache.pool.count:
             return True

@@ -44,7 +44,12 @@ class StepBuilder:
                 self._add(sequence, start, count)
 
     def first_missing(self, allocation: Allocation) -> int:
-        """The first position that is yet to be computed, and that some table neither holds nor is planned to."""
+        """The first position that is yet to be computed, and that some table neither holds nor is planned to.
+
+        A recurrent layer must go through every token from its last state on.
+        """
+        if self._cache.states:
+            return allocation.computed
         return min(self._first_missing(table, allocation.computed) for table in allocation.tables)
 
     def _first_missing(self, table: BlockTable, start: int) -> int:

@@ -5,6 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+NO_SLOT = -1
+
+
+class StateSlots(NamedTuple):
+    """Where a chunk finds its recurrent state, and where it leaves it. Only the last save may be to `read`."""
+
+    read: int = NO_SLOT  # the state at its start. At position 0 there is none
+    saves: tuple[tuple[int, int], ...] = ()  # a position, and the slot for the state of all tokens before it
+
+    @classmethod
+    def in_place(cls, slot: int, stop: int) -> "StateSlots":
+        """For tokens that no scheduler has planned, and that will not be run again."""
+        return cls(slot, ((stop, slot),))
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, from position `start` on."""
@@ -16,6 +30,7 @@ class Chunk(NamedTuple):
     logit_count: int  # how many of its last tokens need logits, drafts included
     samples: bool  # it reaches the sequence's last token, so the next is sampled
     drafts: tuple[int, ...] = ()  # guesses at the tokens that follow. They are computed too, but are not the sequence's
+    states: StateSlots = StateSlots()
 
     @property
     def stop(self) -> int:

@@ -14,7 +14,7 @@ from adaptive_batching.tokens.cache.manager import CacheManager
 from adaptive_batching.tokens.drafts import DraftPrices, Offer
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
 from adaptive_batching.tokens.plan import Chunk, Plan, Work
-from adaptive_batching.tokens.roofline import Roofline
+from adaptive_batching.tokens.roofline import Roofline, Sparsity
 from adaptive_batching.tokens.sequence import PENDING, Caller, Sequence, Tier
 from adaptive_batching.tokens.stats import SchedulerStats, Totals
 from adaptive_batching.tokens.waiting import Waiting, WaitReason
@@ -30,7 +30,7 @@ class Scheduler:
     To make the next plan while one still runs, call `run_ahead` first, and have the next one `amended` after `commit`.
     """
 
-    def __init__(self, limits: Limits, cache: CacheManager) -> None:
+    def __init__(self, limits: Limits, cache: CacheManager, sparsity: Sparsity | None = None) -> None:
         self.limits = limits
         self.cache = cache
         self.waiting = Waiting(limits)
@@ -45,6 +45,7 @@ class Scheduler:
         self._suspect_ids: list[int] = []
         self._short_prompts_first = False
         self._steps_since_cut = 0
+        self._sparsity = sparsity
         self._roofline: Roofline | None = None
         self._seconds_since_fit = 0.0  # of steps
 
@@ -59,6 +60,7 @@ class Scheduler:
         if self.cache.most_pages(stored_tokens) > self.cache.pool.count:
             raise ValueError("the sequence could never fit in the cache")
         self._sequences[sequence.id] = sequence
+        self.cache.add(sequence)
         return self.waiting.add(sequence, now, len(self.running))
 
     def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
@@ -67,7 +69,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self._admission.stop(sequence, keep_cached)
         self._admission.forget(sequence)
-        self.cache.forget(sequence)
+        self.cache.forget(sequence, keep_cached)
 
     def finish(self, sequence: Sequence) -> None:
         """Remove one that has run to its end, and learn from its length."""
@@ -144,7 +146,7 @@ class Scheduler:
                 tables = self.cache.page_tables(self._sequences[chunk.sequence_id], chunk.start)
                 chunk = chunk.with_drafts(drafts[chunk.sequence_id], tables)
             chunks.append(chunk)
-        return Plan(tuple(chunks), plan.preempted_ids)
+        return Plan(self._with_states(chunks), plan.preempted_ids)
 
     def run_ahead(self, plan: Plan) -> None:
         """Count a plan as computed, once it can no longer fail. It has no drafts. Its new tokens are PENDING."""
@@ -188,7 +190,7 @@ class Scheduler:
 
     def _prices(self, plan: Plan) -> DraftPrices:
         if self._roofline is None or self._seconds_since_fit >= SECONDS_TO_REFIT:
-            self._roofline = Roofline.fitted(self.cost)
+            self._roofline = Roofline.fitted(self.cost, self._sparsity)
             self._seconds_since_fit = 0
         return DraftPrices(plan, self._roofline)
 
@@ -240,7 +242,18 @@ class Scheduler:
     def _plan(self, step: StepBuilder) -> Plan:
         preempted = self._admission.preempted
         self.totals.preemptions += len(preempted)
-        return Plan(tuple(step.chunks), tuple(sequence.id for sequence in preempted))
+        if states := self.cache.states:
+            states.plan_saves([(self._sequences[chunk.sequence_id], chunk.start, chunk.stop) for chunk in step.chunks])
+        return Plan(self._with_states(step.chunks), tuple(sequence.id for sequence in preempted))
+
+    def _with_states(self, chunks: list[Chunk]) -> tuple[Chunk, ...]:
+        states = self.cache.states
+        if not states:
+            return tuple(chunks)
+        return tuple(
+            chunk._replace(states=states.slots(self._sequences[chunk.sequence_id], chunk.stop + len(chunk.drafts)))
+            for chunk in chunks
+        )
 
     def _uncomputed(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self.cache.allocations[sequence].computed

@@ -20,6 +20,7 @@ class WaitReason(StrEnum):
     SLOTS = "slots"
     CACHE = "cache"
     BUDGET = "step_budget"
+    PREFIX = "shared_prefix"
     FLOOR = "speed_floor"
     FILL = "fill"
     LIVE = "live_traffic"

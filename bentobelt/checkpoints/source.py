@@ -56,12 +56,21 @@ class Source:
 
         return read
 
+    def stack(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Floats. The last ones that were asked for are not read again."""
+        stored_name = self.stored_name(name)
+        return _checked_floats(self._get_stack(stored_name), stored_name, shape)
+
+    def stack_shape(self, name: str) -> tuple[int, ...]:
+        weight = self._get_stack(self.stored_name(name))
+        return () if weight is None else tuple(weight.shape)
+
     def expert_reader(self, name: str, shape: Sequence[int], index: int, transposed: bool) -> Callable[[], Weight]:
         """It gives one matrix, as [outputs, inputs], of floats that are stacked to `shape`."""
-        stored_name = self.stored_name(name)
+        self.stored_name(name)
 
         def read() -> Weight:
-            matrix = _checked_floats(self._get_stack(stored_name), stored_name, shape)[index]
+            matrix = self.stack(name, shape)[index]
             return matrix.T.contiguous() if transposed else matrix
 
         return read

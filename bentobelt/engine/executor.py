@@ -85,7 +85,9 @@ class Executor:
             if before and tokens[-1] == PENDING:
                 tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
             adapter = states[chunk.sequence_id].adapter.on_device
-            spans.append(Span(chunk.sequence_id, tokens, chunk.start, chunk.tables, chunk.logit_count, adapter))
+            spans.append(
+                Span(chunk.sequence_id, tokens, chunk.start, chunk.tables, chunk.logit_count, adapter, chunk.states)
+            )
             rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
             row += chunk.logit_count
         if before and before.tokens is not None and self._model.feed:

@@ -52,8 +52,10 @@ class Engine:
         """With no `speculator`, nothing is drafted."""
         decoder = model.decoder
         pool = BlockPool(model.capacity.cache_tokens // decoder.block_size * len(decoder.windows), decoder.block_size)
-        cache = CacheManager(pool, decoder.windows, limits.step_tokens, decoder.shares_blocks)
-        self.scheduler = Scheduler(limits, cache)
+        cache = CacheManager(
+            pool, decoder.windows, limits.step_tokens, decoder.shares_blocks, model.capacity.state_slots
+        )
+        self.scheduler = Scheduler(limits, cache, model.sparsity)
         self._model = model
         self._executor = Executor(model, clock)
         self._speculator = speculator

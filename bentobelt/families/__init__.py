@@ -7,16 +7,35 @@ from bentobelt.errors import Unsupported
 from bentobelt.graph.program import Program
 
 FAMILIES = {  # from a config's `model_type` to its file
+    "deepseek_v3": "deepseek_v3",
     "gemma": "gemma",
     "gemma2": "gemma2",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
+    "glm4_moe_lite": "deepseek_v3",
+    "gpt_oss": "gpt_oss",
     "granite": "granite",
+    "granitemoe": "granite_moe",
+    "granitemoehybrid": "granite_hybrid",
+    "lfm2": "lfm2",
+    "lfm2_moe": "lfm2_moe",
     "llama": "llama",
+    "ministral3": "ministral3",
     "mistral": "mistral",
+    "mixtral": "mixtral",
+    "muse_glimmer_text": "muse_glimmer",
+    "nemotron_h": "nemotron_h",
     "olmo3": "olmo3",
     "phi3": "phi3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_moe": "qwen3_moe",
+    "qwen3_next": "qwen3_next",
+    "qwen3_vl_moe_text": "qwen3_moe",
+    "qwen3_vl_text": "qwen3",
     "smollm3": "smollm3",
 }
 
@@ -25,6 +44,6 @@ def record(config: Any) -> Program:
     """From the config of a text model, as transformers has read it. Raises Unsupported if no family can run it."""
     if config.model_type not in FAMILIES:
         raise Unsupported("it is of no family that the tuned path knows")
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise Unsupported("its attention is not causal")
     return Program.of_decoder(import_module(f"{__name__}.{FAMILIES[config.model_type]}").model(config))

@@ -1,10 +1,13 @@
 """The parts that most decoders share, under the names that Llama gave their weights."""
 
+from collections.abc import Sequence
+
 from bentobelt.families.config import Config, activation_named, head_dim
 from bentobelt.graph import ops
-from bentobelt.graph.nodes import Rotary, Value
+from bentobelt.graph.nodes import Rotary, Router, Value
 
 EMBEDDING = "model.embed_tokens"
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
 def embed(config: Config, scale: float = 1.0) -> Value:
@@ -29,22 +32,39 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: str | None = None,
+    gate: Value | None = None,
+    out: str = "o_proj",
 ) -> Value:
-    """RoPE, then `ops.attend`, then `o_proj`."""
+    """RoPE, then `ops.attend`, times the sigmoid of any `gate`, and then the projection `out`."""
     dim = head_dim(config)
     if rotary:
         queries = ops.rope(queries, dim, rotary)
         keys = ops.rope(keys, dim, rotary)
-    attended = ops.attend(queries, keys, values, dim, scale, window, softcap)
-    return ops.linear(attended, f"{name}.o_proj", config.hidden_size)
+    attended = ops.attend(queries, keys, values, dim, scale, window, softcap, sinks)
+    if gate:
+        attended = ops.mul(attended, ops.activation(gate, "sigmoid"))
+    return ops.linear(attended, f"{name}.{out}", config.hidden_size)
 
 
-def gated_mlp(config: Config, x: Value, name: str, activation: str | None = None) -> Value:
-    """`activation` is by transformers' name, and by default the config's `hidden_act`."""
-    gate = ops.linear(x, f"{name}.gate_proj", config.intermediate_size)
-    up = ops.linear(x, f"{name}.up_proj", config.intermediate_size)
+def gated_mlp(
+    config: Config, x: Value, name: str, activation: str | None = None, width: int = 0, parts: Sequence[str] = MLP_PARTS
+) -> Value:
+    """`activation` is by transformers' name. It and the `width` are by default the config's."""
+    gate, up = (ops.linear(x, f"{name}.{part}", width or config.intermediate_size) for part in parts[:2])
     gated = ops.mul(ops.activation(gate, activation_named(activation or config.hidden_act)), up)
-    return ops.linear(gated, f"{name}.down_proj", config.hidden_size)
+    return ops.linear(gated, f"{name}.{parts[2]}", config.hidden_size)
+
+
+def route(x: Value, name: str, experts: int, router: Router) -> Value:
+    return ops.route(ops.linear(x, name, experts, exact=True), router)
+
+
+def gated_experts(x: Value, routing: Value, name: str, width: int, activation: str) -> Value:
+    """Each is a gated MLP."""
+    gate, up = (ops.expert_linear(x, routing, f"{name}.{part}", width) for part in MLP_PARTS[:2])
+    gated = ops.mul(ops.activation(gate, activation_named(activation)), up)
+    return ops.weighted_sum(ops.expert_linear(gated, routing, f"{name}.down_proj", x.width, apart=True), routing)
 
 
 def head(config: Config, x: Value) -> Value:

@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -28,8 +29,10 @@ def head_dim(config: Config) -> int:
 
 
 def window_of(config: Config, index: int) -> int | None:
-    """Of a layer, if `layer_types` says that it slides."""
-    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+    """Of a layer, if `layer_types` says that it slides. Without those, all layers have any window that there is."""
+    layer_types = getattr(config, "layer_types", None)
+    slides = not layer_types or layer_types[index] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def rotary_of(config: Config, index: int, partial: bool = False) -> Rotary:

@@ -15,7 +15,7 @@ def attention(config: Config, x: Value, name: str, index: int) -> Value:
     return blocks.attention(config, queries, keys, values, name, rotary, window, scale, config.attn_logit_softcapping)
 
 
-def model(config: Config, attention: llama.Attention = attention) -> Value:
+def model(config: Config, attention: llama.Block = attention) -> Value:
     x = blocks.embed(config, config.hidden_size**0.5)
     for index in range(config.num_hidden_layers):
         name = f"model.layers.{index}"

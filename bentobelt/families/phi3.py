@@ -14,7 +14,7 @@ def attention(config: Config, x: Value, name: str, index: int) -> Value:
     return blocks.attention(config, queries, keys, values, name, rotary, config.sliding_window)
 
 
-def mlp(config: Config, x: Value, name: str) -> Value:
+def mlp(config: Config, x: Value, name: str, index: int) -> Value:
     width = config.intermediate_size
     gate, up = ops.split(ops.linear(x, f"{name}.gate_up_proj", 2 * width), [width, width])
     gated = ops.mul(ops.activation(gate, activation_named(config.hidden_act)), up)

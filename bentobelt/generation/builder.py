@@ -100,6 +100,7 @@ class EngineBuilder:
             threads=self.threads,
             trust_remote_code=settings.trust_remote_code,
             cache_tokens=settings.kv_cache_tokens,
+            state_slots=settings.state_slots,
             context=settings.max_context,
             step_tokens=self.limits.step_tokens,
             sequences=self.limits.max_running,

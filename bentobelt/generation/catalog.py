@@ -13,6 +13,7 @@ LANGUAGE_SETTINGS = (
     "kv_cache_dtype",
     "max_running",
     "kv_cache_tokens",
+    "state_slots",
     "max_context",
     "chat_template",
     "draft_model",

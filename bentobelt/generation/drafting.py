@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import checkpoint_of, find
-from bentobelt.engine.speculation.draft_model import DraftModel
+from bentobelt.engine.speculation.draft_model import STATE_SLOTS, DraftModel
 from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import StartupError
 from bentobelt.loading.loader import LoadedModel, Loader, LoadOptions
@@ -37,7 +37,8 @@ class Drafting:
             return None
         if self._checkpoint is None:
             return Speculator()
-        options = replace(self._options, cache_tokens=main.capacity.cache_tokens, context=main.capacity.context)
+        tokens, context = main.capacity.cache_tokens, main.capacity.context
+        options = replace(self._options, cache_tokens=tokens, context=context, state_slots=STATE_SLOTS)
         small = Loader(self._checkpoint, options).load()
         if not small.decoder.shares_blocks:
             raise StartupError("setting draft_model: it takes the plain path, which cannot take a token back")

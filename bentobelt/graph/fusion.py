@@ -9,6 +9,7 @@ from bentobelt.graph.nodes import (
     Activation,
     Add,
     Attend,
+    ExpertLinear,
     Linear,
     Module,
     Multiply,
@@ -32,6 +33,8 @@ def _gate(value: Value, readers: Counter[Value]) -> Value:
         case Multiply(inputs=(Activate(inputs=(gate,)) as activated, up)) if activated.function in GATES:
             if any(readers[each] > 1 for each in (activated, gate, up)):
                 return value
+            if isinstance(gate, ExpertLinear) and isinstance(up, ExpertLinear) and gate.inputs == up.inputs:
+                return ExpertLinear(gate.inputs, value.width, gate.modules + up.modules, activated.function)
             if _is_plain(gate) and _is_plain(up) and gate.inputs == up.inputs:
                 return Linear(gate.inputs, value.width, gate.modules + up.modules, activated.function)
             if isinstance(gate, Slice) and isinstance(up, Slice) and gate.inputs == up.inputs:
@@ -47,18 +50,18 @@ def _halves(value: Value) -> tuple[int, int, int]:
 
 def _join_products(program: Program) -> Program:
     """Those of one input, as queries, keys and values are, become slices of one product. It rounds that input once."""
-    by_input: defaultdict[Value, list[Module]] = defaultdict(list)
+    by_input: defaultdict[tuple[Value, bool], list[Module]] = defaultdict(list)
     for product in filter(_is_plain, program.values):
-        by_input[product.inputs[0]] += product.modules
+        by_input[product.inputs[0], product.modules[0].is_exact] += product.modules
     siblings = {module: tuple(modules) for modules in by_input.values() if len(modules) > 1 for module in modules}
-    joined: dict[Value, Linear] = {}  # by input
+    joined: dict[tuple[Module, ...], Linear] = {}
 
     def as_slice(value: Value, _: Counter[Value]) -> Value:
         if not _is_plain(value) or value.modules[0] not in siblings:
             return value
         modules = siblings[value.modules[0]]
         widths = [module.outputs for module in modules]
-        whole = joined.setdefault(value.inputs[0], Linear(value.inputs, sum(widths), modules))
+        whole = joined.setdefault(modules, Linear(value.inputs, sum(widths), modules))
         return Slice((whole,), value.width, start=sum(widths[: modules.index(value.modules[0])]))
 
     return program.rewritten(as_slice)

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "sigmoid", "relu2"]
+QUICK_GELU_SLOPE = 1.702  # it is x * sigmoid(QUICK_GELU_SLOPE * x)
+STATE_ALIGNMENT = 32  # floats. A state starts at a multiple of this, and a backend may pad its rows to one
 
 
 class Module(NamedTuple):
@@ -16,12 +18,22 @@ class Module(NamedTuple):
     inputs: int
     is_table: bool = False  # an embedding or a head, which are never rounded to fewer than 8 bits
     tied_to: "Module | None" = None  # which takes its place, unless the checkpoint holds another matrix for it
+    is_exact: bool = False  # a small one that decides much, such as a router, which is never rounded
+    experts: int = 0  # unless 0, it is a stack of this many such matrices, as `checkpoints.stacks` finds them
+    order: tuple[int, ...] = ()  # if any, output i is the stored matrix's row order[i]
+
+
+class Parameter(NamedTuple):
+    """A checkpoint's small tensor, by its whole name. It is held in float32."""
+
+    name: str
+    shape: tuple[int, ...]
 
 
 class Norm(NamedTuple):
     """It norms each `size` numbers apart, and multiplies them by (`{name}.weight` + offset) * scale."""
 
-    name: str
+    name: str | None  # None if it has no weight, which then counts as 1
     size: int
     eps: float
     offset: float = 0.0
@@ -31,20 +43,20 @@ class Norm(NamedTuple):
 class Rotary(NamedTuple):
     frequencies: tuple[float, ...]  # float32 values, one for each pair of the dims that are rotated
     attention_factor: float = 1.0  # multiplies the cosines and sines
+    growth: float = 0.0  # and so does 1 + growth * log(1 + position // period)
+    period: int = 1
 
     @property
     def dim(self) -> int:
         """This many of a head's first dims are rotated: dim i together with dim i + dim / 2."""
         return 2 * len(self.frequencies)
 
-    def table(self, context: int) -> torch.Tensor:
-        """[context, dim]: cosines, then sines, from the same float32 angles as transformers takes."""
-        angles = torch.outer(torch.arange(context).float(), torch.tensor(self.frequencies, dtype=torch.float32))
-        table = angles.new_empty(context, self.dim)
-        cosines, sines = table.chunk(2, 1)
-        cosines.copy_(angles.cos())
-        sines.copy_(angles.sin_())
-        return table.mul_(self.attention_factor)
+    def table(self, start: int, stop: int) -> torch.Tensor:
+        """[positions, dim]: cosines, then sines, from the same float32 angles as transformers takes."""
+        positions = torch.arange(start, stop)
+        angles = torch.outer(positions.float(), torch.tensor(self.frequencies, dtype=torch.float32))
+        factors = self.attention_factor * (1 + self.growth * (positions // self.period).float().log1p())
+        return torch.cat([angles.cos(), angles.sin_()], 1).mul_(factors[:, None])
 
 
 class KVCache(NamedTuple):
@@ -54,6 +66,21 @@ class KVCache(NamedTuple):
     key_dim: int
     value_dim: int
     window: int = 0  # a token sees this many positions, its own included, and earlier ones are freed. 0 for all
+    is_latent: bool = False  # a value is the first `value_dim` numbers of its key, and is not kept apart
+
+
+class Router(NamedTuple):
+    """How a row's experts are chosen from their logits, and weighted."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalizes: bool = True  # the chosen scores are divided by their sum and `eps`
+    eps: float = 0.0
+    scale: float = 1.0
+    groups: int = 1  # only the experts of the `top_groups` with the best two scores can be chosen
+    top_groups: int = 1
+    choice_bias: Parameter | None = None  # added to the scores for the choice alone
+    expert_scales: Parameter | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +89,10 @@ class Value:
 
     inputs: tuple["Value", ...] = field(repr=False)  # written out, they would double with each residual
     width: int
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [each for each in vars(self).values() if isinstance(each, Parameter)]
 
 
 class Input(Value):
@@ -73,7 +104,30 @@ class LogitRows(Value):
 
 
 class Multiply(Value):
-    """Element by element."""
+    """Element by element. A second input that is one number wide multiplies the whole row."""
+
+
+class WeightedSum(Value):
+    """Of the results of each row's experts, in the order of the second input, which is their routing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Value):
+    by: Parameter  # as wide as a row, or one number
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(Value):
+    low: float
+    high: float
+    shift: float  # added afterwards
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Value):
+    """Each head of the first input, followed by that of the second."""
+
+    heads: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +142,33 @@ class Linear(Value):
 
     modules: tuple[Module, ...]
     gate: Activation | None = None  # once fused: the result is gate(their first half) * their second
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Value):
+    """A routing: the numbers of a row's experts, and then their weights. It is float32 on any device."""
+
+    experts: int
+    router: Router | None  # with none, each row goes to every expert, in order
+
+    @property
+    def top_k(self) -> int:
+        return self.width // 2
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [each for each in self.router or () if isinstance(each, Parameter)]
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertLinear(Value):
+    """A row's products with each of its experts, side by side. The second input is its routing.
+
+    The first is one input for all of them, or one for each, side by side.
+    """
+
+    modules: tuple[Module, ...]
+    gate: Activation | None = None  # once fused: there are two modules, and the result is gate(the first's) * the other
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,11 +211,17 @@ class Rope(Value):
 
 @dataclass(frozen=True, eq=False)
 class Attend(Value):
-    """Every row's key and value are stored before any row attends, so the sequences of a step may share new blocks."""
+    """Every row's key and value are stored before any row attends, so the sequences of a step may share new blocks.
+
+    Its inputs are queries, keys and values. A latent cache takes no values. With queries alone, it stores nothing, and
+    reads the cache of the earlier layer that has the same `cache_name`.
+    """
 
     cache: KVCache
     scale: float
     softcap: float
+    sinks: Parameter | None = None
+    cache_name: str | None = None
     norms: tuple[Norm, ...] = ()  # once fused: of each head of the queries, and of the keys
     rotary: Rotary | None = None  # once fused: it turns both, after those norms
 
@@ -143,3 +230,59 @@ class Attend(Value):
 class AttendWithin(Value):
     heads: int
     scale: float
+
+
+class Recurrent(Value):
+    """It carries a state of float32 from each token of a sequence to the next. That starts as zeros."""
+
+    @property
+    def state_size(self) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class CausalConv(Recurrent):
+    """Its state is its last inputs, the oldest first: [taps - 1, width]."""
+
+    weight: Parameter  # [width, 1, taps]
+    bias: Parameter | None
+    activation: Activation | None
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2]
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Recurrent):
+    """Each head has a state S of [key_dim, value_dim]. Its inputs are q, k, v, dt, and for the delta rule, beta.
+
+    With dt = softplus(dt + dt_bias), each token does S *= exp(-exp(a_log) * dt), then S += k (x) u, and gives S^T q.
+    For the delta rule, u is sigmoid(beta) * (v - S^T k). For Mamba-2 it is dt * v, and the result gains skip * v.
+    Neighbouring heads share their q and k, if those have fewer.
+    """
+
+    key_dim: int
+    a_log: Parameter
+    dt_bias: Parameter
+    skip: Parameter | None  # None for the delta rule
+
+    @property
+    def heads(self) -> int:
+        return self.a_log.shape[0]
+
+    @property
+    def value_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.inputs[0].width // self.key_dim
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_dim * (self.value_dim + -self.value_dim % STATE_ALIGNMENT)

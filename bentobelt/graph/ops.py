@@ -5,11 +5,13 @@ is `{name}.weight`. Every backend runs any combination of these, and fuses the u
 """
 
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bentobelt.errors import Unsupported
 from bentobelt.graph import nodes
-from bentobelt.graph.nodes import Activation, KVCache, Module, Norm, Rotary, Value
+from bentobelt.graph.nodes import Activation, KVCache, Module, Norm, Parameter, Rotary, Router, Value
 
 
 def embed(name: str, vocabulary: int, width: int, scale: float = 1.0) -> Value:
@@ -17,9 +19,19 @@ def embed(name: str, vocabulary: int, width: int, scale: float = 1.0) -> Value:
     return nodes.Embed((), width, Module(name, vocabulary, width, is_table=True), scale)
 
 
-def linear(x: Value, name: str, outputs: int) -> Value:
-    """With a bias if the checkpoint has one, and with each row's LoRA adapter."""
-    return nodes.Linear((x,), outputs, (Module(name, outputs, x.width),))
+def linear(x: Value, name: str, outputs: int, exact: bool = False, order: Sequence[int] = ()) -> Value:
+    """With a bias if the checkpoint has one, and with each row's LoRA adapter.
+
+    An `exact` one is never rounded. With an `order`, output i is the stored matrix's row order[i].
+    """
+    return nodes.Linear((x,), outputs, (Module(name, outputs, x.width, is_exact=exact, order=tuple(order)),))
+
+
+def linear_by_head(x: Value, name: str, heads: int, parts: Sequence[Sequence[int]], exact: bool = False) -> list[Value]:
+    """For a matrix whose rows are stored head by head. Each of `parts` lists rows of a head, and gives them for all."""
+    size = sum(map(len, parts))
+    order = [head * size + row for rows in parts for head in range(heads) for row in rows]
+    return split(linear(x, name, heads * size, exact, order), [heads * len(rows) for rows in parts])
 
 
 def head(x: Value, name: str, vocabulary: int, tied_to: str | None = None) -> Value:
@@ -28,8 +40,11 @@ def head(x: Value, name: str, vocabulary: int, tied_to: str | None = None) -> Va
     return nodes.Linear((x,), vocabulary, (Module(name, vocabulary, x.width, is_table=True, tied_to=table),))
 
 
-def rms_norm(x: Value, name: str, eps: float, size: int = 0, offset: float = 0.0, scale: float = 1.0) -> Value:
-    """Of the whole row, or of each head of `size` apart. It is then multiplied by (weight + offset) * scale."""
+def rms_norm(x: Value, name: str | None, eps: float, size: int = 0, offset: float = 0.0, scale: float = 1.0) -> Value:
+    """Of the whole row, or of each head of `size` apart. It is then multiplied by (weight + offset) * scale.
+
+    With no `name`, the weight is 1.
+    """
     _count_heads(x, size or x.width)
     return nodes.RmsNorm((x,), x.width, Norm(name, size or x.width, eps, offset, scale))
 
@@ -44,7 +59,25 @@ def activation(x: Value, function: Activation) -> Value:
 
 
 def mul(x: Value, y: Value) -> Value:
-    return nodes.Multiply((x, y), _same_width(x, y))
+    """`y` may be one number for each row."""
+    return nodes.Multiply((x, y), x.width if y.width == 1 else _same_width(x, y))
+
+
+def scale(x: Value, parameter: str, size: int) -> Value:
+    """By the checkpoint's tensor of this whole name, which is as wide as a row, or has one number."""
+    return nodes.Scale((x,), x.width, Parameter(parameter, (size,)))
+
+
+def clamp(x: Value, low: float = -math.inf, high: float = math.inf, shift: float = 0.0) -> Value:
+    """`shift` is added afterwards."""
+    return nodes.Clamp((x,), x.width, low, high, shift)
+
+
+def join(x: Value, y: Value, heads: int = 1) -> Value:
+    """Each head of `x`, followed by that of `y`."""
+    _count_heads(x, heads)
+    _count_heads(y, heads)
+    return nodes.Join((x, y), x.width + y.width, heads)
 
 
 def add(x: Value, y: Value, scale: float = 1.0) -> Value:
@@ -80,11 +113,14 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: str | None = None,
+    cache_name: str | None = None,
 ) -> Value:
     """Causal attention, which gives the layer a KV cache. Keys may have fewer heads, which the queries then share.
 
     Scores are multiplied by `scale`, by default 1 / sqrt(head_dim), and then capped. With a `window`, a token sees only
-    that many positions, its own included.
+    that many positions, its own included. `sinks` is the whole name of a tensor with one more score for each head. The
+    `cache_name` is for `attend_again`.
     """
     heads = _count_heads(queries, head_dim)
     kv_heads = _count_heads(keys, head_dim)
@@ -93,13 +129,86 @@ def attend(
     _same_width(keys, values)
     cache = KVCache(kv_heads, head_dim, head_dim, window or 0)
     scale = head_dim**-0.5 if scale is None else scale
-    return nodes.Attend((queries, keys, values), queries.width, cache, scale, softcap or 0.0)
+    sink_scores = Parameter(sinks, (heads,)) if sinks else None
+    return nodes.Attend((queries, keys, values), queries.width, cache, scale, softcap or 0.0, sink_scores, cache_name)
+
+
+def attend_again(queries: Value, earlier: Value) -> Value:
+    """As the `earlier` attention does, to the keys and values that it has cached. It must have a `cache_name`."""
+    assert isinstance(earlier, nodes.Attend)
+    assert earlier.cache_name
+    _same_width(queries, earlier)
+    return replace(earlier, inputs=(queries,))
+
+
+def attend_latent(queries: Value, latent: Value, value_dim: int, scale: float) -> Value:
+    """All heads attend to one key, and take its first `value_dim` numbers for the value. Only that key is cached."""
+    cache = KVCache(1, latent.width, value_dim, is_latent=True)
+    return nodes.Attend((queries, latent), _count_heads(queries, latent.width) * value_dim, cache, scale, 0.0)
 
 
 def attend_within(queries: Value, keys: Value, values: Value, head_dim: int) -> Value:
     """An encoder's attention: each token sees its whole text, and nothing is cached. The caller may bias the scores."""
     width = _same_width(queries, keys, values)
     return nodes.AttendWithin((queries, keys, values), width, _count_heads(queries, head_dim), head_dim**-0.5)
+
+
+def route(logits: Value, router: Router) -> Value:
+    """The routing of each row, from a logit for each expert."""
+    size, rest = divmod(logits.width, router.groups)
+    if rest or not 0 < router.top_k <= size * router.top_groups <= logits.width or (router.groups > 1 and size < 2):
+        raise Unsupported(f"its router cannot choose {router.top_k} of {logits.width} experts")
+    return nodes.Route((logits,), 2 * router.top_k, logits.width, router)
+
+
+def expert_linear(x: Value, routing: Value, name: str, outputs: int, apart: bool = False) -> Value:
+    """The products with each of a row's experts, side by side. If its inputs are `apart`, it has one for each of them.
+
+    `name` is as "mlp.experts.up_proj". It has a bias if the checkpoint has one, and takes no adapter.
+    """
+    assert isinstance(routing, nodes.Route)
+    inputs = _count_heads(x, routing.top_k) if apart else x.width
+    module = Module(name, outputs, inputs, experts=routing.experts)
+    return nodes.ExpertLinear((x, routing), routing.top_k * outputs, (module,))
+
+
+def weighted_sum(results: Value, routing: Value) -> Value:
+    """Of the results of each row's experts."""
+    assert isinstance(routing, nodes.Route)
+    return nodes.WeightedSum((results, routing), _count_heads(results, routing.top_k))
+
+
+def head_linear(x: Value, name: str, heads: int, outputs: int) -> Value:
+    """Each head of `x` by a matrix of its own, to `outputs`. Those are a stack, as of experts that every row has."""
+    return expert_linear(x, nodes.Route((x,), 2 * heads, heads, router=None), name, outputs, apart=True)
+
+
+def causal_conv(x: Value, name: str, taps: int, bias: bool, activation: Activation | None = None) -> Value:
+    """A convolution of each column over the last `taps` tokens, which gives the layer a state."""
+    weight = Parameter(f"{name}.weight", (x.width, 1, taps))
+    return nodes.CausalConv((x,), x.width, weight, Parameter(f"{name}.bias", (x.width,)) if bias else None, activation)
+
+
+def gated_delta(q: Value, k: Value, v: Value, dt: Value, beta: Value, name: str, key_dim: int) -> Value:
+    """The gated delta rule, as `nodes.Scan` gives it. `dt` and `beta` have a number for each head of `v`."""
+    _same_width(dt, beta)
+    return _scan((q, k, v, dt, beta), name, key_dim, skip=None)
+
+
+def ssm_scan(c: Value, b: Value, x: Value, dt: Value, name: str, state_dim: int) -> Value:
+    """Mamba-2's recurrence, as `nodes.Scan` gives it. `dt` has a number for each head of `x`."""
+    return _scan((c, b, x, dt), name, state_dim, skip=Parameter(f"{name}.D", (dt.width,)))
+
+
+def _scan(inputs: tuple[Value, ...], name: str, key_dim: int, skip: Parameter | None) -> Value:
+    q, k, v, dt, *_ = inputs
+    _same_width(q, k)
+    _count_heads(v, dt.width)
+    if key_dim % 2:
+        raise Unsupported(f"its recurrent state has an odd number of rows, {key_dim}")
+    _count_heads(dt, _count_heads(k, key_dim))
+    a_log, dt_bias = (Parameter(f"{name}.{each}", (dt.width,)) for each in ("A_log", "dt_bias"))
+    return nodes.Scan(inputs, v.width, key_dim, a_log, dt_bias, skip)
 
 
 def _count_heads(x: Value, head_dim: int) -> int:

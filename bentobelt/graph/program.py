@@ -1,13 +1,15 @@
 """A forward pass in the order in which it runs, and all that follows from it: weights, sizes, adapters, caches."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt.graph import nodes
-from bentobelt.graph.nodes import KVCache, Module, Norm, Rotary, Value
+from bentobelt.graph.nodes import KVCache, Module, Norm, Parameter, Rotary, Value
 
 
 class WeightCounts(NamedTuple):
@@ -45,7 +47,7 @@ class Program:
         whole = cls.of(logits)
         on_all_rows: set[Value] = set()
         for value in reversed(whole.values):
-            if value in on_all_rows or isinstance(value, nodes.Embed | nodes.Rope | nodes.Attend):
+            if value in on_all_rows or isinstance(value, nodes.Embed | nodes.Rope | nodes.Attend | nodes.Recurrent):
                 on_all_rows.update([value, *value.inputs])
         logit_rows = cache(lambda value: nodes.LogitRows((value,), value.width))
         moved: dict[Value, Value] = {}
@@ -67,12 +69,26 @@ class Program:
     @cached_property
     def layers(self) -> dict[nodes.Attend, int]:
         """Where each has its cache among `caches`."""
-        attending = (value for value in self.values if isinstance(value, nodes.Attend))
-        return {value: index for index, value in enumerate(attending)}
+        layers: dict[nodes.Attend, int] = {}
+        named: dict[object, int] = {}
+        for value in self.values:
+            if isinstance(value, nodes.Attend):
+                layers[value] = named.setdefault(value.cache_name or value, len(named))
+        return layers
 
     @property
     def caches(self) -> list[KVCache]:
-        return [value.cache for value in self.layers]
+        return list({index: value.cache for value, index in self.layers.items()}.values())
+
+    @cached_property
+    def states(self) -> dict[nodes.Recurrent, int]:
+        """Where each has its state among a sequence's `state_size` floats."""
+        recurrent = [value for value in self.values if isinstance(value, nodes.Recurrent)]
+        return dict(zip(recurrent, itertools.accumulate(map(_state_room, recurrent), initial=0), strict=False))
+
+    @property
+    def state_size(self) -> int:
+        return sum(map(_state_room, self.states))
 
     @property
     def sites(self) -> dict[str, AdapterSite]:
@@ -90,7 +106,12 @@ class Program:
     def modules(self) -> list[Module]:
         """All its matrices, but for those that are tied to another."""
         tables = {value.table for value in self.values if isinstance(value, nodes.Embed)}
-        return [*sorted(tables), *(site.module for site in self.sites.values() if not site.module.tied_to)]
+        stacks = [each for value in self.values if isinstance(value, nodes.ExpertLinear) for each in value.modules]
+        return [*sorted(tables), *(site.module for site in self.sites.values() if not site.module.tied_to), *stacks]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [each for value in self.values for each in value.parameters]
 
     @property
     def norms(self) -> list[Norm]:
@@ -105,8 +126,19 @@ class Program:
     def weight_counts(self) -> WeightCounts:
         counts: Counter[bool] = Counter()
         for module in self.modules:
-            counts[module.is_table] += module.outputs * module.inputs
+            counts[module.is_table] += _size(module)
         return WeightCounts(layers=counts[False], tables=counts[True])
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        routed = 0
+        used = 0
+        for value in self.values:
+            if isinstance(value, nodes.ExpertLinear):
+                routed += sum(map(_size, value.modules))
+                used += sum(module.inputs * value.width for module in value.modules)
+        dense = sum(_size(site.module) for site in self.sites.values())
+        return Sparsity(dense, routed, used / routed) if routed else None
 
     @cached_property
     def on_logit_rows(self) -> set[Value]:
@@ -125,6 +157,14 @@ class Program:
         """Whether `value` may be computed in the memory of its input `x`."""
         reads = [each for own in value.inputs for each in _sharing_memory(own)]
         return not isinstance(x, nodes.Slice) and self.last_readers[x] is value and reads.count(x) == 1
+
+
+def _size(module: Module) -> int:
+    return module.outputs * module.inputs * (module.experts or 1)
+
+
+def _state_room(value: nodes.Recurrent) -> int:
+    return value.state_size + -value.state_size % nodes.STATE_ALIGNMENT
 
 
 def _sharing_memory(value: Value) -> list[Value]:

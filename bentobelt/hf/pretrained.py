@@ -1,9 +1,10 @@
 """What transformers reads of a checkpoint. A second start on the tuned path never imports this."""
 
+import copy
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from bentobelt.checkpoints import multimodal
 from bentobelt.checkpoints.checkpoint import Checkpoint
@@ -11,6 +12,18 @@ from bentobelt.errors import Unsupported
 from bentobelt.graph.program import WeightCounts
 
 OWN_CODE = "it brings its own code, which runs only for a model in the settings, with BENTOBELT_TRUST_REMOTE_CODE=true"
+SMALL_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_attention_heads": 1}
+QWEN_VISION = {"vision_config": SMALL_VISION | {"depth": 0, "out_hidden_size": 8, "deepstack_visual_indexes": []}}
+# Text models that transformers has no class for but one with a vision tower, and the least tower that each takes.
+ONLY_WITH_VISION: dict[str, dict[str, Any]] = {
+    "muse_glimmer_text": {
+        "vision_config": SMALL_VISION | {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
+        "out_hidden_size": 32,
+        "projector_hidden_size": 8,
+    },
+    "qwen3_vl_text": QWEN_VISION,
+    "qwen3_vl_moe_text": QWEN_VISION,
+}
 
 
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -23,12 +36,25 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             raise Unsupported(OWN_CODE) from None
         raise
     config = multimodal.text_config(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in ONLY_WITH_VISION:
         if "AutoModelForCausalLM" not in own_code:
             raise Unsupported(f"transformers has no causal language model of the type {config.model_type}")
         if not trust_remote_code:
             raise Unsupported(OWN_CODE)
     return config
+
+
+def empty_model(config: Any, **arguments: Any) -> Any:
+    """With the weights that transformers starts from. It takes tokens, and gives logits."""
+    if config.model_type not in ONLY_WITH_VISION:
+        return AutoModelForCausalLM.from_config(config, **arguments)
+    whole = AutoConfig.for_model(
+        config.model_type.removesuffix("_text"),
+        text_config=config,
+        tie_word_embeddings=config.tie_word_embeddings,
+        **copy.deepcopy(ONLY_WITH_VISION[config.model_type]),
+    )
+    return AutoModelForImageTextToText.from_config(whole, **arguments)
 
 
 def model_arguments(config: Any) -> dict[str, Any]:

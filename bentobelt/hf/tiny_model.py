@@ -1,15 +1,14 @@
 """A tiny random model of the same architecture as a real one, in which windows and scalings take effect early."""
 
-import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from bentobelt import families
 from bentobelt.errors import Unsupported, brief
 from bentobelt.families.config import head_dim
 from bentobelt.graph.program import Program
+from bentobelt.hf import pretrained
 
 VOCABULARY = 256
 MAX_PARAMETERS = 200_000_000
@@ -27,48 +26,76 @@ CEILINGS = {
     **dict.fromkeys(("ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim", "encoder_ffn_dim"), MAX_INTERMEDIATE),
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 32),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
-    **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group", "moe_topk", "moe_k"), 2),
+    **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group", "moe_topk", "moe_k", "top_k_experts"), 2),
     "attn_logit_softcapping": 2.0,
 }
+LAYER_LISTS = ("layer_types", "layers_block_type", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
+DENSE_FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers")
+RECURRENT_HEADS = (("linear_num_value_heads", "linear_num_key_heads"), ("mamba_num_heads", "n_groups"))  # and groups
 HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 WIDTHS = ("hidden_size", "n_embd", "d_model", "n_embed", "word_embed_proj_dim")
 
 
 def build(config: Any) -> Any:
-    """Every layer is kept, since layers differ. Heads are dropped if the architecture lets them be."""
+    """Heads are dropped if the architecture lets them be."""
     for fewer_heads in (True, False):
         try:
-            small = _shrink(config.to_dict(), fewer_heads)
-            return _random(type(config).from_dict(small))
+            return _random(_small_config(config, fewer_heads))
         except Exception as error:
             reason = brief(error)
     raise Unsupported(f"no small copy of it could be built ({reason})")
 
 
 def program(config: Any) -> Program:
-    """For checking kernels, which are compiled for the real heads. It ends once it has had each kind of layer."""
-    small = copy.deepcopy(config)
-    fields = config.to_dict()
-    vars(small).update(
-        {name: _shrink_number(name, value, fields) for name, value in fields.items() if _is_number(value)}
-    )
-    kinds = [(layer.cache, type(layer.inputs[0])) for layer in families.record(config).layers]
-    layers = min(config.num_hidden_layers, max(2, *(kinds.index(kind) + 1 for kind in kinds)))
-    vars(small).update(head_dim=head_dim(config), hidden_size=SMALL_WIDTH, num_hidden_layers=layers)
+    """For checking kernels, which are compiled for the real heads."""
+    small = _small_config(config, fewer_heads=False)
+    vars(small).update(head_dim=head_dim(config.per_layer_config[0]), hidden_size=SMALL_WIDTH)
     return families.record(small)
+
+
+def _small_config(config: Any, fewer_heads: bool) -> Any:
+    fields = config.to_dict()
+    if config.model_type in families.FAMILIES:  # of any other, nobody has said how its layers differ
+        fields = _fewer_layers(fields, config.num_hidden_layers)
+    return type(config).from_dict(_shrink(fields, fewer_heads))
+
+
+def _fewer_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """The first ones, up to where it has had each kind. A deep random model would magnify rounding."""
+    lists = {name: config[name] for name in LAYER_LISTS if config.get(name)}
+    kinds = list(zip(*lists.values(), strict=False))
+    plain_first = max((config.get(name) or 0) for name in DENSE_FIRST_LAYERS)
+    count = max(2, plain_first + 1, config.get("decoder_sparse_step") or 1, *(kinds.index(kind) + 1 for kind in kinds))
+    shared = count if config.get("num_kv_shared_layers") else 0  # each kind once more, with no cache of its own
+    if count + shared >= layers:
+        return config
+    fewer = {name: items[:count] + items[:shared] for name, items in lists.items()}
+    if own := config.get("per_layer_config"):
+        first = {int(index): fields for index, fields in own.items() if int(index) < count}
+        fewer["per_layer_config"] = first | {count + index: first[index] for index in first if shared}
+    if shared:
+        fewer["num_kv_shared_layers"] = shared
+    if "num_hidden_layers" in config:
+        fewer["num_hidden_layers"] = count + shared
+    return config | fewer
 
 
 def _random(config: Any) -> Any:
     with torch.device("meta"):
-        if AutoModelForCausalLM.from_config(config).num_parameters() > MAX_PARAMETERS:
+        if pretrained.empty_model(config).num_parameters() > MAX_PARAMETERS:
             raise Unsupported("it stays too large")
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
-        # As initialized, attention is too even, and biases are too small, to show a fault.
-        for weight in model.parameters():
-            deviation = 0.1 if weight.ndim == 1 else 0.7 * max(weight.shape[-2:]) ** -0.5
-            weight += torch.randn_like(weight) * deviation
+        model = pretrained.empty_model(config, dtype=torch.float32, attn_implementation="eager").eval()
+        # As initialized, attention is too even, biases are too small, and states forget too soon, to show a fault.
+        for name, weight in model.state_dict().items():
+            if name.endswith("A_log"):
+                weight.fill_(-2)
+            if weight.is_floating_point() and weight.ndim:
+                weight += torch.randn_like(weight) * (0.1 if weight.ndim == 1 else 0.7 * max(weight.shape[-2:]) ** -0.5)
+        for module in model.modules():  # scores that are not scaled would be far sharper than a trained model's
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight *= len(module.q_norm.weight) ** -0.5
         model(torch.arange(8)[None], use_cache=False)  # a shrunken config may build and yet not run
     return model
 
@@ -89,6 +116,7 @@ def _shrink(config: dict[str, Any], fewer_heads: bool) -> dict[str, Any]:
         small["original_max_position_embeddings"] = SHORT_CONTEXT
     if fewer_heads:
         _drop_heads(small)
+        _drop_recurrent_heads(small)
     return small
 
 
@@ -97,7 +125,7 @@ def _is_number(value: object) -> bool:
 
 
 def _shrink_number(name: str, value: float, config: dict[str, Any]) -> float:
-    if "intermediate_size" in name and "conv_kernel" not in config:
+    if "intermediate_size" in name and not ("conv_kernel" in config and "num_attention_heads" not in config):
         return min(value, MAX_INTERMEDIATE)
     if name.endswith(("token_id", "token_index")) and value >= VOCABULARY:
         return VOCABULARY - 1
@@ -113,6 +141,9 @@ def _drop_heads(config: dict[str, Any]) -> None:
         return
     heads = config[heads_name]
     config[heads_name] = MAX_HEADS
+    for own in (config.get("per_layer_config") or {}).values():
+        if "num_key_value_heads" in own:
+            own["num_key_value_heads"] = 1
     kv_heads = config.get("num_key_value_heads")
     if kv_heads == heads:
         config["num_key_value_heads"] = MAX_HEADS
@@ -121,3 +152,14 @@ def _drop_heads(config: dict[str, Any]) -> None:
     for name in WIDTHS:
         if isinstance(config.get(name), int):
             config[name] = config[name] // heads * MAX_HEADS
+
+
+def _drop_recurrent_heads(config: dict[str, Any]) -> None:
+    if "num_attention_heads" not in config:  # then its width goes with them
+        return
+    for heads, groups in RECURRENT_HEADS:
+        if config.get(heads) and config.get(groups, 0) > MAX_KV_HEADS:
+            config[heads] = config[heads] // config[groups] * MAX_KV_HEADS
+            config[groups] = MAX_KV_HEADS
+    if "mamba_n_heads" in config and isinstance(config.get("mamba_d_head"), int):
+        config["mamba_n_heads"] = config["mamba_expand"] * config["hidden_size"] // config["mamba_d_head"]

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adaptive_batching.tokens.cache.windows import first_block
+from adaptive_batching.tokens.plan import NO_SLOT as NO_SLOT
+from adaptive_batching.tokens.plan import StateSlots as StateSlots
 
 
 class Span(NamedTuple):
@@ -23,6 +25,7 @@ class Span(NamedTuple):
     tables: Sequence[Sequence[int]]
     logit_count: int  # logits are computed for this many of the span's last tokens
     adapter: Any = None  # from the decoder's `adapter`
+    states: StateSlots = StateSlots()
 
 
 def block_tables(decoder: Any, blocks: Sequence[int], start: int = 0) -> list[list[int]]:
@@ -58,7 +61,16 @@ class Run(NamedTuple):
     table_start: int  # where its sequence's block 0 is in `PackedStep.tables`, or would be if it had not been freed
 
 
+class SpanRows(NamedTuple):
+    """A span, as a recurrent layer goes through it."""
+
+    first_row: int
+    rows: int
+    slot: int  # of the state that it starts from, or NO_SLOT for zeros
+
+
 RUN_FIELDS = len(Run._fields)
+SPAN_FIELDS = len(SpanRows._fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +82,8 @@ class PackedStep:
     slots: NDArray[np.int32]  # [tables, rows], where each token's key and value go: block * block_size + offset
     logit_rows: NDArray[np.int32]  # the rows that need logits
     runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]
+    spans: NDArray[np.int32]  # [spans, SPAN_FIELDS]
+    saves: NDArray[np.int32]  # the slot for the state after each row, or NO_SLOT
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
 
     @property
@@ -84,6 +98,8 @@ class PackedStep:
             slots=_padded(self.slots, shape.rows, axis=1, filling=spare_slot),
             logit_rows=_padded(self.logit_rows, shape.logit_rows),
             runs=_padded(self.runs, shape.runs, axis=1),
+            spans=_padded(self.spans, shape.runs),
+            saves=_padded(self.saves, shape.rows, filling=NO_SLOT),
             tables=self.tables,
         )
 
@@ -94,6 +110,8 @@ class PackedStep:
         logit_rows: list[int] = []
         slots: list[list[int]] = [[] for _ in windows]
         runs: list[list[int]] = [[] for _ in windows]  # flat, since NumPy is slow to read named tuples
+        span_rows: list[int] = []
+        saves: list[int] = []
         tables: list[int] = []
         for span in spans:
             first_row = len(tokens)
@@ -102,6 +120,10 @@ class PackedStep:
             tokens += span.tokens
             positions += places
             logit_rows += range(len(tokens) - span.logit_count, len(tokens))
+            span_rows += (first_row, count, span.states.read if span.start else NO_SLOT)
+            saves += [NO_SLOT] * count
+            for position, slot in span.states.saves:
+                saves[first_row + position - 1 - span.start] = slot
             for window, blocks, own_slots, own_runs in zip(windows, span.tables, slots, runs, strict=True):
                 first = first_block(span.start, window, block_size)
                 own_slots += [blocks[place // block_size - first] * block_size + place % block_size for place in places]
@@ -116,6 +138,8 @@ class PackedStep:
             slots=np.array(slots, np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             runs=np.array(runs, np.int32).reshape(len(windows), -1, RUN_FIELDS),
+            spans=np.array(span_rows, np.int32).reshape(-1, SPAN_FIELDS),
+            saves=np.array(saves, np.int32),
             tables=np.array(tables, np.int32),
         )
 

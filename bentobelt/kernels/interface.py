@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bentobelt.graph.nodes import Activation, KVCache, Norm, Value
+from bentobelt.graph.nodes import Activation, KVCache, Norm, Parameter, Value
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Padding, Span
 from bentobelt.kernels.cache_layout import CacheLayout
@@ -38,6 +38,7 @@ class Capacity:
     sequences: int
     int8_cache: bool = False  # keys and values in 8 bits, with a scale for each token and head
     frees_windows: bool = True
+    state_slots: int = 0  # each holds one state of all its recurrent layers. With none, it has no such layers
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ class LoadedProgram(NamedTuple):
     """A program as a backend has fused it, with its weights on that backend's device."""
 
     program: Program
-    matrices: Mapping[Value, Matrix]  # of each Embed and Linear
+    matrices: Mapping[Value, Matrix]  # of each Embed, Linear and ExpertLinear
     norms: Mapping[Norm, NormWeights]
+    parameters: Mapping[Parameter, Tensor]
 
 
 class StepRows(NamedTuple):
@@ -88,10 +90,13 @@ class Backend(Protocol):
     block_size: int
     fuses: bool  # whether it takes programs as `graph.fusion` leaves them
 
-    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+    def matrix(
+        self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None, experts: int = 0
+    ) -> Matrix:
         """Keep `parts`, each [outputs, inputs] and each in its own format, as one matrix.
 
-        With a `gate` there are two parts, and the matrix's product is gate(the first's) * the second's.
+        With a `gate` there are two parts, and the matrix's product is gate(the first's) * the second's. With
+        `experts`, each part is a stack of so many matrices, one below the other, which only an ExpertLinear can use.
         """
 
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:

@@ -20,6 +20,8 @@ class StoredMatrix:
     bias: Tensor | None = None
     gate: Activation | None = None
     is_table: bool = False  # the embedding or the head, which are never rounded to fewer than 8 bits
+    is_exact: bool = False  # it is never rounded
+    experts: int = 0  # in each part, if those are stacks
 
 
 MakeMatrix: TypeAlias = Callable[[StoredMatrix], Matrix]
@@ -27,7 +29,7 @@ MakeMatrix: TypeAlias = Callable[[StoredMatrix], Matrix]
 
 def as_stored(backend: Backend) -> MakeMatrix:
     """With no rounding, and no cache."""
-    return lambda stored: backend.matrix(*stored.read(), bias=stored.bias, gate=stored.gate)
+    return lambda stored: backend.matrix(*stored.read(), bias=stored.bias, gate=stored.gate, experts=stored.experts)
 
 
 def gate_and_up(parts: list[Weight]) -> list[Weight]:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 import numpy as np
 import torch
 
+from bentobelt.checkpoints.stacks import matrix_name
 from bentobelt.graph.fusion import GATES
 from bentobelt.graph.nodes import KVCache
 from bentobelt.graph.program import Program
@@ -52,14 +53,14 @@ def fastest_on_cpu(stored: torch.dtype) -> torch.dtype:
     return fastest(stored)
 
 
-def cache_size(caches: Sequence[KVCache], dtype: torch.dtype, options: LoadOptions) -> CacheSize:
+def cache_size(caches: Sequence[KVCache], dtype: torch.dtype, options: LoadOptions, state_size: int = 0) -> CacheSize:
     """As the device's backend will lay them out."""
     token_bytes = reference_cache.token_bytes
     if options.device.type == "cpu":
         from bentobelt.kernels.cpu.kv import token_bytes
     sized = partial(token_bytes, dtype=dtype, int8=options.cache_dtype == "int8")
     layout = CacheLayout.plan(caches, sized, options.frees_windows)
-    return CacheSize(layout.token_bytes, layout.windows)
+    return CacheSize(max(1, layout.token_bytes), layout.windows, state_size * torch.float32.itemsize)
 
 
 def for_products(dtype: torch.dtype, device: torch.device, threads: int) -> Backend:
@@ -140,10 +141,16 @@ def on_random_weights(program: Program, backend: Backend, capacity: Capacity) ->
     """They are the same each time."""
     chance = torch.Generator().manual_seed(0)
     weights = {}
-    for name, outputs, inputs, *_ in program.modules:
-        weights[f"{name}.weight"] = torch.randn(outputs, inputs, generator=chance) * inputs**-0.5
+    for module in program.modules:
+        shape = (module.outputs, module.inputs)
+        names = [f"{module.name}.weight"]
+        if module.experts:
+            names = [matrix_name(module, expert) for expert in range(module.experts)]
+        weights |= {name: torch.randn(shape, generator=chance) * module.inputs**-0.5 for name in names}
     for norm in program.norms:
         weights[f"{norm.name}.weight"] = torch.randn(norm.size, generator=chance) * 0.1 + 1 - norm.offset
+    for parameter in program.parameters:
+        weights[parameter.name] = torch.randn(parameter.shape, generator=chance) * 0.1 + 0.5
     return TunedDecoder(load_program(program, weights, backend), backend, capacity)
 
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
-from bentobelt.checkpoints.multimodal import TextWeights
+from bentobelt.checkpoints.naming import FamilyWeights
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.disk_cache import CacheEntry
 from bentobelt.graph.program import Program
@@ -70,13 +70,15 @@ class Job:
                 parts = [as_floats(part) for part in parts]
             if bits := rounding.bits_for(stored, parts, precision.rounding_bits):
                 parts = [*rounding.rounded(parts, bits, input_sizes().of(stored.name))]
+            elif stored.experts and precision.is_quantized and rounding.were_widened(parts):
+                parts = [*rounding.rounded(parts, rounding.BYTE)]
             phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
             self.progress.begin(phase, total=sum(self.info.weights or ()))
             for part in parts:
                 weight_check.check(part)
                 machine.return_freed_memory()
                 self.progress.advance(part.shape.numel())
-            return backend.matrix(*parts, bias=stored.bias, gate=stored.gate)
+            return backend.matrix(*parts, bias=stored.bias, gate=stored.gate, experts=stored.experts)
 
         with self._packed_matrices(layout) as packed:
             yield lambda stored: packed.get(stored.name) or packed.setdefault(stored.name, pack(stored))
@@ -102,16 +104,15 @@ def build_tuned(job: Job, program: Program) -> Built:
 
         with job.making(backend, observed, layout="tuned") as make:
             loaded = load_program(program, weights, backend, make)
-    return Built(
-        partial(TunedDecoder, loaded, backend), backends.cache_size(program.caches, dtype, job.options), backend
-    )
+    cache_size = backends.cache_size(program.caches, dtype, job.options, program.state_size)
+    return Built(partial(TunedDecoder, loaded, backend), cache_size, backend)
 
 
 @contextmanager
 def _tuned_weights(job: Job, program: Program) -> Iterator[Weights]:
     """One at a time from files that have the usual names, and else all at once through transformers."""
     with job.checkpoint.open_weights() as weights:
-        if job.precision.quantization or f"{program.norms[-1].name}.weight" in TextWeights(weights).keys():  # noqa: SIM118
+        if job.precision.quantization or f"{program.norms[-1].name}.weight" in FamilyWeights(weights).keys():  # noqa: SIM118
             yield weights
             return
     from bentobelt.hf import pretrained

@@ -17,7 +17,7 @@ from bentobelt.quantized import as_floats
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 MAX_TOKENS = 512
-CAPACITY = Capacity(cache_tokens=MAX_TOKENS, context=MAX_TOKENS, step_tokens=MAX_TOKENS, sequences=1)
+CAPACITY = Capacity(cache_tokens=MAX_TOKENS, context=MAX_TOKENS, step_tokens=MAX_TOKENS, sequences=1, state_slots=1)
 MIN_ROWS = 16  # fewer, as an expert may get, say too little
 SLICE = 1024  # outputs that are in float32 at once
 
@@ -73,6 +73,15 @@ class Observer(ReferenceBackend):
         if matrix.bias is not None:
             out += matrix.bias
         return self.gated(out, matrix.gate) if matrix.gate else out
+
+    def expert_linear(self, x: Tensor, chosen: Tensor, matrix: Any) -> Tensor:
+        """An input that all experts share is noted. Their own have nothing in common, and few tokens reach each."""
+        if len(x) == len(chosen):
+            self.input_sizes.note(matrix.name, x)
+        (stack,) = matrix.read()
+        dtype = stack.dtype if isinstance(stack, Tensor) else torch.float32  # floats are widened an expert at a time
+        backend = ReferenceBackend(dtype, CPU)
+        return backend.expert_linear(x, chosen, backend.matrix(stack, bias=matrix.bias, experts=matrix.experts))
 
     def lookup(self, tokens: Tensor, table: Any) -> Tensor:
         (weight,) = table.read()

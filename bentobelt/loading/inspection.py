@@ -8,6 +8,7 @@ import torch
 
 from bentobelt import families
 from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.errors import Unsupported
 from bentobelt.graph.program import Program, WeightCounts
 from bentobelt.loading import backends, sizing
 from bentobelt.loading.caching import cache_entry
@@ -58,6 +59,8 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
     else:
         progress.begin("Trying a tiny copy of the model against transformers")
         probed = paths.choose(config, options.device, has_foreign_quantization)
+    if probed.path != "tuned" and config.model_type in pretrained.ONLY_WITH_VISION:
+        raise Unsupported(f"its text model can take only the tuned path, and it is {probed.reason}")
     program = families.record(config) if probed.path == "tuned" else None
     return ModelInfo(
         probed=probed,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from safetensors import SafetensorError
 
+from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, Unsupported, brief
@@ -51,6 +52,7 @@ class LoadedModel:
     feed: Callable[[torch.Tensor], None] | None = None  # `ReferenceBackend.feed`, if its steps can overlap
     held_bytes: int = 0
     precision: str = ""
+    sparsity: Sparsity | None = None
 
     @property
     def facts(self) -> ModelFacts:
@@ -79,9 +81,13 @@ class Loader:
 
     @property
     def need(self) -> Need:
+        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), self.cache_size, self._context, self._options)
+
+    @property
+    def cache_size(self) -> sizing.CacheSize | None:
+        """Only on the tuned path is it known before the weights are loaded."""
         program = self._info.program
-        cache = backends.cache_size(program.caches, self._precision.dtype, self._options) if program else None
-        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), cache, self._context, self._options)
+        return program and backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
 
     @functools.cached_property
     def tokenizer(self) -> PreparedTokenizer:
@@ -108,7 +114,7 @@ class Loader:
                 on_gpu.capture_graphs()
             vocabulary = _vocabulary(decoder)
         logger.info(
-            "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d%s",
+            "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d%s%s",
             self._checkpoint.location,
             self._info.probed.path,
             self._info.probed.reason,
@@ -117,6 +123,7 @@ class Loader:
             capacity.context,
             capacity.cache_tokens,
             " in int8" if capacity.int8_cache else "",
+            f", and {capacity.state_slots} slots for recurrent states" if capacity.state_slots else "",
         )
         return LoadedModel(
             decoder=decoder,
@@ -127,8 +134,9 @@ class Loader:
             path=self._info.probed.path,
             device=options.device,
             feed=backends.checked_feed(on_gpu, decoder) if on_gpu else None,
-            held_bytes=self.weight_bytes + capacity.cache_tokens * built.cache.token_bytes,
+            held_bytes=self.weight_bytes + built.cache.bytes_of(capacity),
             precision=str(self._precision),
+            sparsity=self._info.program.sparsity if self._info.program else None,
         )
 
     def _check_fit(self, free: int) -> None:

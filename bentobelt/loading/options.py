@@ -14,6 +14,7 @@ class LoadOptions:
     threads: int = 1
     trust_remote_code: bool = False
     cache_tokens: int | None = None
+    state_slots: int | None = None
     context: int | None = None
     step_tokens: int = 512
     sequences: int = 64

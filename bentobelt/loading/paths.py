@@ -74,7 +74,7 @@ class _Candidates:
         return objection
 
     def tuned(self) -> Decoder:
-        program = families.record(self._model.config)
+        program = families.record(self._model.config.get_text_config())
         backend = self._backend()
         return TunedDecoder(load_program(program, self._model.state_dict(), backend), backend, CAPACITY)
 

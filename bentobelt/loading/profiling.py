@@ -8,7 +8,7 @@ import torch
 
 from adaptive_batching.tokens.drafts import MAX_DRAFTS
 from bentobelt.errors import Unsupported
-from bentobelt.kernels.batch import Span
+from bentobelt.kernels.batch import Span, StateSlots
 from bentobelt.kernels.interface import DRAW, Capacity, Decoder, Sampler
 from bentobelt.loading import sizing
 from bentobelt.loading.building import Built
@@ -21,14 +21,21 @@ MASK_WORD_BITS = 32
 def profiled_capacity(built: Built, planned: Capacity, sampler: Sampler, options: LoadOptions) -> Capacity:
     token_bytes = built.cache.token_bytes
     try:
-        step_bytes = _peak_bytes(built.decoder(replace(planned, cache_tokens=0)), sampler, planned, options.device)
+        step_bytes = _peak_bytes(
+            built.decoder(replace(planned, cache_tokens=0, state_slots=min(1, planned.state_slots))),
+            sampler,
+            planned,
+            options.device,
+        )
     except torch.OutOfMemoryError:
         raise Unsupported(
             f"a step of {planned.step_tokens} tokens does not fit beside its weights: lower step_tokens or max_running"
         ) from None
     spare_bytes = sizing.free_bytes(options.device) - COPIES_OF_A_STEP * step_bytes
-    if options.cache_tokens and options.cache_tokens * token_bytes > spare_bytes:
-        room = max(0, spare_bytes) // token_bytes
+    room = (
+        max(0, spare_bytes - (options.state_slots or sizing.MIN_STATE_SLOTS) * built.cache.state_bytes) // token_bytes
+    )
+    if options.cache_tokens and options.cache_tokens > room:
         raise Unsupported(f"beside its weights and its largest step, kv_cache_tokens can be {room} at most")
     return sizing.capacity(built.cache, planned.context, options, spare_bytes, is_profiled=True)
 
@@ -53,6 +60,8 @@ def _largest_step(capacity: Capacity, decoder: Decoder) -> list[Span]:
     spans = []
     for first in range(0, capacity.step_tokens, capacity.context):
         count = min(capacity.context, capacity.step_tokens - first)
-        spans.append(Span(-1, [0] * count, capacity.context - count, tables, min(count, logits_left)))
+        spans.append(
+            Span(-1, [0] * count, capacity.context - count, tables, min(count, logits_left), None, StateSlots(0))
+        )
         logits_left -= spans[-1].logit_count
     return spans

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from bentobelt.checkpoints.stacks import HEAD_STACKS
 from bentobelt.kernels.stored import StoredMatrix
 from bentobelt.quantized import Quantized, Transform, Weight, as_floats, rotate
 
@@ -23,19 +24,24 @@ BYTE = 8
 # For so many bits, the distance between levels, in deviations, that gives a normal distribution the least error.
 SPACINGS = {4: 0.3352, 5: 0.1881, 6: 0.1041}
 # int4 is a mix, as Q4_K_M is. For each weight, an MLP's way in harms the least and its way out the most.
-MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|w1|w3|c_fc|fc1|fc_in|dense_h_to_4h)\b")
-MLP_OUT = re.compile(r"\b(down_proj|w2|mlp\.c_proj|fc2|fc_out|dense_4h_to_h)\b")
+MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|input_linear|w1|w3|c_fc|fc1|fc_in|dense_h_to_4h)\b")
+MLP_OUT = re.compile(r"\b(down_proj|output_linear|w2|mlp\.c_proj|fc2|fc_out|dense_4h_to_h)\b")
 
 
 def bits_for(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | None) -> int | None:
     """None if it is not to be rounded, or has no more bits than that as it is."""
-    if nominal_bits is None:
+    if nominal_bits is None or stored.is_exact:
         return None
     bits = 4 if MLP_IN.search(stored.name) else 6 if MLP_OUT.search(stored.name) else 5
-    if nominal_bits == BYTE or stored.is_table:
+    if nominal_bits == BYTE or stored.is_table or stored.name.endswith(HEAD_STACKS):
         bits = BYTE
     is_small = all(isinstance(part, Quantized) and part.bits <= bits and part.has_byte_levels for part in parts)
     return None if is_small else bits
+
+
+def were_widened(stacks: Sequence[Weight]) -> bool:
+    """As those are whose experts are quantized in different ways. In float32 they would take eight times the memory."""
+    return any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in stacks)
 
 
 def rounded(parts: Sequence[Weight], bits: int, input_sizes: Tensor | None = None) -> list[Quantized]:

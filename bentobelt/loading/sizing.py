@@ -24,12 +24,19 @@ BITS_WITH_SCALES = {8: 8.05, 4: 4.8}  # for each weight, on average, under int8 
 MIN_SPARE_SHARE = 0.05  # of the weights' size, for a step's rows and the smallest KV cache
 ENOUGH_TOKENS = 4096  # of KV cache, for which other models are unloaded
 GUESSED_CACHE_SHARE = 0.25  # of the weights' size, in place of those, where a token's size is not yet known
+MIN_STATE_SLOTS = 4  # for a running sequence, and a snapshot of its prompt and of its answer
+ENOUGH_STATE_SLOTS = 12
+STATE_SLOTS_PER_SEQUENCE = 4
 ANY_SIZE = 2**60
 
 
 class CacheSize(NamedTuple):
     token_bytes: int  # in every layer
     windows: tuple[int, ...] = (0,)
+    state_bytes: int = 0  # of all its recurrent layers, in one slot
+
+    def bytes_of(self, capacity: Capacity) -> int:
+        return capacity.cache_tokens * self.token_bytes + capacity.state_slots * self.state_bytes
 
     def tokens_for(self, length: int, step_tokens: int) -> int:
         """The cache that one sequence needs, as tokens in every layer. With windows, that is fewer than its own."""
@@ -56,29 +63,41 @@ def need(
     enough = options.cache_tokens or cache.tokens_for(min(context, ENOUGH_TOKENS), options.step_tokens)
     most = options.cache_tokens or _useful_tokens(cache, context, options)
     token_bytes = math.ceil(cache.token_bytes / options.memory_share)
-    return Need(least, least + enough * token_bytes, least + most * token_bytes, by_dtype)
+    slots = (MIN_STATE_SLOTS, ENOUGH_STATE_SLOTS, _useful_slots(options))
+    fewest, some, all_states = ((options.state_slots or count) * cache.state_bytes for count in slots)
+    need = Need(
+        least, least + enough * token_bytes + some - fewest, least + most * token_bytes + all_states - fewest, by_dtype
+    )
+    return need.plus(fewest)
 
 
 def capacity(
     cache: CacheSize, context: int, options: LoadOptions, spare_bytes: int, is_profiled: bool = False
 ) -> Capacity:
     """`spare_bytes` are what is free beside the weights, and if it `is_profiled`, beside the largest step."""
-    tokens = options.cache_tokens
-    if not tokens:
-        is_guessed = options.device.type == "cuda" and not is_profiled
-        room = spare_bytes * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
-        if options.device.type == "cuda":
-            room *= options.memory_share
-        if options.cache_bytes is not None:
-            room = min(room, options.cache_bytes)
-        tokens = int(min(_useful_tokens(cache, context, options), room // cache.token_bytes))
+    is_guessed = options.device.type == "cuda" and not is_profiled
+    room = spare_bytes * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
+    if options.device.type == "cuda":
+        room *= options.memory_share
+    if options.cache_bytes is not None:
+        room = min(room, options.cache_bytes)
+    useful = options.cache_tokens or _useful_tokens(cache, context, options)
+    slots = 0
+    if cache.state_bytes:  # they get half of the room, or all that the keys and values leave
+        fitting = int(max(room / 2, room - useful * cache.token_bytes) // cache.state_bytes)
+        slots = options.state_slots or min(max(fitting, MIN_STATE_SLOTS), _useful_slots(options))
+    tokens = options.cache_tokens or int(min(useful, (room - slots * cache.state_bytes) // cache.token_bytes))
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")
     lengths = range(1, context + 1)
     longest = bisect.bisect_right(lengths, tokens, key=lambda length: cache.tokens_for(length, options.step_tokens))
     int8_cache = options.cache_dtype == "int8"
-    return Capacity(tokens, longest, options.step_tokens, options.sequences, int8_cache, options.frees_windows)
+    return Capacity(tokens, longest, options.step_tokens, options.sequences, int8_cache, options.frees_windows, slots)
+
+
+def _useful_slots(options: LoadOptions) -> int:
+    return STATE_SLOTS_PER_SEQUENCE * max(options.sequences, ENOUGH_STATE_SLOTS // STATE_SLOTS_PER_SEQUENCE)
 
 
 def _useful_tokens(cache: CacheSize, context: int, options: LoadOptions) -> int:

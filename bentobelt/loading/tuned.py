@@ -1,11 +1,12 @@
 """The tuned path: a family's program, with its weights, on a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from bentobelt.checkpoints.multimodal import TextWeights, text_name
+from bentobelt.checkpoints.naming import FamilyWeights, family_name
 from bentobelt.checkpoints.source import Source
+from bentobelt.checkpoints.stacks import stack_bias, stack_reader
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.graph import fusion, nodes
 from bentobelt.graph.nodes import Activation, Module, Norm, Value
@@ -15,6 +16,8 @@ from bentobelt.kernels.interface import Adapter, Backend, Capacity, LoadedProgra
 from bentobelt.kernels.stored import MakeMatrix, StoredMatrix, as_stored, gate_and_up
 from bentobelt.lowrank import Update, check_update
 from bentobelt.quantized import Weight
+
+SPLIT_IN_FILES = {"input_linear": ("gate_proj", "up_proj")}  # a module's halves, which may be of different types
 
 
 class TunedDecoder:
@@ -31,15 +34,17 @@ class TunedDecoder:
         return self._forward(spans)
 
     def forget(self, sequence: int) -> None:
-        """All state is in the blocks."""
+        """All state is in the blocks and slots."""
 
     def adapter(self, updates: Mapping[str, Update]) -> Adapter:
         sites = self._loaded.program.sites
         by_matrix: dict[Matrix, list[Update]] = {}
         for name, update in updates.items():
-            site = sites.get(text_name(name))
+            site = sites.get(family_name(name))
             check_update(name, update, site and (site.module.outputs, site.module.inputs))
             assert site
+            if site.module.order:
+                update = update._replace(b=update.b[list(site.module.order)])
             by_matrix.setdefault(self._loaded.matrices[site.linear], []).append(update._replace(column=site.column))
         for own in by_matrix.values():
             own.sort(key=lambda update: update.column)
@@ -49,19 +54,23 @@ class TunedDecoder:
 def load_program(program: Program, weights: Weights, backend: Backend, make: MakeMatrix | None = None) -> LoadedProgram:
     """Raises Unsupported if a weight is missing or of another shape. Without `make`, matrices stay as stored."""
     program = fusion.fuse(program) if backend.fuses else program  # first, since that joins some weights
-    weights = TextWeights(weights)
+    weights = FamilyWeights(weights)
     source = Source(weights, {name: name for name in weights.keys()})  # noqa: SIM118
     make = make or as_stored(backend)
     made: dict[tuple[Module, ...], Matrix] = {}
     matrices: dict[Value, Matrix] = {}
     for value in program.values:
-        if isinstance(value, nodes.Embed | nodes.Linear):
-            modules, gate = (value.modules, value.gate) if isinstance(value, nodes.Linear) else ((value.table,), None)
+        if isinstance(value, nodes.Embed | nodes.Linear | nodes.ExpertLinear):
+            modules, gate = ((value.table,), None) if isinstance(value, nodes.Embed) else (value.modules, value.gate)
             modules = tuple(_untied(module, weights) for module in modules)
             if modules not in made:
                 made[modules] = make(_stored(modules, gate, source))
             matrices[value] = made[modules]
-    return LoadedProgram(program, matrices, {norm: _norm(norm, source, backend.device) for norm in program.norms})
+    norms = {norm: _norm(norm, source, backend.device) for norm in program.norms}
+    parameters = {
+        each: source.floats(*each).to(backend.device, torch.float32, copy=True) for each in program.parameters
+    }
+    return LoadedProgram(program, matrices, norms, parameters)
 
 
 def _untied(module: Module, weights: Weights) -> Module:
@@ -77,20 +86,43 @@ def _untied(module: Module, weights: Weights) -> Module:
 
 def _stored(modules: Sequence[Module], gate: Activation | None, source: Source) -> StoredMatrix:
     """One matrix from modules that take the same input. It has the name of the first."""
-    readers = [source.matrix_reader(f"{each.name}.weight", (each.outputs, each.inputs)) for each in modules]
+    readers = [reader for each in modules for reader in _readers(each, source)]
 
     def read() -> list[Weight]:
         parts = [reader() for reader in readers]
         return gate_and_up(parts) if gate else parts
 
-    bias = None
-    if any(f"{each.name}.bias" in source for each in modules):  # then a checkpoint that lacks one is damaged
-        bias = torch.cat([source.floats(f"{each.name}.bias", [each.outputs]).float() for each in modules])
-    return StoredMatrix(modules[0].name, read, bias, gate, modules[0].is_table)
+    first = modules[0]
+    return StoredMatrix(first.name, read, _bias(modules, source), gate, first.is_table, first.is_exact, first.experts)
+
+
+def _readers(module: Module, source: Source) -> list[Callable[[], Weight]]:
+    if module.experts:
+        return [stack_reader(module, source)]
+    owner, _, last = module.name.rpartition(".")
+    if last in SPLIT_IN_FILES and f"{module.name}.weight" not in source:
+        shape = (module.outputs // 2, module.inputs)
+        return [source.matrix_reader(f"{owner}.{half}.weight", shape) for half in SPLIT_IN_FILES[last]]
+    read = source.matrix_reader(f"{module.name}.weight", (module.outputs, module.inputs))
+    return [lambda: read()[torch.tensor(module.order)]] if module.order else [read]
+
+
+def _bias(modules: Sequence[Module], source: Source) -> torch.Tensor | None:
+    if modules[0].experts:
+        found = [bias.float() for each in modules if (bias := stack_bias(each, source)) is not None]
+        return torch.cat(found) if found else None
+    if not any(f"{each.name}.bias" in source for each in modules):
+        return None
+    biases = []
+    for each in modules:  # a checkpoint that lacks only some is damaged
+        bias = source.floats(f"{each.name}.bias", [each.outputs]).float()
+        biases.append(bias[list(each.order)] if each.order else bias)
+    return torch.cat(biases)
 
 
 def _norm(norm: Norm, source: Source, device: torch.device) -> NormWeights:
-    weight = (source.floats(f"{norm.name}.weight", [norm.size]).float() + norm.offset) * norm.scale
+    stored = source.floats(f"{norm.name}.weight", [norm.size]).float() if norm.name else torch.ones(norm.size)
+    weight = (stored + norm.offset) * norm.scale
     if f"{norm.name}.bias" not in source:
         return NormWeights(weight.to(device), None)
     return NormWeights(weight.to(device), source.floats(f"{norm.name}.bias", [norm.size]).float().to(device, copy=True))

@@ -32,6 +32,7 @@ CacheDtype = Literal["auto", "int8"]
 Revision = Annotated[str, Field(pattern=r"^\w[\w./+-]*$")]
 Slots = Annotated[int, Field(ge=1, le=4096)]
 CacheTokens = Annotated[int, Field(ge=32)]
+StateSlots = Annotated[int, Field(ge=2)]
 Context = Annotated[int, Field(ge=8)]
 
 
@@ -108,6 +109,7 @@ class ExtraModel(BaseModel):
     kv_cache_dtype: CacheDtype | None = None
     max_running: Slots | None = None
     kv_cache_tokens: CacheTokens | None = None
+    state_slots: StateSlots | None = None
     max_context: Context | None = None
     chat_template: str | None = None
     draft_model: str | None = None
@@ -174,6 +176,7 @@ class Settings(BaseSettings):
 
     max_running: Slots = Field(64, description="The most sequences that are generated at once")
     kv_cache_tokens: CacheTokens | None = Field(None, description="The KV cache's size; by default from free memory")
+    state_slots: StateSlots | None = Field(None, description="Recurrent states that a hybrid keeps; the same default")
     max_context: Context | None = Field(None, description="The context length; by default the model's")
     step_tokens: int | None = Field(
         None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 8192 on a GPU"

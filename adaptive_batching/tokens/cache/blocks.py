@@ -64,6 +64,14 @@ class BlockPool:
         if block in self._keys:
             del self.listed[self._keys.pop(block)]
 
+    def drop(self, key: Hashable) -> None:
+        """Unlist any block that has this key. If it is only cached, its pages are the next to be taken."""
+        block = self.listed.get(key)
+        self.unlist(block)
+        if block in self._cached:
+            del self._cached[block]
+            self._empty_out(block)
+
     def _empty_out(self, block: int) -> None:
         self.unlist(block)
         self._empty += reversed(self.pages.pop(block))

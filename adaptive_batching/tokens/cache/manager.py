@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from adaptive_batching.tokens.cache.blocks import BlockPool
+from adaptive_batching.tokens.cache.states import StateManager
 from adaptive_batching.tokens.cache.windows import first_block, most_pages
-from adaptive_batching.tokens.sequence import Sequence
+from adaptive_batching.tokens.sequence import Sequence, Tier
 
 
 class Group(NamedTuple):
@@ -49,9 +50,13 @@ class CacheManager:
     `windows` has one entry for each page that a block's worth of tokens takes, in falling order but with 0 first. A
     group with a window holds blocks only for that window, and for the next `chunk` tokens. While there is room, it also
     pins the window at its fork, since the next request with that prefix would miss without it.
+
+    A model with recurrent layers has `state_slots`. It can start only where there is a snapshot of their state.
     """
 
-    def __init__(self, pool: BlockPool, windows: tuple[int, ...], chunk: int, sharing: bool = True) -> None:
+    def __init__(
+        self, pool: BlockPool, windows: tuple[int, ...], chunk: int, sharing: bool = True, state_slots: int = 0
+    ) -> None:
         self.pool = pool
         self.block_size = pool.block_size
         self.groups = [Group(window, len(list(pages))) for window, pages in itertools.groupby(windows)]
@@ -60,6 +65,12 @@ class CacheManager:
         self._windows = windows
         self._sharing = sharing
         self._digests: defaultdict[Sequence, list[bytes]] = defaultdict(list)
+        self.states = StateManager(state_slots, pool.block_size, self._digest) if state_slots else None
+
+    def add(self, sequence: Sequence) -> None:
+        """It waits or runs from now until `forget`."""
+        if self.states:
+            self.states.add(sequence)
 
     def most_pages(self, tokens: int) -> int:
         return most_pages(tokens, self._windows, self.chunk, self.block_size)
@@ -84,7 +95,22 @@ class CacheManager:
         for table in allocation.tables:
             for block in table.blocks:
                 self.pool.share(block)
+        if self.states:
+            self.states.start(sequence, allocation.computed, fork=allocation.tables[0].end * self.block_size)
         self.grow(sequence)
+
+    def awaits_snapshot(self, sequence: Sequence, prefix: Allocation) -> bool:
+        """Whether a running sequence has yet to compute the end of this prefix, where it will then leave a snapshot."""
+        table = prefix.tables[0]
+        fork = table.end * self.block_size
+        if not self.states or not table.blocks or fork <= prefix.computed:
+            return False
+        for other, allocation in self.allocations.items():
+            own = allocation.tables[0]
+            shares = own.first < table.end <= own.end and own.blocks[table.end - 1 - own.first] == table.blocks[-1]
+            if shares and allocation.computed < fork and (other.tier is Tier.LIVE or sequence.tier is Tier.BULK):
+                return True
+        return False
 
     def grow(self, sequence: Sequence) -> bool:
         """Give it the blocks for its next step, or return False and give it no new ones."""
@@ -113,7 +139,8 @@ class CacheManager:
         allocation = self.allocations[sequence]
         for end in range(self.room(sequence) // self.block_size, self._blocks_for(len(sequence.tokens) + count)):
             self._extend(allocation, [end + 1] * len(allocation.tables))
-        return min(count, self.room(sequence) - len(sequence.tokens))
+        count = min(count, self.room(sequence) - len(sequence.tokens))
+        return self.states.borrow(sequence, count) if self.states else count
 
     def settle(self, sequence: Sequence, start: int, stop: int) -> None:
         """It has computed these of its own tokens. The blocks that they fill can be shared, and spare ones go back."""
@@ -123,6 +150,8 @@ class CacheManager:
             while table.end > self._blocks_for(len(sequence.tokens)):
                 self.pool.release(table.blocks.pop())
         allocation.computed = stop
+        if self.states:
+            self.states.settle(sequence, stop)
         for block, filled in self.fill_after(sequence, start, stop).items():
             self.pool.filled[block] = max(self.pool.filled[block], filled)
 
@@ -155,6 +184,8 @@ class CacheManager:
         allocation = self.allocations.pop(sequence, None)
         if allocation is None:
             return
+        if self.states:
+            self.states.stop(sequence)
         for table in reversed(allocation.tables):
             if not keep_cached:
                 for digest in self._digests[sequence]:
@@ -162,13 +193,15 @@ class CacheManager:
             for block in reversed(table.pinned + table.blocks):
                 self.pool.release(block)
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget(self, sequence: Sequence, keep_cached: bool = True) -> None:
         """It will not run again."""
+        if self.states:
+            self.states.forget(sequence, keep_cached)
         self._digests.pop(sequence, None)
 
     def _slide_windows(self, sequence: Sequence, allocation: Allocation) -> None:
         """Free what is behind them. If others have computed more of its prompt by now, skip to there."""
-        hit = self._furthest_hit(sequence, allocation)
+        hit = allocation.computed if self.states else self._furthest_hit(sequence, allocation)
         skips = hit > allocation.computed
         allocation.computed = hit
         for table in _with_windows(allocation):
@@ -194,21 +227,23 @@ class CacheManager:
         table.fork = fork
 
     def _furthest_hit(self, sequence: Sequence, allocation: Allocation) -> int:
-        """The last block edge at which its whole table is filled, and each window's blocks are in the cache."""
+        """The last block edge at which its whole table is filled, and each window's blocks and any state are cached."""
         hit = allocation.computed
         windows = _with_windows(allocation)
         stop = self._shareable_end(sequence)
-        if not windows or stop * self.block_size <= hit:
+        if not (windows or self.states) or stop * self.block_size <= hit:
             return hit
         if not (whole := allocation.tables[0]).group.window:
             start = hit // self.block_size
             stop = start + len(list(itertools.takewhile(self.pool.is_full, whole.blocks[start:stop])))
         cached_from = [table.first for table in windows]  # the index from which no block has been missing
-        for index in range(min(cached_from), stop):
+        for index in range(min(cached_from, default=0), stop):
             edge = (index + 1) * self.block_size
             for number, table in enumerate(windows):
                 if not self.pool.is_full(self._listed(sequence, table, index)):
                     cached_from[number] = index + 1
+            if self.states and not self.states.has_snapshot(sequence, edge):
+                continue
             if all(start <= self._first_block(table, edge) for start, table in zip(cached_from, windows, strict=True)):
                 hit = max(hit, edge)
         return hit

@@ -13,11 +13,12 @@ from adaptive_batching.tokens.plan import attention_pairs
 from adaptive_batching.tokens.sequence import Sequence
 from bentobelt.engine.speculation.chances import Chances
 from bentobelt.engine.speculation.drafts import Draft, Source
-from bentobelt.kernels.batch import Span
+from bentobelt.kernels.batch import NO_SLOT, Span, StateSlots
 from bentobelt.kernels.transfers import Fence
 from bentobelt.loading.loader import LoadedModel
 
 MAX_DEPTH = 8
+STATE_SLOTS = 32  # if it has recurrent layers
 WARM_UP_TOKENS = 16
 ANY_TOKEN = (Source.DRAFT_MODEL, "any")  # the kind of a guess that is yet to be made
 FIRST_BELIEF = 0.6
@@ -35,7 +36,10 @@ class Order(NamedTuple):
 
 
 class DraftModel:
-    """Its cache has the same blocks as the main model's, so it needs no accounts but how far it has read of each."""
+    """Its cache has the same blocks as the main model's, so it needs no accounts but how far it has read of each.
+
+    If it has recurrent layers, it keeps the state after each guess, until it is known which of them were right.
+    """
 
     def __init__(self, model: LoadedModel, main: LoadedModel, clock: Callable[[], float]) -> None:
         self._model = model
@@ -44,6 +48,8 @@ class DraftModel:
         self._cost = CostModel(2)  # of tokens, and of pairs of a query and a key
         self._read: dict[int, int] = {}  # by sequence id
         self._guesses: dict[int, list[int]] = {}  # in this step
+        self._slots: dict[int, dict[int, int]] = {}  # of recurrent states, by sequence id and by position
+        self._free_slots = list(reversed(range(model.capacity.state_slots)))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -70,7 +76,7 @@ class DraftModel:
     @torch.inference_mode()
     def drafts(self, orders: list[Order], min_chance: float) -> dict[int, Draft]:
         """By sequence id. A draft ends once its next token is not expected to have `min_chance`."""
-        orders = self._catch_up(orders)
+        orders = self._catch_up(self._with_slots(orders))
         drafts = {order.sequence.id: Draft(Source.DRAFT_MODEL) for order in orders}
         while orders:
             spans = [self._next_span(order, drafts[order.sequence.id]) for order in orders]
@@ -94,11 +100,28 @@ class DraftModel:
             if guess != actual:
                 break
             confirmed += 1
-        self._read[sequence.id] = min(self._read[sequence.id], confirmed)
+        self._rewind(sequence, confirmed)
 
     def forget(self, sequence_id: int) -> None:
         self._read.pop(sequence_id, None)
         self._guesses.pop(sequence_id, None)
+        self._free_slots += self._slots.pop(sequence_id, {}).values()
+
+    def _rewind(self, sequence: Sequence, confirmed: int) -> int:
+        """Returns how far it has then read. The last token is left, for its logits. Only the state there is kept."""
+        read = min(self._read.get(sequence.id, 0), confirmed, len(sequence.tokens) - 1)
+        if slots := self._slots.get(sequence.id):
+            read = max((position for position in slots if position <= read), default=0)
+            self._free_slots += [slots.pop(position) for position in list(slots) if position != read]
+        self._read[sequence.id] = read
+        return read
+
+    def _with_slots(self, orders: list[Order]) -> list[Order]:
+        """As many of them, and as deep, as there are slots for."""
+        if not self._model.capacity.state_slots:
+            return orders
+        free = len(self._free_slots)
+        return [order._replace(depth=min(order.depth, max(1, free // len(orders)))) for order in orders[:free]]
 
     def _catch_up(self, orders: list[Order]) -> list[Order]:
         """Returns those that are ready to draft. It reads one step's worth, so a long prompt stalls nobody."""
@@ -107,8 +130,7 @@ class DraftModel:
         spans = []
         for order in orders:
             tokens = order.sequence.tokens
-            read = min(self._read.get(order.sequence.id, 0), len(tokens) - 1)
-            self._read[order.sequence.id] = read
+            read = self._rewind(order.sequence, len(tokens))
             behind = len(tokens) - 1 - read
             if behind <= room:
                 ready.append(order)
@@ -128,7 +150,13 @@ class DraftModel:
         start = self._read[order.sequence.id]
         self._read[order.sequence.id] += len(tokens)
         known = [min(token, self._vocabulary - 1) for token in tokens]
-        return Span(order.sequence.id, known, start, [order.blocks], logit_count)
+        states = StateSlots()
+        if self._model.capacity.state_slots:
+            slots = self._slots.setdefault(order.sequence.id, {})
+            stop = start + len(tokens)
+            slots[stop] = self._free_slots.pop()
+            states = StateSlots(slots.get(start, NO_SLOT), ((stop, slots[stop]),))
+        return Span(order.sequence.id, known, start, [order.blocks], logit_count, states=states)
 
     def _forward(self, spans: list[Span]) -> torch.Tensor:
         started = self._clock()

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from bentobelt.graph.nodes import QUICK_GELU_SLOPE
 from bentobelt.kernels.cpu.isa import kernel
-from bentobelt.kernels.cpu.records import GELU, SILU
+from bentobelt.kernels.cpu.records import GELU, GELU_TANH, QUICK_GELU, RELU2, SIGMOID, SILU
 from bentobelt.kernels.cpu.scalars import exp, f32, floats
 
 # GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
@@ -17,19 +18,29 @@ ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 @kernel
-def activate(op: Any, first: int, last: int, scratch: int) -> None:
+def activate(op: Any, first: int, last: int) -> None:
     """In place. A task is a row."""
     for row in range(first, last):
-        out = floats(op.out + row * op.out_stride)
-        if op.activation == GELU:
-            _gelu(out, op.width)
-            continue
-        factors = floats(scratch)
-        for i in range(op.width):
-            factors[i] = 1
-        gate(op.activation, out, factors, op.width)
-        for i in range(op.width):
-            out[i] = factors[i]
+        apply(op.activation, floats(op.out + row * op.out_stride), op.width)
+
+
+@kernel
+def apply(activation: int, x: Any, count: int) -> None:
+    if activation == GELU:
+        _gelu(x, count)
+    elif activation == RELU2:
+        for i in range(count):
+            x[i] *= f32(0) if x[i] < 0 else x[i]
+    elif activation == SIGMOID:
+        for i in range(count):
+            x[i] = f32(1) / (f32(1) + exp(-x[i]))
+    elif activation == GELU_TANH:
+        for i in range(count):
+            x[i] /= f32(1) + exp(-x[i] * (f32(GELU_LINEAR) + f32(GELU_CUBIC) * x[i] * x[i]))
+    else:
+        slope = f32(QUICK_GELU_SLOPE) if activation == QUICK_GELU else f32(1)
+        for i in range(count):
+            x[i] /= f32(1) + exp(-slope * x[i])
 
 
 @kernel

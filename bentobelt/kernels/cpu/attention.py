@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, WIDTH, kernel, round_up
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, HALF_BYTES, INT_BYTES, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.records import PREFIX_GROUP_BYTES, RUN_BYTES, prefix_group_at, run_at, step_at
 from bentobelt.kernels.cpu.scalars import (
     exp,
@@ -15,7 +17,11 @@ from bentobelt.kernels.cpu.scalars import (
     tanh,
 )
 from bentobelt.kernels.cpu.storing import SCALES_BYTES, block_head_bytes, padded
-from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply
+from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
+from bentobelt.kernels.cpu.vectors import I32, Vectors, from_ir
+
+TRANSPOSED_POSITIONS = 8 * WIDTH  # of a latent cache, whose keys are turned into a panel of values at once
+TRANSPOSED_FLOATS = TRANSPOSED_POSITIONS * WIDTH
 
 
 class Blocks(NamedTuple):
@@ -91,7 +97,9 @@ def scores_stride(positions: int) -> Any:
 
 def scratch_floats(queries: int, dim: int, context: int) -> int:
     """What `attend` needs for this many queries: for each itself, its output, its total, its scores, and padding."""
-    return queries * (2 * round_up(dim, WIDTH) + round_up(context, WIDTH) + 5 * WIDTH + CACHE_LINE_FLOATS)
+    return TRANSPOSED_FLOATS + queries * (
+        2 * round_up(dim, WIDTH) + round_up(context, WIDTH) + 5 * WIDTH + CACHE_LINE_FLOATS
+    )
 
 
 class Work(NamedTuple):
@@ -103,6 +111,7 @@ class Work(NamedTuple):
     scores: int
     scores_stride: int
     origin: int
+    transposed: int
 
 
 @kernel
@@ -114,13 +123,14 @@ def _work_from(op: Any, work: Work, query: int) -> Work:
         work.scores + query * work.scores_stride,
         work.scores_stride,
         work.origin,
+        work.transposed,
     )
 
 
 @kernel
 def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks:
     size = block_head_bytes(op.kind, lines)
-    return Blocks(cache + kv_head * size, table, op.page_bytes, size)
+    return Blocks(cache + kv_head // op.head_shares * size, table, op.page_bytes, size)
 
 
 @kernel
@@ -144,6 +154,9 @@ def _score(op: Any, count: int, work: Work, kv_head: int, table: int, start: int
 @kernel
 def _mix(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, stop: int) -> None:
     """As `_score`. The sums go on from those of any earlier positions."""
+    if op.is_latent:
+        _mix_latent(op, count, work, table, start, stop)
+        return
     value_lines = padded(op.value_dim)
     values = _blocks(op, op.values, value_lines, kv_head, table)
     weights = Input(work.scores + (start - work.origin) * FLOAT_BYTES, work.scores_stride)
@@ -162,12 +175,45 @@ def _mix(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, 
 
 
 @kernel
+def _mix_latent(op: Any, count: int, work: Work, table: int, start: int, stop: int) -> None:
+    """The values are the keys' first dims. All heads share them, so turning them costs little beside the products."""
+    line = line_bytes(op.kind)
+    for first in range(start, stop, TRANSPOSED_POSITIONS):
+        depth = min(TRANSPOSED_POSITIONS, stop - first)
+        weights = Input(work.scores + (first - work.origin) * FLOAT_BYTES, work.scores_stride)
+        mode = RESUME if first > work.origin else REPLACE
+        for column in range(0, op.value_dim, WIDTH):
+            for offset in range(0, depth, WIDTH):
+                keys = op.keys + ints(table)[(first + offset) // WIDTH] * op.page_bytes + column * line
+                _transpose(line // WIDTH, keys, work.transposed + offset * line)
+            out = Output(work.mixed + column * FLOAT_BYTES, padded(op.value_dim) * FLOAT_BYTES, mode)
+            multiply(op.kind, count, weights, whole_panel(op, work.transposed, depth, ahead=0), out)
+
+
+@from_ir(types.void, types.int64, types.int64, types.int64)
+def _transpose(b: Any, entry_bytes: Any, source: Any, target: Any) -> None:
+    """WIDTH lines of WIDTH entries. Each round zips the first half of the lines with the second."""
+    half = WIDTH // 2
+    zips = [
+        ir.VectorType(I32, WIDTH)([start + lane // 2 + lane % 2 * WIDTH for lane in range(WIDTH)])
+        for start in (0, half)
+    ]
+    for size in Vectors(b, half, ()).cases(entry_bytes, (1, HALF_BYTES, FLOAT_BYTES)):
+        pointer = ir.VectorType(ir.IntType(8 * size), WIDTH).as_pointer()
+        lines = [b.load(b.gep(b.inttoptr(source, pointer), [I32(i)]), align=1) for i in range(WIDTH)]
+        for _ in range(half.bit_length()):
+            lines = [b.shuffle_vector(lines[i], lines[half + i], order) for i in range(half) for order in zips]
+        for i, line in enumerate(lines):
+            b.store(line, b.gep(b.inttoptr(target, pointer), [I32(i)]), align=1)
+
+
+@kernel
 def _weigh(op: Any, run: Any, work: Work, kv_head: int, table: int) -> None:
     """Turn a run's scores into weights."""
     group = op.heads // op.kv_heads
     table += work.origin // WIDTH * INT_BYTES
     keys = _blocks(op, op.keys, op.dim, kv_head, table)
-    values = _blocks(op, op.values, padded(op.value_dim), kv_head, table)
+    values = keys if op.is_latent else _blocks(op, op.values, padded(op.value_dim), kv_head, table)
     end = run.position + run.rows - work.origin
     for query in range(run.rows * group):
         scores = work.scores + query * work.scores_stride
@@ -199,21 +245,22 @@ def _gather(op: Any, runs: int, run_count: int, kv_head: int, scratch: int) -> A
     """Lays the scratch out, and copies the runs' queries into it. Returns how many they are, and the Work."""
     step = step_at(op.step)
     group = op.heads // op.kv_heads
+    queries = scratch + TRANSPOSED_FLOATS * FLOAT_BYTES
     count = 0
     end = 0
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
         source = floats(op.x + (kv_head * step.row_count + run.first_row) * group * op.dim * FLOAT_BYTES)
-        target = floats(scratch + count * op.dim * FLOAT_BYTES)
+        target = floats(queries + count * op.dim * FLOAT_BYTES)
         for i in range(run.rows * group * op.dim):
             target[i] = source[i]
         count += run.rows * group
         end = max(end, run.position + run.rows)
     origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
-    mixed = scratch + padded(count * op.dim) * FLOAT_BYTES
+    mixed = queries + padded(count * op.dim) * FLOAT_BYTES
     totals = mixed + count * padded(op.value_dim) * FLOAT_BYTES
     scores = totals + padded(count) * FLOAT_BYTES
-    return count, Work(scratch, mixed, totals, scores, scores_stride(end - origin), origin)
+    return count, Work(queries, mixed, totals, scores, scores_stride(end - origin), origin, scratch)
 
 
 @kernel

@@ -51,7 +51,7 @@ class CpuBackend(CpuPacker):
         self._attentions: dict[tuple[int, int], tuple[Executable, list[Rows]]] = {}
 
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
-        self.cache = CpuCache(caches, self.dtype, capacity)
+        self.cache = CpuCache(caches, self.dtype, capacity, self._workspace.thread_pool.threads)
         self.step = CurrentStep(self._workspace, self.cache.layout, capacity)
         self._workspace.reserve(capacity.step_tokens)
         self._attentions.clear()
@@ -70,6 +70,7 @@ class CpuBackend(CpuPacker):
         def forward(spans: Sequence[Span]) -> Tensor:
             step.begin(spans)
             step.adapt(spans)
+            lowered.rotary.fill(step.last_position)
             executable.run(len(step.packed.tokens))
             return torch.from_numpy(executable.result.numpy()[: len(step.packed.logit_rows), :width])
 
@@ -146,7 +147,7 @@ class CpuBackend(CpuPacker):
         return StepRows(*(torch.from_numpy(getattr(packed, name).astype(np.int64)) for name in StepRows._fields))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-        kv_heads, key_dim, value_dim, _ = self.cache.layout.layers[layer].cache
+        kv_heads, key_dim, value_dim, *_ = self.cache.layout.layers[layer].cache
         rows = len(self.step.packed.tokens)
         heads = queries.shape[1]
         shapes = [tuple(each.shape) for each in (queries, keys, values)]
@@ -156,7 +157,7 @@ class CpuBackend(CpuPacker):
         tensors = [each.flatten(1).float().contiguous() for each in (queries, keys, values)]
         if (layer, heads) not in self._attentions:
             q, k, v = (Rows(each.shape[1]) for each in tensors)
-            both = instructions.attend(self.cache, layer, q, k, v, {})
+            both = instructions.attend(self.cache, layer, [q, k, v], {})
             outside = [q, k, v, both[-1].out]
             self._attentions[layer, heads] = (Executable(self._workspace, both, outside), outside)
         executable, outside = self._attentions[layer, heads]

@@ -95,12 +95,17 @@ def layer_norm(op: Any, first: int, last: int) -> None:
 
 @kernel
 def multiply_rows(op: Any, first: int, last: int) -> None:
-    """Element by element. A task is a row."""
+    """Element by element, or by one number if x is `dim` 1 wide. A task is a row."""
     for row in range(first, last):
         x = floats(op.x + row * op.x_stride)
         out = floats(op.out + row * op.out_stride)
-        for i in range(op.width):
-            out[i] *= x[i]
+        if op.dim == 1:
+            factor = x[0]
+            for i in range(op.width):
+                out[i] *= factor
+        else:
+            for i in range(op.width):
+                out[i] *= x[i]
 
 
 @kernel
@@ -121,3 +126,27 @@ def softcap(op: Any, first: int, last: int) -> None:
         out = floats(op.out + row * op.out_stride)
         for i in range(op.width):
             out[i] = cap * tanh(out[i] / cap)
+
+
+@kernel
+def clamp(op: Any, first: int, last: int) -> None:
+    """A task is a row, which is clamped in place. NaN stays NaN."""
+    low, high, shift = op.low, op.high, op.shift
+    for row in range(first, last):
+        out = floats(op.out + row * op.out_stride)
+        for i in range(op.width):
+            out[i] = (low if out[i] < low else high if out[i] > high else out[i]) + shift
+
+
+@kernel
+def join(op: Any, first: int, last: int) -> None:
+    """A task is a row. x has heads of `dim`, and y of `value_dim`."""
+    for row in range(first, last):
+        for head in range(op.heads):
+            x = floats(op.x + row * op.x_stride + head * op.dim * FLOAT_BYTES)
+            y = floats(op.y + row * op.y_stride + head * op.value_dim * FLOAT_BYTES)
+            out = op.out + row * op.out_stride + head * (op.dim + op.value_dim) * FLOAT_BYTES
+            for i in range(op.dim):
+                floats(out)[i] = x[i]
+            for i in range(op.value_dim):
+                floats(out + op.dim * FLOAT_BYTES)[i] = y[i]

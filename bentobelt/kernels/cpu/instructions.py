@@ -1,11 +1,11 @@
 """The instructions that use a matrix or the KV cache."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from bentobelt.kernels.adapters import MAX_SITE_RANKS
-from bentobelt.kernels.cpu import records
+from bentobelt.kernels.cpu import experts, records
 from bentobelt.kernels.cpu.buffers import Fields, Instruction, Rows
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH
 from bentobelt.kernels.cpu.kv import CpuCache
@@ -29,16 +29,42 @@ def embed(table: Matrix, scale: float) -> Instruction:
     return Instruction(records.EMBED, Rows(table.inputs), fields)
 
 
-def attend(cache: CpuCache, layer: int, queries: Rows, keys: Rows, values: Rows, more: Fields) -> list[Instruction]:
-    _, key_dim, value_dim, _ = cache.layout.layers[layer].cache
-    heads = queries.width // key_dim
-    fields = cache.fields(layer) | more | {"heads": heads}
+def attend(cache: CpuCache, layer: int, inputs: Sequence[Rows], more: Fields) -> list[Instruction]:
+    """`inputs` are as in `nodes.Attend`."""
+    shape = cache.layout.layers[layer].cache
+    heads = inputs[0].width // shape.key_dim
+    fields = cache.fields(layer, heads) | more
     scratch = cache.scratch_floats(layer, heads)
-    by_kv_head = Rows(queries.width)
+    by_kv_head = Rows(inputs[0].width)
+    stored: Fields = dict(zip(("x", "new_keys", "new_values"), inputs, strict=False))
     return [
-        Instruction(records.STORE, by_kv_head, fields | {"x": queries, "new_keys": keys, "new_values": values}),
-        Instruction(records.ATTEND, Rows(heads * value_dim), fields | {"x": by_kv_head}, scratch_floats=scratch),
+        Instruction(records.STORE, by_kv_head, fields | stored),
+        Instruction(records.ATTEND, Rows(heads * shape.value_dim), fields | {"x": by_kv_head}, scratch_floats=scratch),
     ]
+
+
+def expert_linear(x: Rows, pairs: Rows, top_k: int, matrix: Matrix) -> list[Instruction]:
+    """As `linear`, for a stack. `pairs` are what SORT has made of the routing."""
+    instructions = []
+    pieces = x.width // matrix.inputs
+    rounded: dict[object, Rows] = {}
+    out = None
+    for index, section in enumerate(matrix.sections):
+        way = (section.kind, section.plan, section.transform)
+        if way not in rounded and (rounding := _rounding(x, section, matrix.inputs, tile_rows=1)):
+            instructions.append(rounding)
+            rounded[way] = rounding.out
+        size = _rounded_bytes(section, matrix.inputs)
+        fields = _weight_fields(section) | _input_fields(section)
+        fields |= {"x": rounded.get(way, x), "y": pairs, "dim": section.outputs, "bias": section.bias}
+        fields |= {"top_k": top_k, "pieces": pieces, "piece_bytes": size}
+        if matrix.gate and index:
+            fields["activation"] = records.ACTIVATIONS[matrix.gate]
+        result = Rows(top_k * section.outputs, x.count_field)
+        scratch = experts.scratch_floats(size)
+        instructions.append(Instruction(records.EXPERT_LINEAR, result, fields, in_place=out, scratch_floats=scratch))
+        out = result
+    return instructions
 
 
 def linear(x: Rows, matrix: Matrix, add_to: Rows | None = None, sites: Sites | None = None) -> list[Instruction]:
@@ -62,7 +88,7 @@ def linear(x: Rows, matrix: Matrix, add_to: Rows | None = None, sites: Sites | N
     column = 0
     for index, section in enumerate(matrix.sections):
         way = (section.kind, section.plan, section.transform)
-        if way not in rounded and (rounding := _rounding(x, section)):
+        if way not in rounded and (rounding := _rounding(x, section, x.width)):
             instructions.append(rounding)
             rounded[way] = rounding.out
         fields = _weight_fields(section) | _input_fields(section)
@@ -79,15 +105,23 @@ def linear(x: Rows, matrix: Matrix, add_to: Rows | None = None, sites: Sites | N
     return instructions
 
 
-def _rounding(x: Rows, section: Section) -> Instruction | None:
-    fields: Fields = {**_input_fields(section), "x": x, "width": x.width}
+def _rounding(x: Rows, section: Section, inputs: int, **more: int) -> Instruction | None:
+    """Each `inputs` columns are rounded apart."""
+    if not section.plan and section.kind not in PAIRED_KINDS:
+        return None
+    size = _rounded_bytes(section, inputs)
+    pieces = x.width // inputs
+    fields: Fields = {**_input_fields(section), "x": x, "width": inputs, "pieces": pieces, "piece_bytes": size, **more}
+    code = records.TO_BYTES if section.plan else records.TO_HALVES
+    return Instruction(code, Rows(pieces * size // FLOAT_BYTES, x.count_field), fields)
+
+
+def _rounded_bytes(section: Section, inputs: int) -> int:
+    """Of a row of inputs, as the section's tile reads it."""
     if section.plan:
         steps = section.plan.counts.blocks * section.plan.counts.steps
-        size = section.depth * tile_for(section.plan.layout).dot.input_bytes + steps * records.FACTORS_BYTES
-        return Instruction(records.TO_BYTES, Rows(math.ceil(size / FLOAT_BYTES), x.count_field), fields)
-    if section.kind in PAIRED_KINDS:
-        return Instruction(records.TO_HALVES, Rows(x.width, x.count_field), fields)
-    return None
+        return section.depth * tile_for(section.plan.layout).dot.input_bytes + steps * records.FACTORS_BYTES
+    return (section.depth + 1 if section.kind in PAIRED_KINDS else inputs) * FLOAT_BYTES
 
 
 def _site_fields(x: Rows, sites: Sites, section: int) -> Fields:

@@ -14,6 +14,8 @@ from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.interface import Capacity
 
 RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
+MAX_GROUP = 32  # heads of queries in one task, whose scores are all held at once
+SPARE_BYTES = WIDTH * WIDTH * FLOAT_BYTES  # a latent's values are read in whole squares
 KINDS = {  # by the dtype of the weights
     torch.float32: tile.FLOAT32,
     torch.bfloat16: tile.BFLOAT16,
@@ -23,20 +25,25 @@ KINDS = {  # by the dtype of the weights
 
 
 class CpuCache:
-    def __init__(self, caches: Sequence[KVCache], dtype: torch.dtype, capacity: Capacity) -> None:
+    def __init__(self, caches: Sequence[KVCache], dtype: torch.dtype, capacity: Capacity, threads: int) -> None:
         int8 = capacity.int8_cache
         self.layout = CacheLayout.plan(caches, partial(token_bytes, dtype=dtype, int8=int8), capacity.frees_windows)
-        self.memory = pages(round_up(capacity.cache_tokens or 1, WIDTH) * max(1, self.layout.token_bytes))
-        self.context = capacity.context
+        self.memory = pages(round_up(capacity.cache_tokens or 1, WIDTH) * self.layout.token_bytes + SPARE_BYTES)
+        self.capacity = capacity
+        self._threads = threads
         self._kind = _kind(dtype, int8)
 
-    def fields(self, layer: int) -> Fields:
+    def fields(self, layer: int, heads: int) -> Fields:
         """Those that tell STORE and ATTEND where its cache is."""
         cache, table, offset = self.layout.layers[layer]
+        shares = self._head_shares(cache, heads)
         keys = self.memory[offset * WIDTH :]
         return {
             "kind": self._kind,
-            "kv_heads": cache.kv_heads,
+            "heads": heads,
+            "kv_heads": cache.kv_heads * shares,
+            "head_shares": shares,
+            "is_latent": cache.is_latent,
             "dim": cache.key_dim,
             "value_dim": cache.value_dim,
             "window": cache.window,
@@ -47,13 +54,21 @@ class CpuCache:
         }
 
     def scratch_floats(self, layer: int, heads: int) -> int:
-        kv_heads, key_dim, value_dim, _ = self.layout.layers[layer].cache
-        return attention.scratch_floats(RUN_LENGTH * heads // kv_heads, max(key_dim, value_dim), self.context)
+        cache = self.layout.layers[layer].cache
+        group = heads // cache.kv_heads // self._head_shares(cache, heads)
+        return attention.scratch_floats(RUN_LENGTH * group, max(cache.key_dim, cache.value_dim), self.capacity.context)
+
+    def _head_shares(self, cache: KVCache, heads: int) -> int:
+        """Into how many tasks to cut the queries of one head of the cache, so one stream keeps all threads busy."""
+        group = heads // cache.kv_heads
+        wanted = max(self._threads / cache.kv_heads, group / MAX_GROUP)
+        return next((shares for shares in range(1, group) if group % shares == 0 and shares >= wanted), group)
 
 
 def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
     kind = _kind(dtype, int8)
-    return cache.kv_heads * (_head_bytes(kind, cache.key_dim) + _head_bytes(kind, round_up(cache.value_dim, WIDTH)))
+    values = 0 if cache.is_latent else _head_bytes(kind, round_up(cache.value_dim, WIDTH))
+    return cache.kv_heads * (_head_bytes(kind, cache.key_dim) + values)
 
 
 def _kind(dtype: torch.dtype, int8_cache: bool) -> int:

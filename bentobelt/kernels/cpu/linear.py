@@ -45,16 +45,21 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         panel = op.weights + index * op.panel_bytes
         if op.shrunk:
             prefetch_expansion(op, row, count, index)
-        if op.tile:
-            _multiply_quantized(op, count, x, panel, product)
-        else:
-            _multiply(op, count, x, panel, product)
+        multiply_panel(op, count, x, panel, product)
         if op.shrunk:
             expand(op, row, count, index, product)
         if op.bias:
-            _add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
+            add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
         if op.activation:
             _gate(op.activation, out, scratch, count)
+
+
+@kernel
+def multiply_panel(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
+    if op.tile:
+        _multiply_quantized(op, rows, x, panel, out)
+    else:
+        _multiply(op, rows, x, panel, out)
 
 
 @kernel
@@ -96,7 +101,7 @@ def _multiply_quantized(op: Any, rows: int, x: Input, panel: int, out: Output) -
 
 
 @kernel
-def _add_bias(out: Output, bias: Any, rows: int) -> None:
+def add_bias(out: Output, bias: Any, rows: int) -> None:
     for row in range(rows):
         line = floats(out.address + row * out.stride)
         for i in range(WIDTH):

@@ -4,15 +4,24 @@ import numba
 import numpy as np
 
 from bentobelt.kernels.adapters import Segment, Site
+from bentobelt.kernels.batch import SpanRows
 from bentobelt.kernels.cpu.scalars import view
 
 # The codes of the instructions
 END, EMBED, COPY, NORM, TO_HALVES, TO_BYTES, LINEAR, STORE, ATTEND = range(9)
 SAMPLE, ADD, SOFTCAP, LAYER_NORM, ACTIVATE, ATTEND_WITHIN, SHRINK, MULTIPLY, ROPE = range(9, 18)
+CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN = range(18, 26)
 
-ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "gelu": 3}
-SILU = ACTIVATIONS["silu"]
-GELU = ACTIVATIONS["gelu"]
+SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU2, SOFTMAX = range(1, 8)
+ACTIVATIONS = {
+    "silu": SILU,
+    "gelu_tanh": GELU_TANH,
+    "gelu": GELU,
+    "quick_gelu": QUICK_GELU,
+    "sigmoid": SIGMOID,
+    "relu2": RELU2,
+    "softmax": SOFTMAX,  # only for a router
+}
 
 # One instruction. Arrays are given by address, where 0 means "none", and strides are in bytes.
 OP = np.dtype(
@@ -22,6 +31,8 @@ OP = np.dtype(
         ("rows", "i8"),  # the address of the row count, which changes from step to step
         ("x", "i8"),
         ("x_stride", "i8"),
+        ("y", "i8"),  # a second input
+        ("y_stride", "i8"),
         ("out", "i8"),
         ("out_stride", "i8"),
         ("width", "i8"),  # columns of `out`; for SAMPLE, TO_BYTES and SHRINK, of `x`
@@ -37,6 +48,9 @@ OP = np.dtype(
         ("activation", "i8"),  # one of ACTIVATIONS. A product that has one multiplies that of `out`
         ("eps", "f4"),
         ("scale", "f4"),
+        ("low", "f4"),
+        ("high", "f4"),
+        ("shift", "f4"),
         # Quantized weights
         ("tile", "i8"),  # the address of the function that reads them
         ("tile_rows", "i8"),
@@ -54,9 +68,27 @@ OP = np.dtype(
         ("on_logit_rows", "i8"),
         ("shrunk", "i8"),  # the `out` of the SHRINK before it
         ("shrunk_stride", "i8"),
+        # Experts
+        ("experts", "i8"),
+        ("top_k", "i8"),
+        ("normalizes", "i8"),
+        ("groups", "i8"),
+        ("top_groups", "i8"),
+        ("pieces", "i8"),  # of a row of inputs: one for all its experts, or one for each
+        ("piece_bytes", "i8"),
+        # Recurrent layers
+        ("states", "i8"),  # the layer's, in the first slot
+        ("slot_bytes", "i8"),
+        ("taps", "i8"),
+        ("a_log", "i8"),
+        ("skip", "i8"),
+        ("beta", "i8"),
+        ("beta_stride", "i8"),
         # Attention
         ("heads", "i8"),
         ("kv_heads", "i8"),
+        ("head_shares", "i8"),  # each head of the cache counts as this many of `kv_heads`, which share out its queries
+        ("is_latent", "i8"),
         ("dim", "i8"),
         ("value_dim", "i8"),
         ("rotary_dim", "i8"),
@@ -96,6 +128,7 @@ STEP = np.dtype(
         ("logit_row_count", "i8"),
         ("run_count", "i8"),
         ("prefix_group_count", "i8"),
+        ("span_count", "i8"),
         ("segment_count", "i8"),
         ("logit_segment_count", "i8"),
         ("tokens", "i8"),
@@ -105,6 +138,8 @@ STEP = np.dtype(
         ("runs", "i8"),
         ("prefix_groups", "i8"),
         ("tables", "i8"),
+        ("spans", "i8"),
+        ("saves", "i8"),
         ("segments", "i8"),
         ("logit_segments", "i8"),
     ],
@@ -117,6 +152,11 @@ RUN = np.dtype([("first_row", "i4"), ("rows", "i4"), ("position", "i4"), ("table
 # One row of `Attending.prefix_groups`, with the fields of `prefix_groups.PrefixGroup`.
 PREFIX_GROUP = np.dtype([("first_run", "i4"), ("runs", "i4"), ("shared_blocks", "i4")], align=True)
 
+SPAN = np.dtype([(name, "i4") for name in SpanRows._fields], align=True)
+
+# Rows that go to one expert together. `first` is an index among the sorted pairs of a row and an expert.
+EXPERT_BAND = np.dtype([("expert", "i4"), ("first", "i4"), ("rows", "i4")], align=True)
+
 # Of one row's inputs in one step of a quantized product: their scale, their sum, and what the integer sums start from.
 FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
 
@@ -127,6 +167,8 @@ PREFIX_GROUP_BYTES = PREFIX_GROUP.itemsize
 FACTORS_BYTES = FACTORS.itemsize
 OP_BYTES = OP.itemsize
 RUN_BYTES = RUN.itemsize
+SPAN_BYTES = SPAN.itemsize
+EXPERT_BAND_BYTES = EXPERT_BAND.itemsize
 SITE_BYTES = SITE.itemsize
 SEGMENT_BYTES = SEGMENT.itemsize
 
@@ -135,5 +177,7 @@ op_at = view(numba.from_dtype(OP))
 step_at = view(numba.from_dtype(STEP))
 factors_at = view(numba.from_dtype(FACTORS))
 run_at = view(numba.from_dtype(RUN))
+span_at = view(numba.from_dtype(SPAN))
+expert_band_at = view(numba.from_dtype(EXPERT_BAND))
 site_at = view(numba.from_dtype(SITE))
 segment_at = view(numba.from_dtype(SEGMENT))

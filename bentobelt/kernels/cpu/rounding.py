@@ -4,6 +4,8 @@ For quantized weights, each `op.tile_rows` rows lie together, in the room of as 
 
     inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
     factors  [steps, tile_rows]                each a `records.FACTORS`
+
+For experts, `op.tile_rows` is 1 here, and a row may have several pieces, which are rounded apart.
 """
 
 from typing import Any
@@ -65,9 +67,10 @@ def quantize(x: Any, count: int, address: int) -> None:
 @kernel
 def to_halves(op: Any, first: int, last: int) -> None:
     """To 16 bits, for a product with PAIRS or SCALED."""
-    for row in range(first, last):
-        x = floats(op.x + row * op.x_stride)
-        out = op.out + row * op.out_stride
+    for index in range(first * op.pieces, last * op.pieces):
+        row, piece = divmod(index, op.pieces)
+        x = floats(op.x + row * op.x_stride + piece * op.width * FLOAT_BYTES)
+        out = op.out + row * op.out_stride + piece * op.piece_bytes
         if op.kind == SCALED:
             quantize(x, op.width, out)
         else:
@@ -83,10 +86,11 @@ def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
     steps = op.blocks * op.steps
     step_units = op.depth // UNIT // steps
     unit_bytes = UNIT * op.input_bytes
-    for row in range(first, last):
-        _transform(op, floats(op.x + row * op.x_stride), scratch)
+    for index in range(first * op.pieces, last * op.pieces):
+        row, piece = divmod(index, op.pieces)
+        _transform(op, floats(op.x + row * op.x_stride + piece * op.width * FLOAT_BYTES), scratch)
         own = row % op.tile_rows
-        tile = op.out + (row - own) * op.out_stride
+        tile = op.out + (row - own) * op.out_stride + piece * op.piece_bytes
         source = scratch
         target = tile + own * unit_bytes
         factors = tile + op.tile_rows * op.depth * op.input_bytes + own * FACTORS_BYTES

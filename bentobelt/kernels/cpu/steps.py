@@ -20,6 +20,7 @@ class CurrentStep:
 
     def __init__(self, workspace: Workspace, layout: CacheLayout, capacity: Capacity) -> None:
         self.packed: PackedStep
+        self.last_position = 0
         self.attending: prefix_groups.Attending
         self._segments: list[NDArray[np.void]] = []
         self._step = workspace.step[0]
@@ -30,7 +31,10 @@ class CurrentStep:
 
     def begin(self, spans: Sequence[Span]) -> None:
         packed = PackedStep.pack(spans, self._windows, WIDTH, RUN_LENGTH)
-        if packed.positions.max() >= self._capacity.context or len(packed.tokens) > self._capacity.step_tokens:
+        self.last_position = int(packed.positions.max())
+        capacity = self._capacity
+        lacks_slots = capacity.state_slots and max(packed.saves.max(), packed.spans[:, 2].max()) >= capacity.state_slots
+        if self.last_position >= capacity.context or len(packed.tokens) > capacity.step_tokens or lacks_slots:
             raise ValueError(f"a step is over its capacity: {self._capacity}")  # the kernels check no bounds
         self.packed = packed
         self.attending = prefix_groups.arrange(packed, self._windows[0], self._kv_heads, self._threads)
@@ -44,6 +48,9 @@ class CurrentStep:
         step["selected_rows"] = packed.logit_rows.ctypes.data
         step["runs"] = self.attending.runs.ctypes.data
         step["prefix_groups"] = self.attending.prefix_groups.ctypes.data
+        step["span_count"] = len(packed.spans)
+        step["spans"] = packed.spans.ctypes.data
+        step["saves"] = packed.saves.ctypes.data
         step["tables"] = packed.tables.ctypes.data
 
     def adapt(self, spans: Sequence[Span]) -> None:

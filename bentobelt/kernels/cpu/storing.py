@@ -4,7 +4,8 @@ keys     [page, kv_head, dim, token]                         a panel over tokens
 values   [page, kv_head, value_dim / WIDTH, token, WIDTH]    panels over the head's width
 queries  [kv_head, row, group, dim]                          so a run's queries for one kv_head are evenly spaced
 
-In an INT8 cache, each head's keys and each head's values in a block end with a float32 scale for each token.
+In an INT8 cache, each head's keys and each head's values in a block end with a float32 scale for each token. A latent
+cache has only keys.
 """
 
 from typing import Any
@@ -61,7 +62,7 @@ def _norm_and_rotate(op: Any, source: int, norm_weight: int, position: int, targ
         out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i]
     for i in range(op.dim - 2 * half):
         out[2 * half + i] = x[2 * half + i]
-    if op.kind == INT8:
+    if op.kind == INT8 and not op.is_latent:
         _spread(out, op.dim, floats(spare))
 
 
@@ -157,10 +158,11 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
             place = (head // group * step.row_count + row) * group + head % group
             query = op.out + place * head_bytes
             _norm_and_rotate(op, queries + head * head_bytes, op.query_norm_weight, position, query, spare)
-        for head in range(op.kv_heads):
+        for head in range(op.kv_heads // op.head_shares if op.new_keys else 0):
             _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, position, key, spare)
             _store_key(op, floats(key), slot, head, spare)
-            _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
+            if not op.is_latent:
+                _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
 
 
 @kernel

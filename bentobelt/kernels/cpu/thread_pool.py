@@ -22,10 +22,13 @@ from bentobelt.kernels.cpu import (
     attention,
     dense,
     encoding,
+    experts,
     linear,
     lowrank,
     records,
+    recurrent,
     rounding,
+    routing,
     sampling,
     storing,
 )
@@ -67,6 +70,14 @@ def _task_count(op: Any) -> Any:
         return step_at(op.step).prefix_group_count * op.kv_heads
     if op.code == records.SHRINK:
         return lowrank.task_count(op)
+    if op.code == records.EXPERT_LINEAR:
+        return experts.task_count(op)
+    if op.code == records.SORT:
+        return 1
+    if op.code == records.CONV:
+        return recurrent.conv_task_count(op)
+    if op.code == records.SCAN:
+        return step_at(op.step).span_count * op.heads
     return rows
 
 
@@ -98,13 +109,29 @@ def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
     elif op.code == records.LAYER_NORM:
         dense.layer_norm(op, first, last)
     elif op.code == records.ACTIVATE:
-        activations.activate(op, first, last, scratch)
+        activations.activate(op, first, last)
     elif op.code == records.MULTIPLY:
         dense.multiply_rows(op, first, last)
     elif op.code == records.ROPE:
         storing.rope(op, first, last, scratch)
     elif op.code == records.ATTEND_WITHIN:
         encoding.attend_within(op, first, last, scratch)
+    elif op.code == records.EXPERT_LINEAR:
+        experts.expert_linear(op, longs(op.rows)[0], first, last, scratch)
+    elif op.code == records.ROUTE:
+        routing.route(op, first, last, scratch)
+    elif op.code == records.SORT:
+        experts.sort(op, longs(op.rows)[0], scratch)
+    elif op.code == records.WEIGHTED_SUM:
+        routing.weighted_sum(op, first, last)
+    elif op.code == records.CONV:
+        recurrent.conv(op, first, last, scratch)
+    elif op.code == records.SCAN:
+        recurrent.scan(op, first, last, scratch)
+    elif op.code == records.CLAMP:
+        dense.clamp(op, first, last)
+    elif op.code == records.JOIN:
+        dense.join(op, first, last)
     elif op.code == records.SAMPLE:
         sampling.sample(op, first, last, scratch)
     else:

@@ -31,10 +31,10 @@ SLICE = 512  # outputs that are packed at once, so that no float32 copy of a who
 
 @dataclass(frozen=True)
 class Section:
-    """Consecutive outputs whose weights have one format."""
+    """Consecutive outputs whose weights have one format. A stack has its experts' panels one after another."""
 
     panels: torch.Tensor  # bytes: [outputs / WIDTH, a panel's]
-    outputs: int
+    outputs: int  # of one expert, in a stack
     depth: int
     kind: int = 0  # of `tile`, unless it has a plan
     plan: Plan | None = None  # of quantized weights
@@ -82,30 +82,38 @@ class CpuPacker:
         self.dtype = torch.float32 if dtype == torch.float16 and not HAS_FLOAT16 else dtype
         self._arena = Arena()
 
-    def matrix(self, *parts: Weight, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Matrix:
+    def matrix(
+        self, *parts: Weight, bias: torch.Tensor | None = None, gate: Activation | None = None, experts: int = 0
+    ) -> Matrix:
         _check(parts, bias, gate)
+        count = experts or 1
         sections = []
         first = 0
         for weight in parts if gate else join_alike(parts):
+            outputs = weight.shape[0] // count
+            if experts and outputs % WIDTH:  # each expert starts a panel
+                rows = torch.arange(round_up(outputs, WIDTH)).clamp(max=outputs - 1)
+                weight = weight[(rows + outputs * torch.arange(count)[:, None]).flatten()]
             if isinstance(weight, Quantized) and weight.has_byte_levels:
                 section = self._quantized(weight)
             else:
-                section = self._wide(as_floats(weight))
+                section = self._wide(weight)
+            own_bias = None
             if bias is not None:
-                own = bias.detach()[first : first + section.outputs].float()
-                section = replace(section, bias=functional.pad(own, (0, -section.outputs % WIDTH)))
-            sections.append(section)
-            first += section.outputs
+                own = bias.detach()[first : first + count * outputs].float().view(count, outputs)
+                own_bias = functional.pad(own, (0, -outputs % WIDTH))
+            sections.append(replace(section, outputs=outputs, bias=own_bias))
+            first += count * outputs
         return Matrix(tuple(sections), parts[0].shape[1], gate)
 
-    def _wide(self, weight: torch.Tensor) -> Section:
+    def _wide(self, weight: Weight) -> Section:
         kind = weight_kind(self.dtype)
         outputs, inputs = weight.shape
         per_entry = 2 if kind in PAIRED_KINDS else 1
         depth = math.ceil(inputs / per_entry)
         lines = depth + 1 if kind == tile.SCALED else depth
         panels = self._panels(outputs, lines * WIDTH * per_entry * self.dtype.itemsize)
-        _fill(panels.view(self.dtype).view(-1, lines, WIDTH, per_entry), weight.detach(), kind)
+        _fill(panels.view(self.dtype).view(-1, lines, WIDTH, per_entry), weight, kind)
         return Section(panels, outputs, depth, kind)
 
     def _quantized(self, weight: Quantized) -> Section:
@@ -134,9 +142,10 @@ def _check(parts: Sequence[Weight], bias: torch.Tensor | None, gate: Activation 
         raise ValueError(f"weights of the shapes {shapes} and their bias do not make a matrix")
 
 
-def _fill(panels: torch.Tensor, weight: torch.Tensor, kind: int) -> None:
+def _fill(panels: torch.Tensor, weight: Weight, kind: int) -> None:
     per_entry = panels.shape[-1]
-    for rows, target in zip(weight.split(SLICE), panels.split(SLICE // WIDTH), strict=True):
+    for index, target in enumerate(panels.split(SLICE // WIDTH)):
+        rows = as_floats(weight[index * SLICE : (index + 1) * SLICE]).detach()
         rows = _pad(rows, row_multiple=WIDTH, column_multiple=per_entry).contiguous()
         if kind == tile.SCALED:
             rows = _quantize(rows)

@@ -28,6 +28,7 @@ def paged_attention(
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -102,7 +103,8 @@ def paged_attention(
             weights = tl.exp(scores - new_top[:, None])
             fade = tl.exp(top - new_top)
             value_mask = exists[:, None] & (value_dims[None, :] < VALUE_DIM)
-            value = tl.load(values + (page + in_page * VALUE_DIM)[:, None] + value_dims[None, :], value_mask, other=0.0)
+            of_value = (page + in_page * VALUE_STRIDE)[:, None] + value_dims[None, :]
+            value = tl.load(values + of_value, value_mask, other=0.0)
             if INT8:
                 value = (value * tl.load(value_scales + of_scale, exists, other=0.0)[:, None]).to(query.dtype)
             mixed = mixed * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")

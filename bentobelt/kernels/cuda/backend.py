@@ -10,7 +10,7 @@ from bentobelt.graph import nodes
 from bentobelt.graph.nodes import Activation, KVCache
 from bentobelt.kernels.batch import RUN_FIELDS, Span
 from bentobelt.kernels.cache_layout import CacheLayout
-from bentobelt.kernels.cuda import fused
+from bentobelt.kernels.cuda import fused, recurrent
 from bentobelt.kernels.cuda.adapters import TILE_ROWS, TritonAdapters
 from bentobelt.kernels.cuda.attention import join_splits, paged_attention
 from bentobelt.kernels.cuda.graphs import Replay
@@ -18,9 +18,10 @@ from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.cuda.steps import GraphedSteps
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference.adapters import DenseAdapter
-from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
+from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend, attention_options
 from bentobelt.kernels.reference.cache import LayerCache
 from bentobelt.kernels.reference.matrices import Matrix
+from bentobelt.kernels.reference.products import ACTIVATIONS
 from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
@@ -28,6 +29,8 @@ ENDLESS = 2**30  # a window or a chunk that no position reaches
 MIN_TILE = 16  # `tl.dot` takes nothing smaller
 WIDE_HEAD_BYTES = 256  # wider heads get smaller tiles, to stay within shared memory
 MAX_SPLITS = 32
+CONV_COLUMNS = 256
+SCAN_COLUMNS = 32
 PROGRAMS_PER_PROCESSOR = 2
 
 
@@ -50,8 +53,10 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         self._adapters = TritonAdapters(self.dtype, self.device, capacity)
         return super().allocate(caches, capacity)
 
-    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        matrix = super().matrix(*parts, bias=bias, gate=gate)
+    def matrix(
+        self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None, experts: int = 0
+    ) -> Matrix:
+        matrix = super().matrix(*parts, bias=bias, gate=gate, experts=experts)
         self._sites[matrix] = len(self._sites)
         return matrix
 
@@ -82,10 +87,13 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
-        queries, keys, values = inputs
         cache = self.caches[loaded.program.layers[value]]
-        kv_heads, dim, _, _ = value.cache
-        heads = value.width // dim
+        kv_heads, dim, *_ = value.cache
+        options = attention_options(value, loaded)
+        if len(inputs) == 1:
+            return self.paged_attention(inputs[0].unflatten(1, (-1, dim)), cache, options)
+        queries, keys, values = inputs[0], inputs[1], inputs[-1]
+        heads = queries.shape[1] // dim
         out = queries.new_empty(len(queries), heads, dim)
         query_norm, key_norm = [loaded.norms[norm].weight for norm in value.norms] or [out, out]
         fused.rotate_and_store[len(out), heads + kv_heads](
@@ -115,16 +123,57 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             ROTARY_DIM=value.rotary.dim if value.rotary else 0,
             INT8=cache.key_scales is not None,
             NORMS=bool(value.norms),
+            LATENT=value.cache.is_latent,
             num_warps=1,
         )
-        return self.paged_attention(out, cache, AttentionOptions(value.scale, value.softcap))
+        return self.paged_attention(out, cache, options)
+
+    def conv(self, value: nodes.CausalConv, x: Tensor, states: Tensor, loaded: LoadedProgram) -> Tensor:
+        out = x.new_empty(x.shape)
+        recurrent.conv[len(self.indices.spans), triton.cdiv(value.width, CONV_COLUMNS)](
+            x=x,
+            conv_weight=loaded.parameters[value.weight],
+            bias=loaded.parameters[value.bias or value.weight],
+            states=states,
+            spans=self.indices.spans,
+            saves=self.indices.saves,
+            out=out,
+            X_STRIDE=x.stride(0),
+            SLOT_STRIDE=states.stride(0),
+            DIM=value.width,
+            TAPS=value.taps,
+            BIAS=value.bias is not None,
+            SILU=value.activation == "silu",
+            TILE_ROWS=1 if self.shape.longest_run == 1 else MIN_TILE,
+            WIDTH=CONV_COLUMNS,
+        )
+        return out if value.activation in (None, "silu") else ACTIVATIONS[value.activation](out)
+
+    def scan(self, value: nodes.Scan, inputs: list[Tensor], states: Tensor, loaded: LoadedProgram) -> Tensor:
+        q, k, v, dt = inputs[:4]
+        beta = inputs[-1]
+        out = v.new_empty(v.shape)
+        parameters = (loaded.parameters[each] for each in (value.a_log, value.dt_bias, value.skip or value.a_log))
+        recurrent.scan[len(self.indices.spans), value.heads, triton.cdiv(value.value_dim, SCAN_COLUMNS)](
+            *(q, k, v, dt, beta, *parameters, states, self.indices.spans, self.indices.saves, out),
+            *(each.stride(0) for each in (q, k, v, dt, beta, states)),
+            HEADS=value.heads,
+            GROUP=value.heads // value.key_heads,
+            KEY_DIM=value.key_dim,
+            VALUE_DIM=value.value_dim,
+            KEY_WIDTH=_width(value.key_dim),
+            TILE_COLUMNS=SCAN_COLUMNS,
+            DELTA=value.skip is None,
+        )
+        return out
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
         rows, heads, key_dim = queries.shape
         _, _, kv_heads, value_dim = cache.values.shape
         group = heads // kv_heads
         longest_run = self.shape.longest_run
-        tile_positions = 32 if _width(key_dim) * self.dtype.itemsize > WIDE_HEAD_BYTES else 64
+        head_bytes = _width(key_dim) * self.dtype.itemsize
+        tile_positions = 64 if head_bytes <= WIDE_HEAD_BYTES else 32 if head_bytes <= 2 * WIDE_HEAD_BYTES else MIN_TILE
         tile_queries = MIN_TILE if longest_run == 1 else tile_positions
         out = queries.new_empty(rows, heads, value_dim)
         splits = self._splits(kv_heads * (rows if longest_run == 1 else triton.cdiv(rows * group, tile_queries)))
@@ -152,6 +201,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             GROUP=group,
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
+            VALUE_STRIDE=cache.values.stride(2),
             KEY_WIDTH=_width(key_dim),
             VALUE_WIDTH=_width(value_dim),
             PAGE_STRIDE=cache.keys.stride(0),
@@ -163,7 +213,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             SINKS=options.sinks is not None,
             INT8=cache.key_scales is not None,
             SPLIT=splits > 1,
-            num_stages=2,
+            num_stages=2 if head_bytes <= 2 * WIDE_HEAD_BYTES else 1,
         )
         if splits > 1:
             widths = {"VALUE_DIM": value_dim, "VALUE_WIDTH": _width(value_dim), "MAX_SPLITS": MAX_SPLITS}
@@ -172,7 +222,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
 
     def forward_of(self, run: Callable[[], Tensor]) -> Forward:
         eager = super().forward_of(run)
-        if self._record is None or not self.capacity.cache_tokens:
+        if self._record is None or self.reads_on_host or not self.capacity.cache_tokens:
             return eager
         graphs = self._graphs = GraphedSteps(self, run, self._record)
 

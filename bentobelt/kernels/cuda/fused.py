@@ -68,6 +68,7 @@ def rotate_and_store(
     WIDTH: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     NORMS: tl.constexpr,
+    LATENT: tl.constexpr,
     INT8: tl.constexpr,
 ) -> None:
     """A program takes one query head of a row, or one key head and its value. The key and value go to the cache."""
@@ -101,10 +102,11 @@ def rotate_and_store(
         slot = tl.load(slots + row)
         page = slot // BLOCK_SIZE * PAGE_STRIDE
         in_page = slot % BLOCK_SIZE * KV_HEADS + head - HEADS
-        value = tl.load(new_values + row * VALUE_STRIDE + (head - HEADS) * DIM + dims, real, other=0.0).to(tl.float32)
         scale = page // SCALE_BYTES + in_page
         _keep(x, keys + page + in_page * DIM + dims, key_scales + scale, real, INT8)
-        _keep(value, values + page + in_page * DIM + dims, value_scales + scale, real, INT8)
+        if not LATENT:
+            value = tl.load(new_values + row * VALUE_STRIDE + (head - HEADS) * DIM + dims, real, other=0.0)
+            _keep(value.to(tl.float32), values + page + in_page * DIM + dims, value_scales + scale, real, INT8)
 
 
 @triton.jit

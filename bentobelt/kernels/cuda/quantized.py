@@ -34,30 +34,15 @@ def quantized_product(
     TILE_INPUTS: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """x [rows, INPUTS] by a `matrices.QuantizedPart`, to out [rows, outputs]. A program takes one tile of `out`.
-
-    It sums in float32, TILE_INPUTS at a time. Those are cut into pieces of PIECE, which each lie in one group.
-    SCALE_SPAN inputs share a scale. LEVELS is "codes", "table" or "e4m3".
-    """
+    """x [rows, INPUTS] by a `matrices.QuantizedPart`, to out [rows, outputs]. A program takes one tile of `out`."""
     row = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     output = (tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
     weight_row = tl.minimum(output, outputs - 1)[:, None]
-    total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        tile_codes = _codes(codes, weight_row, start, INPUTS, TILE_INPUTS, NIBBLES)
-        pieces = tl.reshape(_levels(tile_codes, levels, LEVELS) - zero, [TILE_OUTPUTS, TILE_INPUTS // PIECE, PIECE])
-        first = tl.minimum(start + tl.arange(0, TILE_INPUTS // PIECE) * PIECE, INPUTS - 1)[None, :]
-        of_scale = weight_row * (INPUTS // SCALE_SPAN) + first // SCALE_SPAN
-        of_group = weight_row * (INPUTS // GROUP) + first // GROUP
-        pieces *= _factor(scales + of_scale, scale_multipliers + of_group, MULTIPLIERS)
-        if OFFSETS:
-            pieces += _factor(offsets + of_scale, offset_multipliers + of_group, MULTIPLIERS)
-
-        column = start + tl.arange(0, TILE_INPUTS)[None, :]
-        inputs = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), other=0.0)
-        weights = tl.reshape(pieces, [TILE_OUTPUTS, TILE_INPUTS]).to(inputs.dtype)
-        total += tl.dot(inputs, tl.trans(weights), input_precision="ieee")
-
+    part = (codes, scales, offsets, scale_multipliers, offset_multipliers, levels, zero)
+    total = tile_product(
+        x + row * INPUTS, row < rows, weight_row, part,
+        INPUTS, GROUP, SCALE_SPAN, NIBBLES, LEVELS, OFFSETS, MULTIPLIERS, TILE_ROWS, TILE_OUTPUTS, TILE_INPUTS, PIECE,
+    )  # fmt: skip
     if BIAS:
         total += tl.load(bias + output, output < outputs)[None, :]
     places = out + row * outputs + output[None, :]
@@ -65,6 +50,48 @@ def quantized_product(
     if ADDS:
         total += tl.load(places, real).to(tl.float32)
     tl.store(places, total, real)
+
+
+@triton.jit
+def tile_product(
+    x: tl.tensor,
+    is_row: tl.tensor,
+    weight_row: tl.tensor,
+    part: tuple[tl.tensor, ...],
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALE_SPAN: tl.constexpr,
+    NIBBLES: tl.constexpr,
+    LEVELS: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    MULTIPLIERS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    """x points to each row of inputs. It sums in float32, TILE_INPUTS at a time.
+
+    Those are cut into pieces of PIECE, which each lie in one group. SCALE_SPAN inputs share a scale. LEVELS is "codes",
+    "table" or "e4m3"; or "floats", if the codes are the weights themselves.
+    """
+    codes, scales, offsets, scale_multipliers, offset_multipliers, levels, zero = part
+    total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
+    for start in range(0, INPUTS, TILE_INPUTS):
+        column = start + tl.arange(0, TILE_INPUTS)[None, :]
+        inputs = tl.load(x + column, is_row & (column < INPUTS), other=0.0)
+        weights = _codes(codes, weight_row, start, INPUTS, TILE_INPUTS, NIBBLES)
+        if LEVELS != "floats":
+            pieces = tl.reshape(_levels(weights, levels, LEVELS) - zero, [TILE_OUTPUTS, TILE_INPUTS // PIECE, PIECE])
+            first = tl.minimum(start + tl.arange(0, TILE_INPUTS // PIECE) * PIECE, INPUTS - 1)[None, :]
+            of_scale = weight_row * (INPUTS // SCALE_SPAN) + first // SCALE_SPAN
+            of_group = weight_row * (INPUTS // GROUP) + first // GROUP
+            pieces *= _factor(scales + of_scale, scale_multipliers + of_group, MULTIPLIERS)
+            if OFFSETS:
+                pieces += _factor(offsets + of_scale, offset_multipliers + of_group, MULTIPLIERS)
+            weights = tl.reshape(pieces, [TILE_OUTPUTS, TILE_INPUTS])
+        total += tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee")
+    return total
 
 
 @triton.jit

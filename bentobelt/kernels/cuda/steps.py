@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adaptive_batching.tokens.cache.windows import most_pages
-from bentobelt.kernels.batch import RUN_FIELDS, Shape, Span
+from bentobelt.kernels.batch import RUN_FIELDS, SPAN_FIELDS, Shape, Span
 from bentobelt.kernels.cuda.graphs import Replay
 from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
 
@@ -32,7 +32,8 @@ class GraphedSteps:
         windows = backend.layout.windows
         pages = most_pages(capacity.context, windows, capacity.step_tokens, backend.block_size)
         self._table_room = capacity.sequences * pages
-        for_a_row = 3 + len(windows) * (1 + RUN_FIELDS)  # its token, position and logit row; and its slots and runs
+        # Its token, position, logit row, saved state and span; and its slots and runs.
+        for_a_row = 4 + SPAN_FIELDS + len(windows) * (1 + RUN_FIELDS)
         self._inputs = torch.zeros(rows * for_a_row + self._table_room + 1, dtype=torch.int64, device=backend.device)
         self._logits: Tensor | None = None  # that every graph writes to
 

@@ -16,7 +16,7 @@ from bentobelt.kernels.adapters import ANY_ROWS, Segments
 from bentobelt.kernels.batch import PackedStep, Padding, Run, Shape, Span
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encode, Forward, LoadedProgram, StepRows
-from bentobelt.kernels.reference import attention
+from bentobelt.kernels.reference import attention, experts, recurrent
 from bentobelt.kernels.reference.adapters import DenseAdapter, add_updates
 from bentobelt.kernels.reference.cache import LayerCache, token_bytes
 from bentobelt.kernels.reference.matrices import Matrix
@@ -33,6 +33,8 @@ class Indices(NamedTuple):
     slots: Tensor
     logit_rows: Tensor
     runs: Tensor
+    spans: Tensor
+    saves: Tensor
     tables: Tensor
 
 
@@ -55,6 +57,8 @@ class ReferenceBackend(TorchProducts):
         self.layout: CacheLayout
         self.caches: list[LayerCache] = []
         self.rotary_tables: dict[Rotary, Tensor] = {}
+        self.states: Tensor  # [slots, floats]
+        self.packed: PackedStep
         self.indices: Indices  # this and the next two are of the step that has begun
         self.shape: Shape
         self.segments = Segments([], [])
@@ -81,7 +85,8 @@ class ReferenceBackend(TorchProducts):
 
     def compile(self, loaded: LoadedProgram) -> Forward:
         context = self.capacity.context
-        self.rotary_tables = {each: each.table(context).to(self.device) for each in loaded.program.rotaries}
+        self.rotary_tables = {each: each.table(0, context).to(self.device) for each in loaded.program.rotaries}
+        self.states = torch.empty(self.capacity.state_slots, loaded.program.state_size, device=self.device)
         return self.forward_of(partial(self._run, loaded))
 
     def forward_of(self, run: Callable[[], Tensor]) -> Forward:
@@ -114,7 +119,7 @@ class ReferenceBackend(TorchProducts):
 
     def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> StepRows:
         """The step's indices go to the device in one piece."""
-        packed = PackedStep.pack(spans, self.layout.windows, self.block_size, self.run_length)
+        packed = self.packed = PackedStep.pack(spans, self.layout.windows, self.block_size, self.run_length)
         self.shape = into.shape if into else packed.shape
         self._runs = packed.runs.tolist()
         if into:
@@ -148,9 +153,16 @@ class ReferenceBackend(TorchProducts):
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
-        queries, keys, values = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
-        options = AttentionOptions(value.scale, value.softcap)
-        return self.attend(loaded.program.layers[value], queries, keys, values, options)
+        queries, *new = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
+        cache = self.caches[loaded.program.layers[value]]
+        cache.write(self.indices.slots[cache.table], *new)
+        return self.paged_attention(queries, cache, attention_options(value, loaded))
+
+    def conv(self, value: nodes.CausalConv, x: Tensor, states: Tensor, loaded: LoadedProgram) -> Tensor:
+        return recurrent.conv(value, x, states, self.packed, loaded.parameters)
+
+    def scan(self, value: nodes.Scan, inputs: list[Tensor], states: Tensor, loaded: LoadedProgram) -> Tensor:
+        return recurrent.scan(value, inputs, states, self.packed, loaded.parameters)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
@@ -178,6 +190,24 @@ class ReferenceBackend(TorchProducts):
         match value:
             case nodes.Linear():
                 return self._linear(value, loaded, *inputs)
+            case nodes.ExpertLinear(modules=(module, *_)):
+                chosen = others[0].chunk(2, 1)[0].long()
+                products = self.expert_linear(x.reshape(-1, module.inputs), chosen, loaded.matrices[value])
+                return products.view(len(x), value.width)
+            case nodes.Route():
+                return experts.route(value, x, loaded.parameters)
+            case nodes.WeightedSum():
+                return experts.weighted_sum(*inputs)
+            case nodes.CausalConv():
+                return self.conv(value, x, self.states[:, loaded.program.states[value] :], loaded)
+            case nodes.Scan():
+                return self.scan(value, inputs, self.states[:, loaded.program.states[value] :], loaded)
+            case nodes.Join(heads=heads):
+                return torch.cat([each.unflatten(1, (heads, -1)) for each in inputs], 2).flatten(1)
+            case nodes.Scale(by=by):
+                return (x * loaded.parameters[by]).to(x.dtype)
+            case nodes.Clamp(low=low, high=high, shift=shift):
+                return (x.float().clamp(low, high) + shift).to(x.dtype)
             case nodes.Slice(start=start):
                 return x[:, start : start + value.width]
             case nodes.RmsNorm(norm=norm):
@@ -214,3 +244,7 @@ class ReferenceBackend(TorchProducts):
         if matrix.gate:
             out = self.gated(out, matrix.gate)
         return out if add_to is None else add_to.add_(out)
+
+
+def attention_options(value: nodes.Attend, loaded: LoadedProgram) -> AttentionOptions:
+    return AttentionOptions(value.scale, value.softcap, sinks=loaded.parameters[value.sinks] if value.sinks else None)

@@ -14,8 +14,11 @@ MIN_SCALE = 1e-30  # so that a head of zeros is not divided by zero
 
 
 def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
-    dims = cache.key_dim + cache.value_dim
-    return cache.kv_heads * (dims + 2 * SCALE_BYTES if int8 else dims * dtype.itemsize)
+    return cache.kv_heads * sum(dim + SCALE_BYTES if int8 else dim * dtype.itemsize for dim in _kept_dims(cache))
+
+
+def _kept_dims(cache: KVCache) -> list[int]:
+    return [cache.key_dim] if cache.is_latent else [cache.key_dim, cache.value_dim]
 
 
 class LayerCache(NamedTuple):
@@ -31,19 +34,25 @@ class LayerCache(NamedTuple):
     @classmethod
     def within(cls, pages: Tensor, place: LayerPlace, block_size: int, dtype: torch.dtype, int8: bool) -> "LayerCache":
         """`pages` are [pages, bytes]."""
-        kv_heads, key_dim, value_dim, window = place.cache
-        parts = [(torch.int8 if int8 else dtype, dim) for dim in (key_dim, value_dim)] + [(torch.float32, 1)] * 2 * int8
+        kv_heads, _, value_dim, window, is_latent = place.cache
+        dims = _kept_dims(place.cache)
+        parts = [(torch.int8 if int8 else dtype, dim) for dim in dims] + [(torch.float32, 1)] * len(dims) * int8
         views = []
         start = place.offset * block_size
         for own_dtype, dim in parts:
             end = start + block_size * kv_heads * dim * own_dtype.itemsize
             views.append(pages[:, start:end].view(own_dtype).unflatten(1, (block_size, kv_heads, dim)))
             start = end
+        if is_latent:
+            views = [views[0], views[0][..., :value_dim], *views[1:] * 2]
         return cls(place.table, window, *views)
 
-    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    def write(self, slots: Tensor, *new: Tensor) -> None:
+        """Keys, and then any values."""
         places = (slots // self.keys.shape[1], slots % self.keys.shape[1])
-        for kept, scales, heads in ((self.keys, self.key_scales, keys), (self.values, self.value_scales, values)):
+        for kept, scales, heads in zip(
+            (self.keys, self.values), (self.key_scales, self.value_scales), new, strict=False
+        ):
             if scales is not None:
                 scale = (heads.float().abs().amax(-1, keepdim=True) / INT8_MAX).clamp(min=MIN_SCALE)
                 scales[places] = scale

@@ -1,7 +1,7 @@
 """How a matrix is kept on a PyTorch device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -18,6 +18,14 @@ LOW_NIBBLE = 15
 class Dense:
     weight: Tensor
     bias: Tensor | None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
 
 
 @dataclass(frozen=True)
@@ -65,15 +73,19 @@ Part: TypeAlias = Dense | QuantizedPart
 class Matrix:
     parts: list[Part]  # one below the other, and no two neighbours in the same format
     gate: Activation | None
+    experts: int = 0  # in each part, if those are stacks. They are not joined
 
 
-def keep(weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> list[Part]:
-    """Floats are kept in `dtype`. Neighbours of one format are joined, so that they take one launch."""
+def keep(
+    weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, device: torch.device, joins: bool
+) -> list[Part]:
+    """Floats are kept in `dtype`. If it `joins` neighbours of one format, they take one launch."""
     transforms = {each.transform for each in weights if isinstance(each, Quantized)}
     on_device = {transform: _moved_transform(transform, device) for transform in transforms}
     parts: list[Part] = []
     first_row = 0
-    for weight in join_alike([each if isinstance(each, Quantized) else each.to(device, dtype) for each in weights]):
+    weights = [each if isinstance(each, Quantized) else each.to(device, dtype).contiguous() for each in weights]
+    for weight in join_alike(weights) if joins else weights:
         rows = slice(first_row, first_row + weight.shape[0])
         first_row = rows.stop
         own_bias = None if bias is None else bias[rows].to(device, torch.float32, copy=True)
@@ -82,6 +94,11 @@ def keep(weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, dev
         else:
             parts.append(Dense(weight, None if own_bias is None else own_bias.to(results_dtype(dtype, device))))
     return parts
+
+
+def rows_of(part: Part, rows: slice) -> Part:
+    by_row = {name: each for name, each in vars(part).items() if isinstance(each, Tensor) and name != "levels"}
+    return replace(part, **{name: each[rows] for name, each in by_row.items()})  # type: ignore[arg-type]
 
 
 def results_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bentobelt.graph.nodes import Activation
-from bentobelt.kernels.reference.matrices import Dense, Matrix, Part, QuantizedPart, keep, results_dtype
+from bentobelt.graph.nodes import QUICK_GELU_SLOPE, Activation
+from bentobelt.kernels.reference.matrices import Dense, Matrix, Part, QuantizedPart, keep, results_dtype, rows_of
 from bentobelt.quantized import Transform, Weight
 
 WIDENED_WEIGHTS = 2**24  # at a time
@@ -16,6 +16,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
+    "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -24,8 +27,10 @@ class TorchProducts:
         self.dtype = dtype
         self.device = device
 
-    def matrix(self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        return Matrix(keep(parts, bias, self.dtype, self.device), gate)
+    def matrix(
+        self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None, experts: int = 0
+    ) -> Matrix:
+        return Matrix(keep(parts, bias, self.dtype, self.device, joins=not experts), gate, experts)
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x.to(results_dtype(self.dtype, self.device)), matrix)
@@ -50,6 +55,16 @@ class TorchProducts:
         if matrix.gate:
             out = self.gated(out, matrix.gate)
         return out if add_to is None else add_to.add_(out)
+
+    def expert_linear(self, x: Tensor, chosen: Tensor, matrix: Matrix) -> Tensor:
+        """x is [rows, inputs] or [pairs, inputs], and `chosen` is [rows, top_k]. It gives [pairs, outputs]."""
+        pairs = x.repeat_interleave(chosen.shape[1], 0) if len(x) == len(chosen) else x
+        out = x.new_empty(len(pairs), matrix.parts[0].outputs // matrix.experts)
+        for expert in chosen.unique().tolist():
+            own = chosen.flatten() == expert
+            rows = slice(expert * out.shape[1], (expert + 1) * out.shape[1])
+            out[own] = self.linear(pairs[own], Matrix([rows_of(part, rows) for part in matrix.parts], matrix.gate))
+        return out
 
     def gated(self, both: Tensor, activation: Activation) -> Tensor:
         gate, up = both.chunk(2, -1)

@@ -9,6 +9,7 @@ const REASONS = {
   slots: "As many are running as may: max_running, or the method's concurrency.",
   cache: "The running requests are expected to need the KV cache: kv_cache_tokens.",
   step_budget: "Earlier prompts fill the step, which keeps the streams steady: target_gap_ms.",
+  shared_prefix: "An earlier request is reading the same prefix, which this one will then skip.",
   speed_floor: "One more stream would slow all of them below min_tokens_per_s.",
   fill: "Requests are held until as many as the setting fill wait.",
   live_traffic: "It is bulk work, and live requests go first.",
