@@ -10,7 +10,7 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
@@ -51,6 +51,7 @@ class Ask:
 class Workload(NamedTuple):
     users: int
     asks: list[Ask]  # which the users share out
+    turns: int = 1  # a user takes this many at a time, and sends them one after another
 
 
 def words(count: int) -> str:
@@ -66,6 +67,14 @@ def extraction(properties: Json) -> Ask:
     response_format = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
     messages = [{"role": "user", "content": f"Describe as JSON: {words(16)}"}]
     return Ask({"messages": messages, "max_tokens": 96, "response_format": response_format})
+
+
+def conversation(history: str, turns: int) -> Iterator[Ask]:
+    """Each answer comes back in other words, as it does when a template drops its reasoning."""
+    for _ in range(turns):
+        history += f" {words(100)}"
+        yield completion(history, 24)
+        history += f" {words(12)}"
 
 
 def plans() -> dict[str, Workload]:
@@ -84,6 +93,7 @@ def plans() -> dict[str, Workload]:
         "four": Workload(4, [completion(words(32), 64) for _ in range(4)]),
         "sixteen": Workload(16, [completion(words(64), 48) for _ in range(16)]),
         "read": Workload(1, [completion(words(READ_TOKENS), 2)]),
+        "agents": Workload(4, [ask for _ in range(4) for ask in conversation(prefix, turns=4)], turns=4),
     }
 
 
@@ -102,13 +112,13 @@ async def _send(client: Client, model: str, ask: Ask) -> None:
         raise BentobeltError(f"asked for {ask.body['max_tokens']} tokens with ignore_eos, and got {got}")
 
 
-async def load(client: Client, model: str, users: int, asks: list[Ask], seconds: float) -> float:
+async def load(client: Client, model: str, users: int, asks: list[Ask], seconds: float, turns: int = 1) -> float:
     """Returns the seconds taken."""
     started = time.perf_counter()
-    pending = iter(asks)
+    pending = (asks[first : first + turns] for first in range(0, len(asks), turns))
 
     async def user() -> None:
-        for ask in pending:
+        for ask in itertools.chain.from_iterable(pending):
             await _send(client, model, ask)
 
     tasks = [asyncio.create_task(user()) for _ in range(users)]
@@ -129,7 +139,7 @@ async def measure(
         warm_up = [completion(words(16), 8) for _ in range(4)]
         await load(client, model, len(warm_up), warm_up, seconds)
         workload = plans()[name]
-        taken = await load(client, model, workload.users, workload.asks, seconds)
+        taken = await load(client, model, workload.users, workload.asks, seconds, workload.turns)
     return _figures(name, workload.asks, taken)
 
 

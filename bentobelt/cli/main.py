@@ -9,7 +9,7 @@ from bentobelt.address import DEFAULT_PORT
 from bentobelt.cli.commands import DEFAULT_URL, Command, CommandWithSettings
 from bentobelt.cli.model_commands import models
 
-WORKLOADS = ("solo", "chat", "burst", "prefix", "stall", "schema", "one", "four", "sixteen", "read")
+WORKLOADS = ("solo", "chat", "burst", "prefix", "stall", "schema", "one", "four", "sixteen", "read", "agents")
 api_key = click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, or $OPENAI_API_KEY")
 
 
@@ -41,6 +41,16 @@ def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> 
 
     project.init(folder, model, revision, carry)
     click.echo(f"Wrote {folder}. There, run `bentoml serve` or `bentoml build`.")
+
+
+@main.command(cls=CommandWithSettings)
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes")
+def inspect(as_json: bool, **flags: Any) -> None:
+    """Say how a language model would run here, and whether it fits. It reads no weights."""
+    from bentobelt.cli.inspection import report
+
+    report(as_json, flags)
 
 
 @main.command(cls=Command)

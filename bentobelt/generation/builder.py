@@ -92,18 +92,21 @@ class EngineBuilder:
         return tokenizer
 
     def _load_options(self) -> LoadOptions:
-        settings = self.settings
-        return LoadOptions(
-            device=self.device,
-            dtype=settings.dtype,
-            cache_dtype=settings.kv_cache_dtype,
-            threads=self.threads,
-            trust_remote_code=settings.trust_remote_code,
-            cache_tokens=settings.kv_cache_tokens,
-            state_slots=settings.state_slots,
-            context=settings.max_context,
-            step_tokens=self.limits.step_tokens,
-            sequences=self.limits.max_running,
-            frees_windows=not settings.draft_model,
-            memory_share=MAIN_SHARE if settings.draft_model else 1,
-        )
+        return load_options(self.settings, self.limits, self.device, self.threads)
+
+
+def load_options(settings: Settings, limits: Limits, device: torch.device, threads: int) -> LoadOptions:
+    return LoadOptions(
+        device=device,
+        dtype=settings.dtype,
+        cache_dtype=settings.kv_cache_dtype,
+        threads=threads,
+        trust_remote_code=settings.trust_remote_code,
+        cache_tokens=settings.kv_cache_tokens,
+        state_slots=settings.state_slots,
+        context=settings.max_context,
+        step_tokens=limits.step_tokens,
+        sequences=limits.max_running,
+        frees_windows=not settings.draft_model,
+        memory_share=MAIN_SHARE if settings.draft_model else 1,
+    )

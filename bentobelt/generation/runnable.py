@@ -251,11 +251,11 @@ def _builder(
 
     adapter_bytes = sum(files.stored_bytes() for files in adapters)
     return EngineBuilder(
-        name, checkpoint_of(model), settings, _limits(settings, device.type), device, threads, adapter_bytes
+        name, checkpoint_of(model), settings, limits_of(settings, device.type), device, threads, adapter_bytes
     )
 
 
-def _limits(settings: Settings, device_type: str) -> Limits:
+def limits_of(settings: Settings, device_type: str) -> Limits:
     default_step_tokens = 512 if device_type == "cpu" else 8192
     return Limits(
         max_running=settings.max_running,

@@ -77,17 +77,30 @@ class Loader:
             self._info = inspect(checkpoint, options, self.progress)
             self._precision = precision.choose(self._info, checkpoint.quantization(), options)
             self.weight_bytes = self._expected_weight_bytes()
-        self._context = min(self._info.context, options.context or self._info.context)
+        self.probed = self._info.probed
+        self.precision = str(self._precision)
+        self.context = min(self._info.context, options.context or self._info.context)
 
     @property
     def need(self) -> Need:
-        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), self.cache_size, self._context, self._options)
+        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), self.cache_size, self.context, self._options)
 
     @property
     def cache_size(self) -> sizing.CacheSize | None:
         """Only on the tuned path is it known before the weights are loaded."""
         program = self._info.program
         return program and backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
+
+    def fitting_context(self, free: int) -> int | None:
+        """With so many bytes free. 0 if it does not fit, and None if that is not known before it is loaded."""
+        if self.need.least > free:
+            return 0
+        if self.cache_size is None:
+            return None
+        try:
+            return sizing.capacity(self.cache_size, self.context, self._options, free - self.weight_bytes).context
+        except Unsupported:
+            return 0
 
     @functools.cached_property
     def tokenizer(self) -> PreparedTokenizer:
@@ -104,7 +117,7 @@ class Loader:
             spare_bytes = sizing.free_bytes(options.device)
             if options.device.type == "cpu":  # its weights may be in files that are mapped, and not yet read
                 spare_bytes = min(spare_bytes, free - self.weight_bytes)
-            capacity = sizing.capacity(built.cache, self._context, options, spare_bytes)
+            capacity = sizing.capacity(built.cache, self.context, options, spare_bytes)
             on_gpu = built.backend if isinstance(built.backend, ReferenceBackend) else None
             sampler = backends.sampler(options.device, options.threads)
             if on_gpu:
@@ -116,8 +129,8 @@ class Loader:
         logger.info(
             "%s takes the %s path (%s) on %s in %s, with a context of %d tokens and a KV cache of %d%s%s",
             self._checkpoint.location,
-            self._info.probed.path,
-            self._info.probed.reason,
+            self.probed.path,
+            self.probed.reason,
             options.device,
             self._precision,
             capacity.context,
@@ -131,11 +144,11 @@ class Loader:
             capacity=capacity,
             vocabulary=vocabulary,
             end_tokens=self._info.end_tokens,
-            path=self._info.probed.path,
+            path=self.probed.path,
             device=options.device,
             feed=backends.checked_feed(on_gpu, decoder) if on_gpu else None,
             held_bytes=self.weight_bytes + built.cache.bytes_of(capacity),
-            precision=str(self._precision),
+            precision=self.precision,
             sparsity=self._info.program.sparsity if self._info.program else None,
         )
 
@@ -179,7 +192,7 @@ class Loader:
 
     def _bytes_by_dtype(self) -> dict[str, int]:
         counts = self._info.weights
-        if counts is None or self._info.probed.against_products:
+        if counts is None or self.probed.against_products:
             return {}
         return {dtype: sizing.rounded_bytes(counts, bits) for dtype, bits in precision.ROUNDED_BITS.items()}
 

@@ -35,6 +35,16 @@ class CacheSize(NamedTuple):
     windows: tuple[int, ...] = (0,)
     state_bytes: int = 0  # of all its recurrent layers, in one slot
 
+    @property
+    def lasting_token_bytes(self) -> int:
+        """In the layers that have no window."""
+        return self.token_bytes * self.windows.count(0) // len(self.windows)
+
+    def sequence_bytes(self, context: int) -> int:
+        """What a long sequence holds beside those: its windows, and its recurrent state."""
+        in_windows = sum(min(window, context) for window in self.windows)
+        return self.token_bytes * in_windows // len(self.windows) + self.state_bytes
+
     def bytes_of(self, capacity: Capacity) -> int:
         return capacity.cache_tokens * self.token_bytes + capacity.state_slots * self.state_bytes
 

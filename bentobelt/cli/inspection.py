@@ -1,0 +1,79 @@
+"""The `inspect` command: what a model's config or GGUF header says of how it would run here."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import click
+import torch
+
+from bentobelt import machine
+from bentobelt.checkpoints.model import checkpoint_of, find
+from bentobelt.errors import StartupError
+from bentobelt.generation.builder import load_options
+from bentobelt.generation.runnable import limits_of
+from bentobelt.loading.loader import Loader
+from bentobelt.machine import in_words
+from bentobelt.settings import Settings
+from bentobelt.settings.sources import PREFIX
+
+DTYPES = ("auto", "float32", "bfloat16", "int8", "int4")
+
+
+def report(as_json: bool, flags: dict[str, Any]) -> None:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if "config" in given:
+        os.environ[f"{PREFIX}CONFIG"] = given.pop("config")
+    facts = _facts(Settings(**given))
+    click.echo(json.dumps(facts, indent=2) if as_json else _in_words(facts))
+
+
+def _facts(settings: Settings) -> dict[str, Any]:
+    model = find(settings.model, settings.task, revision=settings.revision)
+    if model.task != "generation":
+        raise StartupError(f"{settings.model!r} is a model for {model.task}, and only language models are inspected")
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    if settings.device == "cuda" and not on_gpu:
+        raise StartupError("setting device: cuda was asked for, but torch finds no GPU")
+    device = torch.device("cuda" if on_gpu else "cpu")
+    free = machine.free_on(device.type)
+    free = min(free, settings.max_memory or free)
+    options = load_options(settings, limits_of(settings, device.type), device, threads=1)
+    loader = Loader(checkpoint_of(model), options)
+    dtypes = {}
+    for dtype in dict.fromkeys((*DTYPES, settings.dtype)):
+        with suppress(StartupError):  # the model cannot be held so
+            own = Loader(checkpoint_of(model), replace(options, dtype=dtype))
+            dtypes[dtype] = {"held_as": own.precision, "bytes": own.weight_bytes, "context": own.fitting_context(free)}
+    cache = loader.cache_size
+    return {
+        "model": settings.model,
+        "path": loader.probed.path,
+        "reason": loader.probed.reason,
+        "device": device.type,
+        "free_bytes": free,
+        "context": loader.context,
+        "cache_bytes_per_token": cache and cache.lasting_token_bytes,
+        "cache_bytes_per_sequence": cache and cache.sequence_bytes(loader.context),
+        "dtypes": dtypes,
+    }
+
+
+def _in_words(facts: dict[str, Any]) -> str:
+    lines = [f"{facts['model']} takes the {facts['path']} path: {facts['reason']}."]
+    if facts["cache_bytes_per_token"] is None:
+        lines.append("On that path, the size of its cache is known only once it is loaded.")
+    else:
+        token = f"{facts['cache_bytes_per_token'] / 1e3:.1f} kB"
+        sequence = in_words(facts["cache_bytes_per_sequence"])
+        lines.append(f"Its cache takes {token} for each token, and {sequence} more for each sequence.")
+    lines.append(
+        f"Its context is {facts['context']:,} tokens. {in_words(facts['free_bytes'])} are free on {facts['device']}."
+    )
+    lines += ["", f"{'dtype':10}{'weights':>10}{'context that fits':>20}   held as"]
+    for dtype, own in facts["dtypes"].items():
+        context = "unknown" if own["context"] is None else f"{own['context']:,}" if own["context"] else "none"
+        lines.append(f"{dtype:10}{in_words(own['bytes']):>10}{context:>20}   {own['held_as']}")
+    return "\n".join(lines)
