@@ -90,7 +90,7 @@ class GgufFiles:
     @functools.cached_property
     def _converted(self) -> dict[str, Path]:
         try:
-            entry = CacheEntry("gguf", [self._identity(), sources_digest("checkpoints/gguf/*.py")])
+            entry = CacheEntry("gguf", [self._identity(), sources_digest("checkpoints/gguf/**/*.py")])
             folder = entry.folder(lambda: {name: text.encode() for name, text in self._convert().items()})
         except (ValueError, OSError, ImportError) as error:
             raise self._refusal(brief(error)) from None

@@ -1,10 +1,32 @@
 """Where each weight is in a model's GGUF files, and what the converter did to it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 INDEX_FILE = "gguf_index.json"
 FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class Strided(NamedTuple):
+    """The numbers that nested loops make, from `start`. The last loop is the innermost."""
+
+    start: int
+    counts: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+Order: TypeAlias = tuple[Strided, ...]  # where in the file's tensor each row or column is. Empty if nothing has moved
+
+
+class Conversion(NamedTuple):
+    """What the converter did to a weight, which the reader undoes."""
+
+    rows: Order = ()
+    columns: Order = ()
+    added: float = 0
+    is_negated_exp: bool = False  # the file has -exp(weight)
+    original_shape: tuple[int, ...] = ()  # if it had another
 
 
 @dataclass(frozen=True)
@@ -14,8 +36,7 @@ class Entry:
     length: int
     type: str
     shape: tuple[int, ...]
-    interleaved_heads: int = 0  # if so many heads each have their two rotary halves in alternate rows
-    added: float = 0  # to every weight
+    conversion: Conversion | None = None
 
 
 @dataclass(frozen=True)
@@ -25,10 +46,21 @@ class Index:
     quantization: str | None
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self, default=vars)
 
     @classmethod
     def from_json(cls, text: bytes) -> "Index":
         fields = json.loads(text)
-        entries = {name: Entry(**entry | {"shape": tuple(entry["shape"])}) for name, entry in fields["entries"].items()}
-        return cls(**fields | {"entries": entries})
+        return cls(**fields | {"entries": {name: _entry(entry) for name, entry in fields["entries"].items()}})
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    conversion = None
+    if fields["conversion"]:
+        rows, columns, added, is_negated_exp, original_shape = fields["conversion"]
+        conversion = Conversion(_order(rows), _order(columns), added, is_negated_exp, tuple(original_shape))
+    return Entry(fields["shard"], fields["start"], fields["length"], fields["type"], tuple(fields["shape"]), conversion)
+
+
+def _order(runs: list[Any]) -> Order:
+    return tuple(Strided(start, tuple(counts), tuple(strides)) for start, counts, strides in runs)

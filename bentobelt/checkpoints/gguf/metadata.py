@@ -58,6 +58,10 @@ class Metadata:
     def ignore(self, *keys: str) -> None:
         self._read.update(keys)
 
+    def ignore_under(self, group: str) -> None:
+        start = f"{self.prefix}{group}."
+        self.ignore(*(name.removeprefix(self.prefix) for name in self._values if name.startswith(start)))
+
     def check_all_read(self) -> None:
         """A key that we do not know might change the answer, unless it is 0 or empty."""
         for name, value in self._values.items():

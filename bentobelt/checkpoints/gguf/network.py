@@ -1,25 +1,26 @@
 """From a file's metadata and tensors, a transformers config and the weights that go with it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bentobelt.checkpoints.gguf import rotary
-from bentobelt.checkpoints.gguf.architectures import (
-    ARCHITECTURES,
-    HEAD,
-    INTERLEAVED_HEADS,
-    OUTSIDE_LAYERS,
-    UNTIED_HEAD,
-    Architecture,
-    Config,
-    Place,
-)
+from bentobelt.checkpoints.gguf.architectures import ARCHITECTURES
 from bentobelt.checkpoints.gguf.index import Entry
+from bentobelt.checkpoints.gguf.layout import Config, Place, Places
 from bentobelt.checkpoints.gguf.metadata import Metadata
+from bentobelt.checkpoints.gguf.source import Source
 
 # These change no answer.
 HINTS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout", "use_parallel_residual")
+CACHE_SCALES = (".k_scale", ".v_scale")  # tensors for a KV cache in FP8
+# In any architecture, a file may have one tensor with the rows of several, in this order.
+FUSED = {
+    "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+    "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+    "ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def check_purpose(values: Mapping[str, Any]) -> None:
         raise ValueError("it is a model for embedding or reranking, and only language models are read from GGUF")
     if name not in ARCHITECTURES:
         raise ValueError(f"its architecture is {name!r:.60}, and those read from GGUF are {', '.join(ARCHITECTURES)}")
+    if "prism.hadamard.version" in values:
+        raise ValueError("its weights are rotated, as its prism.hadamard keys say, which is not supported")
 
 
 def read_network(
@@ -53,137 +56,46 @@ def read_network(
     name = values["general.architecture"]
     metadata = Metadata(values, name)
     metadata.ignore("attention.causal", *HINTS)
-    architecture = _variant(ARCHITECTURES[name], metadata)
-    config = _sizes(metadata, vocabulary)
-    if config["num_hidden_layers"] > len(stored):
-        raise ValueError(f"it has {len(stored)} tensors, too few for its {config['num_hidden_layers']} layers")
-    config |= {
-        "model_type": architecture.model_type,
-        "architectures": [architecture.class_name],
-        "tie_word_embeddings": HEAD not in stored,
-        "rope_parameters": _rope(metadata, architecture, config, stored, read),
-    }
-    for flag, places in architecture.optional.items():
-        config[flag] = any(f"blk.0.{each}" in stored for each in places)
-    config |= architecture.configure(metadata, config)
-    entries = _rename(architecture, config, stored)
+    source = Source(metadata, stored, vocabulary, read)
+    layout = ARCHITECTURES[name](source)
     metadata.check_all_read()
-    return Network(config, entries)
+    entries = dict(_weights(source, "", layout.outside_layers))
+    for number, places in enumerate(layout.layers):
+        for name, entry in _weights(source, f"blk.{number}.", places):
+            entries[f"model.layers.{number}.{name}"] = entry
+    if unused := [tensor for tensor in source.unused if not tensor.endswith(CACHE_SCALES)]:
+        raise ValueError(f"it has the tensor {min(unused)!r:.80}, for which {layout.model_type} has no use")
+    return Network(layout.config | {"model_type": layout.model_type, "architectures": [layout.class_name]}, entries)
 
 
-def _variant(architecture: Architecture, metadata: Metadata) -> Architecture:
-    for key, variant in architecture.variants.items():
-        if metadata.number(key, 0):
-            return variant
-    return architecture
+def _weights(source: Source, prefix: str, places: Places) -> Iterator[tuple[str, Entry]]:
+    by_tensor = {place.tensor: place for place in places}
+    fused_in: dict[str, tuple[str, Places]] = {}
+    for fused, parts in FUSED.items():
+        if source.has(prefix + fused) and by_tensor.keys() >= set(parts):
+            fused_in |= dict.fromkeys(parts, (fused, [by_tensor[part] for part in parts]))
+    for place in places:
+        if place.name is None:
+            source.unused.discard(prefix + place.tensor)
+            continue
+        tensor, together = fused_in.get(place.tensor, (place.tensor, [place]))
+        for number, entry in enumerate(_cut_out(source, prefix + tensor, together, place)):
+            yield place.name.format(number), replace(entry, conversion=place.conversion)
 
 
-def _sizes(metadata: Metadata, vocabulary: int) -> Config:
-    hidden = metadata.whole("embedding_length")
-    heads = metadata.whole("attention.head_count")
-    kv_heads = metadata.whole("attention.head_count_kv", heads)
-    head_dim = metadata.whole("attention.key_length", hidden // heads)
-    if heads % kv_heads or head_dim % 2 or not head_dim:
-        raise ValueError(f"it has {heads} heads of {head_dim} and {kv_heads} for keys, which cannot be")
-    if metadata.whole("attention.value_length", head_dim) != head_dim:
-        raise metadata.refusal("attention.value_length")
-    return {
-        "vocab_size": vocabulary,
-        "hidden_size": hidden,
-        "intermediate_size": metadata.whole("feed_forward_length"),
-        "num_hidden_layers": metadata.whole("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "max_position_embeddings": metadata.whole("context_length"),
-        "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
-    }
-
-
-def _rope(
-    metadata: Metadata,
-    architecture: Architecture,
-    config: Config,
-    stored: Mapping[str, Entry],
-    read: Callable[[Entry], list[float]],
-) -> Config:
-    head_dim = config["head_dim"]
-    rotated = metadata.whole("rope.dimension_count", head_dim)
-    share = rotated / head_dim
-    is_usable_part = architecture.may_rotate_part and share < 1 and int(head_dim * share) == rotated and not rotated % 2
-    if share != 1 and not is_usable_part:
-        raise metadata.refusal("rope.dimension_count")
-    factors = {}
-    for name in rotary.FACTOR_TENSORS:
-        if name in stored:
-            _check_shape(name, stored[name], (rotated // 2,))
-            factors[name] = read(stored[name])
-    parameters = rotary.rope_parameters(metadata, config["max_position_embeddings"], factors)
-    if share != 1:
-        parameters["partial_rotary_factor"] = share
-    return parameters
-
-
-def _places(architecture: Architecture, config: Config) -> dict[str, Place]:
-    places = dict(OUTSIDE_LAYERS)
-    if not config["tie_word_embeddings"]:
-        places |= UNTIED_HEAD
-    layer = dict(architecture.layer)
-    for flag, optional in architecture.optional.items():
-        if config[flag]:
-            layer |= optional
-    for number in range(config["num_hidden_layers"]):
-        for name, place in layer.items():
-            places[f"blk.{number}.{name}"] = place._replace(name=f"model.layers.{number}.{place.name}")
-    return places
-
-
-def _dimensions(config: Config) -> dict[str, int]:
-    queries = config["num_attention_heads"] * config["head_dim"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    return {
-        "vocabulary": config["vocab_size"],
-        "hidden": config["hidden_size"],
-        "head": config["head_dim"],
-        "queries": queries,
-        "keys": keys,
-        "qkv": queries + 2 * keys,
-        "mlp": config["intermediate_size"],
-        "gate_up": 2 * config["intermediate_size"],
-        "experts": config.get("num_local_experts") or config.get("num_experts", 0),
-        "expert_mlp": config.get("moe_intermediate_size", 0),
-    }
-
-
-def _rename(architecture: Architecture, config: Config, stored: Mapping[str, Entry]) -> dict[str, Entry]:
-    places = _places(architecture, config)
-    dimensions = _dimensions(config)
-    entries: dict[str, Entry] = {}
-    for name, place in places.items():
-        if name not in stored:
-            raise ValueError(f"it lacks the tensor {name}")
-        entry = stored[name]
-        _check_shape(name, entry, tuple(dimensions[each] for each in place.shape.split()))
-        role = name.split(".")[-2]
-        if architecture.interleaves and role in INTERLEAVED_HEADS:
-            entry = replace(entry, interleaved_heads=config[INTERLEAVED_HEADS[role]])
-        if role.endswith("norm"):
-            entry = replace(entry, added=architecture.added_to_norms)
-        entries |= _by_expert(place.name, entry) if "{expert}" in place.name else {place.name: entry}
-    unused = stored.keys() - places.keys() - set(rotary.FACTOR_TENSORS)
-    if unused:
-        raise ValueError(f"it has the tensor {min(unused)!r:.80}, for which {architecture.model_type} has no use")
-    return entries
-
-
-def _by_expert(name: str, entry: Entry) -> dict[str, Entry]:
-    experts = entry.shape[0]
-    each = replace(entry, shape=entry.shape[1:], length=entry.length // experts)
-    return {
-        name.format(expert=expert): replace(each, start=entry.start + expert * each.length) for expert in range(experts)
-    }
-
-
-def _check_shape(name: str, entry: Entry, shape: tuple[int, ...]) -> None:
-    if entry.shape != shape:
-        raise ValueError(f"its tensor {name} is {list(entry.shape)}, and its metadata makes it {list(shape)}")
+def _cut_out(source: Source, tensor: str, parts: Places, place: Place) -> list[Entry]:
+    """The weights of `place`, from a tensor that has the rows of all the `parts`."""
+    axis = int("{}" in str(place.name))
+    heights = [part.shape[axis] for part in parts]
+    whole = source.take(tensor, (*place.shape[:axis], sum(heights), *place.shape[axis + 1 :]))
+    stacked = place.shape[0] if axis else 1
+    each_bytes = whole.length // stacked
+    row_bytes, left_over = divmod(each_bytes, sum(heights))
+    if left_over and len(parts) > 1:
+        raise ValueError(f"its tensor {tensor} is of the type {whole.type}, which cannot be split")
+    start = whole.start + row_bytes * sum(heights[: parts.index(place)])
+    length = each_bytes * place.shape[axis] // sum(heights)
+    return [
+        Entry(whole.shard, start + number * each_bytes, length, whole.type, place.shape[axis:])
+        for number in range(stacked)
+    ]

@@ -48,7 +48,8 @@ class PreTokenizer:
 _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": PreTokenizer((GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": PreTokenizer((LLAMA3,), ignore_merges=True, adds_start=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": PreTokenizer((LLAMA3,), ignore_merges=True, adds_start=True),
+    "glm4 glm5": PreTokenizer((LLAMA3,), ignore_merges=True),
     "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer((QWEN2,)),
     "qwen35": PreTokenizer((QWEN35,)),

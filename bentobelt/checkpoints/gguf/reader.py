@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
@@ -13,10 +14,10 @@ import numpy as np
 import torch
 
 from bentobelt.checkpoints.gguf.blocks import BLOCK_TYPES, block_type
-from bentobelt.checkpoints.gguf.index import Entry, Index
+from bentobelt.checkpoints.gguf.index import Conversion, Entry, Index, Order
 from bentobelt.checkpoints.weights import LazyWeights, Weights
 from bentobelt.errors import StartupError
-from bentobelt.quantized import Quantized, Weight, as_floats
+from bentobelt.quantized import Quantized, Transform, Weight, as_floats
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +53,11 @@ class _Reader:
     def weight(self, name: str, entry: Entry) -> Weight:
         try:
             weight = self._floats(entry) if entry.type in DTYPES else self._quantized(entry)
+            if len(entry.shape) == 1:
+                weight = as_floats(weight).reshape(entry.shape)
+            return _undo(entry.conversion, weight) if entry.conversion else weight
         except (ValueError, OSError) as error:
             raise StartupError(f"cannot serve {self._location!r}: {name} cannot be read: {error}") from None
-        if len(entry.shape) == 1:
-            weight = as_floats(weight).reshape(entry.shape)
-        if entry.interleaved_heads:
-            rows = torch.arange(entry.shape[0]).view(entry.interleaved_heads, -1, 2)
-            weight = weight[rows.transpose(1, 2).flatten()]
-        if entry.added:
-            weight = as_floats(weight).float() - entry.added
-        return weight
 
     def _floats(self, entry: Entry) -> torch.Tensor:
         weights = torch.empty(entry.shape, dtype=DTYPES[entry.type])
@@ -97,3 +93,33 @@ class _Reader:
         if len(data) < length:
             raise ValueError("the file is cut short")
         return data
+
+
+def _undo(conversion: Conversion, weight: Weight) -> Weight:
+    if conversion.rows:
+        weight = weight[_positions(conversion.rows)]
+    if conversion.columns:
+        columns = _positions(conversion.columns)
+        if isinstance(weight, Quantized):  # its columns share scales, so the inputs are moved to meet them
+            weight = replace(weight, transform=Transform(order=columns.argsort()))
+        else:
+            weight = weight[:, columns]
+    if conversion.added:
+        weight = as_floats(weight).float() - conversion.added
+    if conversion.is_negated_exp:
+        weight = as_floats(weight).float().neg().log()
+        if weight.isnan().any():
+            raise ValueError("the file is damaged, since a rate of decay is not negative")
+    if conversion.original_shape:
+        weight = as_floats(weight).reshape(conversion.original_shape)
+    return weight
+
+
+def _positions(order: Order) -> torch.Tensor:
+    runs = []
+    for start, counts, strides in order:
+        positions = torch.tensor(start)
+        for count, stride in zip(counts, strides, strict=True):
+            positions = positions[..., None] + stride * torch.arange(count)
+        runs.append(positions.flatten())
+    return torch.cat(runs)

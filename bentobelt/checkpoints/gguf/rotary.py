@@ -13,6 +13,8 @@ LONG_FACTORS = "rope_factors_long.weight"
 SHORT_FACTORS = "rope_factors_short.weight"
 FACTOR_TENSORS = (FACTORS, LONG_FACTORS, SHORT_FACTORS)
 
+STILL = 1e20  # a factor from which a pair does not turn at all
+
 LLAMA3_CONTEXT = 8192
 LLAMA3_LOW = 1.0
 LLAMA3_HIGH = 4.0
@@ -45,6 +47,15 @@ def rope_parameters(metadata: Metadata, context: int, factors: Mapping[str, list
     else:
         scaling = {"rope_type": "default"}
     return {"rope_theta": theta, **scaling}
+
+
+def proportional(metadata: Metadata, factors: list[float]) -> dict[str, Any]:
+    """The first pairs turn as they would if the whole head did, and the rest are still."""
+    turning = factors.count(1)
+    if not turning or not all(factor >= STILL for factor in factors[turning:]):
+        raise ValueError(f"its tensor {FACTORS} is not that of a proportional RoPE, which is not supported")
+    theta = metadata.number("rope.freq_base", DEFAULT_THETA)
+    return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": turning / len(factors)}
 
 
 def _yarn(metadata: Metadata, stretch: float, original: int, attention_factor: float) -> dict[str, Any]:

@@ -11,6 +11,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from bentobelt.checkpoints.gguf.metadata import Metadata
 from bentobelt.checkpoints.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
+BYTE_LEVEL = "gpt2"
+SENTENCEPIECE = "llama"
+GEMMA4 = "gemma4"  # writes spaces and bytes as SentencePiece does, but has merges in place of scores
+KINDS = (BYTE_LEVEL, SENTENCEPIECE, GEMMA4)
 SPACE = "\u2581"  # as SentencePiece writes it
 MAX_PIECE = 512  # characters, which is the most that SentencePiece allows
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -24,12 +28,20 @@ END_TEXTS = (
     "<|end|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|eot|>",
+    "<|return|>",
+    "<|call|>",
+    "<turn|>",
+    "<|tool_response>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<EOT>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 END_TEXTS_IF_SPECIAL = ("</s>", "<eos>")  # some vocabularies have these as markup
+# In gpt-oss, a turn has several messages. It ends with one of the first two, and the last only ends a message.
+HARMONY_TURN_ENDS = {"<|return|>", "<|call|>"}
+HARMONY_MESSAGE_END = "<|end|>"
 PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 
@@ -37,7 +49,10 @@ UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents", "remove
 class Vocabulary:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._metadata = Metadata(values, "tokenizer.ggml")
-        self._pre_tokenizer = _pre_tokenizer(self._metadata)  # None for SentencePiece
+        self._kind = self._metadata.text("model")
+        if self._kind not in KINDS:
+            raise ValueError(f"its tokenizer is of the kind {self._kind!r:.60}, and only {', '.join(KINDS)} are read")
+        self._pre_tokenizer = _pre_tokenizer(self._metadata) if self._kind == BYTE_LEVEL else None
         self._is_phi3 = bool(re.search("phi-?3", Metadata(values, "general").text("name", "").lower()))
         self.texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(self._metadata.items("tokens", str))]
         self._ids = {text: token for token, text in enumerate(self.texts)}
@@ -53,7 +68,7 @@ class Vocabulary:
     def token(self, role: str) -> int | None:
         """`role` is GGUF's name. An id past the vocabulary, such as -1, stands for none."""
         absent = len(self.texts)
-        default = absent if self._pre_tokenizer else SENTENCEPIECE_IDS.get(role, absent)
+        default = SENTENCEPIECE_IDS.get(role, absent) if self._kind == SENTENCEPIECE else absent
         token = self._metadata.whole(f"{role}_token_id", default, least=-1)
         return token if 0 <= token < absent else None
 
@@ -68,7 +83,8 @@ class Vocabulary:
         named = [self.token(role) for role in ("eos", "eot", "eom")]
         known = [self._ids[text] for text in (*END_TEXTS, *END_TEXTS_IF_SPECIAL) if text in self._ids]
         tokens = named + [token for token in known if self._types[token] == TokenType.CONTROL]
-        return [token for token in dict.fromkeys(tokens) if token is not None]
+        message_end = self._ids.get(HARMONY_MESSAGE_END) if self._ids.keys() >= HARMONY_TURN_ENDS else None
+        return [token for token in dict.fromkeys(tokens) if token is not None and token != message_end]
 
     def suppressed_tokens(self) -> list[int]:
         return self._metadata.items("suppress_tokens", int) if self._metadata.has("suppress_tokens") else []
@@ -92,11 +108,7 @@ class Vocabulary:
         return AddedToken(text, special=self._types[token] in SPECIAL_TYPES, normalized=False, rstrip=eats_space)
 
     def _byte_level(self, kind: PreTokenizer) -> Tokenizer:
-        merges = [tuple(merge.split(" ")) for merge in self._metadata.items("merges", str)]
-        usable = [pair for pair in merges if len(pair) == 2 and self._can_merge(*pair)]
-        if merges and not usable:
-            raise ValueError("it is damaged: its merges are not of its vocabulary")
-        tokenizer = Tokenizer(models.BPE(self._ids, usable, ignore_merges=kind.ignore_merges))
+        tokenizer = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=kind.ignore_merges))
         if self._metadata.flag("normalizer.nfc", False):
             tokenizer.normalizer = normalizers.NFC()
         steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
@@ -111,16 +123,26 @@ class Vocabulary:
     def _sentencepiece(self) -> Tokenizer:
         unknown = self.token("unknown")
         unknown_text = None if unknown is None else self.texts[unknown]
-        model = models.BPE(self._ids, self._merges_by_score(), unk_token=unknown_text, byte_fallback=True)
+        merges = self._listed_merges() if self._kind == GEMMA4 else self._merges_by_score()
+        model = models.BPE(self._ids, merges, unk_token=unknown_text, byte_fallback=True)
         writing: list[Any] = [normalizers.Replace(" ", SPACE)]
         reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._metadata.flag("add_space_prefix", True):  # at the start, and after each added token
+        if self._metadata.flag(
+            "add_space_prefix", self._kind == SENTENCEPIECE
+        ):  # at the start, and after each added token
             writing.insert(0, normalizers.Prepend(SPACE))
             reading.append(decoders.Strip(" ", left=1))
         tokenizer = Tokenizer(model)
         tokenizer.normalizer = normalizers.Sequence(writing)
         tokenizer.decoder = decoders.Sequence(reading)
         return tokenizer
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        merges = [merge.split(" ") for merge in self._metadata.items("merges", str)]
+        usable = [(pair[0], pair[1]) for pair in merges if len(pair) == 2 and self._can_merge(*pair)]
+        if merges and not usable:
+            raise ValueError("it is damaged: its merges are not of its vocabulary")
+        return usable
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best token. Of equals it takes the first, which so grows."""
@@ -143,7 +165,8 @@ class Vocabulary:
         template = ["$A"]
         special_tokens = []
         adds_start = self._pre_tokenizer.adds_start if self._pre_tokenizer else True
-        if self._metadata.flag("add_bos_token", adds_start):
+        # Gemma 4 needs it, though early files say not.
+        if self._metadata.flag("add_bos_token", adds_start) or self._kind == GEMMA4:
             template.insert(0, "bos")
             special_tokens.append(self._to_add("bos"))
         if self._metadata.flag("add_eos_token", False):
@@ -158,12 +181,7 @@ class Vocabulary:
         return {"id": role, "ids": [token], "tokens": [self.texts[token]]}
 
 
-def _pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
-    model = metadata.text("model")
-    if model == "llama":
-        return None
-    if model != "gpt2":
-        raise ValueError(f"its tokenizer is of the kind {model!r:.60}, and only 'gpt2' and 'llama' are supported")
+def _pre_tokenizer(metadata: Metadata) -> PreTokenizer:
     name = metadata.text("pre", "default")
     if name == "default":
         raise ValueError("it does not name its pre-tokenizer, so its tokens would be wrong: convert the model again")
