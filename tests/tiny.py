@@ -5,12 +5,13 @@ import math
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from adaptive_batching.tokens.limits import Limits
 from bentobelt import families
 from bentobelt.engine.loop import Engine
-from bentobelt.kernels.batch import Span, block_tables
+from bentobelt.hf import pretrained
+from bentobelt.kernels.batch import Span, StateSlots, block_tables
 from bentobelt.loading.loader import LoadOptions, load
 from bentobelt.loading.tuned import TunedDecoder, load_program
 
@@ -59,12 +60,17 @@ def tokenizer(template=CHATML):
 
 def build(kind, **changes):
     """A change to None leaves that field of SHAPE out."""
-    fields = {name: value for name, value in (SHAPE | changes).items() if value is not None}
+    fields = {name: value for name, value in (SHAPE | changes).items() if value is not None or name not in SHAPE}
     config = AutoConfig.for_model(kind, **fields)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    model = pretrained.empty_model(config, attn_implementation="eager").eval().requires_grad_(False)
     for weight in model.parameters():
         weight += torch.randn_like(weight) * 0.1
+    for name, weight in model.state_dict().items():
+        if name.endswith("A_log"):  # or states would forget at once
+            weight.uniform_(-3, 0)
+        elif name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+            weight += torch.randn_like(weight) * 0.1
     return model
 
 
@@ -74,7 +80,7 @@ def save(model, folder, template=CHATML, **options):
     return folder
 
 
-def engine(folder, cache_tokens=2048, clock=None, device="cpu", frees_windows=True, **limits):
+def engine(folder, cache_tokens=2048, clock=None, device="cpu", frees_windows=True, state_slots=None, **limits):
     limits = Limits(**limits)
     options = LoadOptions(
         device=torch.device(device),
@@ -84,6 +90,7 @@ def engine(folder, cache_tokens=2048, clock=None, device="cpu", frees_windows=Tr
         step_tokens=limits.step_tokens,
         sequences=limits.max_running,
         frees_windows=frees_windows,
+        state_slots=state_slots,
     )
     model = load(str(folder), options)
     if clock is None:
@@ -92,7 +99,7 @@ def engine(folder, cache_tokens=2048, clock=None, device="cpu", frees_windows=Tr
 
 
 def tuned(model, backend, capacity, make=None):
-    loaded = load_program(families.record(model.config), model.state_dict(), backend, make)
+    loaded = load_program(families.record(model.config.get_text_config()), model.state_dict(), backend, make)
     return TunedDecoder(loaded, backend, capacity)
 
 
@@ -111,7 +118,8 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None, adapters=None):
                 interleaved_blocks = range(index, len(texts) * block_count, len(texts))
                 adapter = adapters[index] if adapters else None
                 tables = block_tables(decoder, interleaved_blocks, start)
-                spans.append(Span(index, tokens, start, tables, len(tokens), adapter))
+                states = StateSlots.in_place(index, start + len(tokens))
+                spans.append(Span(index, tokens, start, tables, len(tokens), adapter, states))
         if not spans:
             return [torch.cat(own) for own in pieces]
         logits = decoder.forward(spans).split([span.logit_count for span in spans])
@@ -126,4 +134,4 @@ def texts(*lengths, vocabulary=VOCABULARY):
 
 def reference(model, text):
     with torch.no_grad():
-        return model(torch.tensor([text], device=model.device)).logits[0].float().cpu()
+        return model(torch.tensor([text], device=model.device), use_cache=False).logits[0].float().cpu()

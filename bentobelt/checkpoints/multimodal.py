@@ -22,7 +22,7 @@ def text_config(config: Any) -> Any:
         return config
     text = copy.deepcopy(config.text_config)
     text.dtype = config.dtype or text.dtype
-    text.tie_word_embeddings = bool(getattr(config, "tie_word_embeddings", False) or text.tie_word_embeddings)
+    text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     if getattr(config, "quantization_config", None):
         text.quantization_config = config.quantization_config
     return text

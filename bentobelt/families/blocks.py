@@ -67,5 +67,6 @@ def gated_experts(x: Value, routing: Value, name: str, width: int, activation: s
     return ops.weighted_sum(ops.expert_linear(gated, routing, f"{name}.down_proj", x.width, apart=True), routing)
 
 
-def head(config: Config, x: Value) -> Value:
-    return ops.head(x, "lm_head", config.vocab_size, tied_to=EMBEDDING if config.tie_word_embeddings else None)
+def head(config: Config, x: Value, embedding: str = EMBEDDING) -> Value:
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    return ops.head(x, "lm_head", config.vocab_size, tied_to=embedding if is_tied else None)

@@ -58,5 +58,4 @@ def model(config: Config) -> Value:
         name = f"model.layers.{index}"
         normed = ops.rms_norm(x, f"{name}.norm", config.layer_norm_epsilon)
         x = ops.add(x, MIXERS[layer_type](config, normed, f"{name}.mixer"))
-    normed = ops.rms_norm(x, "model.norm_f", config.layer_norm_epsilon)
-    return ops.head(normed, "lm_head", config.vocab_size, tied_to=EMBEDDING if config.tie_word_embeddings else None)
+    return blocks.head(config, ops.rms_norm(x, "model.norm_f", config.layer_norm_epsilon), EMBEDDING)

@@ -51,7 +51,7 @@ def empty_model(config: Any, **arguments: Any) -> Any:
     whole = AutoConfig.for_model(
         config.model_type.removesuffix("_text"),
         text_config=config,
-        tie_word_embeddings=config.tie_word_embeddings,
+        tie_word_embeddings=getattr(config, "tie_word_embeddings", False),
         **copy.deepcopy(ONLY_WITH_VISION[config.model_type]),
     )
     return AutoModelForImageTextToText.from_config(whole, **arguments)

@@ -1,5 +1,6 @@
 """Holding a decoder's logits against those that it should give."""
 
+import inspect
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,9 +70,10 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
 @torch.inference_mode()
 def reference_logits(model: Any) -> torch.Tensor:
     """The same logits by transformers, a whole prompt at a time."""
+    no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     pieces = []
     for text in prompts():
-        output = model(torch.tensor([text], device=model.device))
+        output = model(torch.tensor([text], device=model.device), **no_cache)
         pieces.append(output.logits[0].float().cpu())
     return torch.cat(pieces)
 

@@ -8,6 +8,7 @@ from bentobelt.checkpoints.naming import FamilyWeights, family_name
 from bentobelt.checkpoints.source import Source
 from bentobelt.checkpoints.stacks import stack_bias, stack_reader
 from bentobelt.checkpoints.weights import Weights
+from bentobelt.errors import Unsupported
 from bentobelt.graph import fusion, nodes
 from bentobelt.graph.nodes import Activation, Module, Norm, Value
 from bentobelt.graph.program import Program
@@ -41,6 +42,8 @@ class TunedDecoder:
         by_matrix: dict[Matrix, list[Update]] = {}
         for name, update in updates.items():
             site = sites.get(family_name(name))
+            if not site and name.endswith(".kv_b_proj"):
+                raise Unsupported(f"it adapts {name}, which latent attention takes apart: merge it into the model")
             check_update(name, update, site and (site.module.outputs, site.module.inputs))
             assert site
             if site.module.order:

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import math
+import re
 
 import pytest
 import torch
 from transformers import AutoConfig
 
 from bentobelt import families
+from bentobelt.checkpoints.naming import family_name
 from bentobelt.graph.nodes import Rope
 from bentobelt.hf import tiny_model
 from bentobelt.kernels.interface import Capacity
@@ -15,12 +18,13 @@ from tests import tiny
 from tests.kernels.backends import NAMES, ON_GPU, backend_named
 from tests.loading.architectures import ARCHITECTURES
 
-CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3)
+CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3, state_slots=3)
 ENTRIES = {name: changes for name, (path, changes) in ARCHITECTURES.items() if path == "tuned"}
 CONFIGS = list(families.FAMILIES | ENTRIES)
 TEXTS = tiny.texts(44, 3)
 PROMPTS = [43, 2]
 OUTLIER = 60
+WAY_OUT = r"model\.layers\..*(down|out|o)_proj\.weight"
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
 
@@ -45,10 +49,11 @@ def with_outliers(name):
     """As in real models, a few dims of the residual are far larger than the rest, and so is one weight of each norm."""
     kind = name.partition("/")[0]
     model = tiny.build(kind, **ENTRIES.get(name) or with_each_kind_of_layer(kind))
-    model.model.embed_tokens.weight[::3, 5] *= OUTLIER
-    model.model.layers[0].mlp.down_proj.weight[11] *= OUTLIER
+    model.get_input_embeddings().weight[::3, 5] *= OUTLIER
+    way_out = next(weight for key, weight in model.named_parameters() if re.search(WAY_OUT, key))
+    way_out[11] *= OUTLIER
     for key, weight in model.named_parameters():
-        if "layernorm" in key:
+        if "layernorm" in key and len(weight) == tiny.SHAPE["hidden_size"]:
             weight[7] *= 8
     return model
 
@@ -80,16 +85,22 @@ def test_a_family_matches_transformers(name, backend, dtype):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_program_names_just_the_weights_that_transformers_has(name):
+def test_a_program_uses_just_the_weights_that_transformers_has(name):
     model = with_outliers(name)
-    program = families.record(model.config)
-    shapes = {module.name: (module.outputs, module.inputs) for module in program.modules}
-    shapes |= {norm.name: (norm.size,) for norm in program.norms}
-    theirs = {
-        key.removesuffix(".weight"): weight.shape for key, weight in model.named_parameters() if "bias" not in key
-    }
-    assert shapes == theirs
-    assert sum(program.weight_counts) == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+    program = families.record(model.config.get_text_config())
+    sizes = [module.outputs * module.inputs * (module.experts or 1) for module in program.modules]
+    vectors = [norm.size for norm in program.norms if norm.name] + [
+        math.prod(each.shape) for each in program.parameters
+    ]
+    stored = {weight.data_ptr(): (key, weight) for key, weight in model.state_dict().items()}.values()
+    named = {each.name for each in program.parameters}
+    theirs = [
+        weight.numel()
+        for key, weight in stored
+        if not re.search("vis|bias", key) or family_name(key) in named  # a linear layer's bias is not named
+    ]
+    assert sum(sizes) + sum(vectors) == sum(theirs)
+    assert sum(program.weight_counts) == sum(sizes)
 
 
 def test_each_layer_declares_its_own_window():

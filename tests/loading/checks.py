@@ -14,7 +14,7 @@ def loaded(folder, **options):
 
 
 def assert_matches(decoder, model):
-    texts = models.texts(*(length + 6 for length in PROMPTS), vocabulary=model.config.vocab_size)
+    texts = models.texts(*(length + 6 for length in PROMPTS), vocabulary=model.config.get_text_config().vocab_size)
     expected = [models.reference(model, text) for text in texts]
     alone = []
     for text, length in zip(texts, PROMPTS, strict=True):

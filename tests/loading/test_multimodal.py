@@ -13,7 +13,7 @@ VISION = {
     "num_attention_heads": 2,
     "image_size": 28,
 }
-CASES = [("gemma3", "gemma3_text", "tuned"), ("mistral3", "mistral", "tuned"), ("mistral3", "ministral3", "paged")]
+CASES = [("gemma3", "gemma3_text", "tuned"), ("mistral3", "mistral", "tuned"), ("mistral3", "ministral3", "tuned")]
 
 
 @pytest.mark.slow
