@@ -40,21 +40,27 @@ def build(kind="llama", **changes):
 def write(model, file, types=(Type.F32,), values=None, tensors=None, **splitting):
     """Matrices take `types` in turn, and are rounded in the model too. `values` and `tensors` are added."""
     architecture = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
-    writer = gguf.GGUFWriter(file, architecture, **splitting)
-    for key, value in (_metadata(model.config, architecture) | _vocabulary() | (values or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    arrays = {}
     matrices = 0
     for name, weight in _named(model, architecture):
         kind = Type.F32
         if weight.ndim > 1 and "gate_inp" not in name:
             kind = types[matrices % len(types)]
             matrices += 1
-            weight.copy_(torch.from_numpy(gguf.dequantize(_blocks(weight, kind), kind)))
-        stored = _as_converted(name, weight, model.config, architecture)
-        writer.add_tensor(name, _blocks(stored, kind), raw_dtype=kind)
-    for name, array in (tensors or {}).items():
-        writer.add_tensor(name, array)
+            weight.copy_(torch.from_numpy(gguf.dequantize(blocks(weight, kind), kind)))
+        arrays[name] = (blocks(_as_converted(name, weight, model.config, architecture), kind), kind)
+    arrays |= {name: (array, None) for name, array in (tensors or {}).items()}
+    return save(file, architecture, _metadata(model.config, architecture) | (values or {}), arrays, **splitting)
+
+
+def save(file, architecture, values, arrays, **splitting):
+    """With a vocabulary. A value of None is left out, and each array comes with its type."""
+    writer = gguf.GGUFWriter(file, architecture, **splitting)
+    for key, value in (_vocabulary() | values).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (array, kind) in arrays.items():
+        writer.add_tensor(name, array, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -62,7 +68,7 @@ def write(model, file, types=(Type.F32,), values=None, tensors=None, **splitting
     return file
 
 
-def _blocks(weight, kind):
+def blocks(weight, kind):
     """Rounding twice gives the same blocks, for the types that the tests use."""
     return gguf.quantize(weight.contiguous().numpy().copy(), kind)
 
@@ -108,7 +114,11 @@ def _named(model, architecture):
 def _as_converted(name, weight, config, architecture):
     role = name.split(".")[-2]
     if architecture in INTERLEAVING and role in ("attn_q", "attn_k"):
-        return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return interleaved(weight, config.head_dim)
     if architecture.startswith("gemma") and role.endswith("norm"):
         return weight + 1
     return weight
+
+
+def interleaved(weight, head_dim):
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
