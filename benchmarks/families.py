@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from benchmarks import ceiling, servers
-from benchmarks.quantized import LLAMA_FLAGS, tokens_per_second
+from benchmarks.quantized import tokens_per_second
 from bentobelt.cli import bench
 from bentobelt.errors import BentobeltError
 from bentobelt.machine import cores
 
 OURS = "bentobelt"
+LLAMA_FLAGS = ["-np", "16", "-c", "32768"]  # in any tokenizer, every prompt fits a slot, and so none is cut
 
 
 def contenders(file: str, peers: list[str]) -> Iterator[tuple[str, AbstractContextManager[servers.Server]]]:

@@ -194,7 +194,7 @@ def test_no_snapshot_serves_another_salt(engine):
 
 def test_a_long_answer_does_not_push_other_snapshots_out(model_of):
     engine = engine_of(model_of("lfm2"), state_slots=6)
-    kept = message(100, 1)
+    kept = message(200, 1)
     run(engine, [ask(kept, 1)])
     run(engine, [ask(message(50, 2), 600)])
     assert run(engine, [ask(kept, 1)])[0][2]

@@ -81,7 +81,10 @@ ARCHITECTURES = {
             **WINDOW,
         },
     ),
-    "granitemoe": ("tuned", {"num_local_experts": 5, "residual_multiplier": 0.4, "attention_multiplier": 0.2}),
+    "granitemoe": (
+        "tuned",
+        {"num_local_experts": 5, "intermediate_size": 40, "residual_multiplier": 0.4, "attention_multiplier": 0.2},
+    ),
     "mixtral": ("tuned", {"num_local_experts": 4, "intermediate_size": 16, **WINDOW}),
     "qwen3_moe": ("tuned", {"mlp_only_layers": [0], **QWEN_EXPERTS}),
     "gpt_oss": ("tuned", {"num_local_experts": 4, "intermediate_size": 48, "swiglu_limit": 0.8, **EXPERTS, **WINDOW}),

@@ -16,6 +16,7 @@ from adaptive_batching.tokens.sequence import Sequence
 
 SLOTS_TO_RUN = 2  # one to read, and one to write
 REWRITTEN_TOKENS = 8  # at a prompt's end, which a template may change once the turn is over, as by dropping "<think>"
+MIN_PREFIX = 128  # tokens. A state is as large as the keys and values of thousands, so fewer get one only at a fork
 MIN_SPACING = 256  # tokens in each part of a prompt that gets a snapshot
 MAX_WITHIN_PROMPT = 8
 POOL_SHARE = 8  # those of one prompt take no more than one slot in this many
@@ -27,6 +28,7 @@ class _Holding:
     """What a running sequence has."""
 
     slot: int | None  # its state at the position that it has computed. None at 0
+    fork: int  # where it leaves the tokens that others have had
     edges: set[int]  # the positions in its prompt at which to take snapshots
     saves: dict[int, int] = field(default_factory=dict)  # by position, the slots that the planned step writes
 
@@ -67,11 +69,11 @@ class StateManager:
         return self._key(sequence, position) in self.pool.listed
 
     def start(self, sequence: Sequence, position: int, fork: int) -> None:
-        """From the snapshot at `position`. At `fork` it leaves the tokens that others have had."""
+        """From the snapshot at `position`."""
         slot = self.pool.listed[self._key(sequence, position)] if position else None
         if slot is not None:
             self.pool.share(slot)
-        self._holdings[sequence] = _Holding(slot, {fork, *self._edges_in_prompt(sequence)})
+        self._holdings[sequence] = _Holding(slot, fork, set(self._edges_in_prompt(sequence)))
 
     def stop(self, sequence: Sequence) -> None:
         holding = self._holdings.pop(sequence)
@@ -127,7 +129,9 @@ class StateManager:
         if edge > sequence.known_length or self.has_snapshot(sequence, edge):
             return False
         next_edge = edge + self._block_size
-        if edge in self._holdings[sequence].edges or next_edge > sequence.known_length:
+        holding = self._holdings[sequence]
+        may_be_wanted = edge in holding.edges or next_edge > sequence.known_length
+        if edge == holding.fork or (may_be_wanted and edge >= MIN_PREFIX):
             return True
         going_on = self._prompts[self._key(sequence, next_edge)] if next_edge <= sequence.prompt_length else 0
         return self._prompts[self._key(sequence, edge)] > max(1, going_on)  # another prompt parts from this one here
