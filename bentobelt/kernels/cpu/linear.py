@@ -13,7 +13,7 @@ BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
 AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
 FLOAT_ROWS = 4  # a few rows of floats take as long as this many
-QUANTIZED_AHEAD = 4096
+QUANTIZED_AHEAD = 6144  # bytes: enough to cover the latency of memory at 40 GB/s for each core
 
 
 @kernel
