@@ -118,7 +118,7 @@ def chunked_logits(decoder, texts, chunk, prompt_lengths=None, adapters=None):
                 interleaved_blocks = range(index, len(texts) * block_count, len(texts))
                 adapter = adapters[index] if adapters else None
                 tables = block_tables(decoder, interleaved_blocks, start)
-                states = StateSlots.in_place(index, start + len(tokens))
+                states = StateSlots.in_turn(index, len(pieces[index]), start + len(tokens))
                 spans.append(Span(index, tokens, start, tables, len(tokens), adapter, states))
         if not spans:
             return [torch.cat(own) for own in pieces]

@@ -9,15 +9,15 @@ NO_SLOT = -1
 
 
 class StateSlots(NamedTuple):
-    """Where a chunk finds its recurrent state, and where it leaves it. Only the last save may be to `read`."""
+    """Where a chunk finds its recurrent state, and where it leaves it. It never writes what it reads, so it may run again."""
 
     read: int = NO_SLOT  # the state at its start. At position 0 there is none
     saves: tuple[tuple[int, int], ...] = ()  # a position, and the slot for the state of all tokens before it
 
     @classmethod
-    def in_place(cls, slot: int, stop: int) -> "StateSlots":
-        """For tokens that no scheduler has planned, and that will not be run again."""
-        return cls(slot, ((stop, slot),))
+    def in_turn(cls, sequence: int, chunk: int, stop: int) -> "StateSlots":
+        """For tokens that no scheduler has planned. The chunks of sequence n take turns with slots 2n and 2n + 1."""
+        return cls(2 * sequence + chunk % 2, ((stop, 2 * sequence + 1 - chunk % 2),))
 
 
 class Chunk(NamedTuple):

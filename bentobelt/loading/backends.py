@@ -140,7 +140,7 @@ def checked_triton(
 def on_random_weights(program: Program, backend: Backend, capacity: Capacity) -> Decoder:
     """They are the same each time."""
     chance = torch.Generator().manual_seed(0)
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for module in program.modules:
         shape = (module.outputs, module.inputs)
         names = [f"{module.name}.weight"]

@@ -89,7 +89,9 @@ class Loader:
     def cache_size(self) -> sizing.CacheSize | None:
         """Only on the tuned path is it known before the weights are loaded."""
         program = self._info.program
-        return program and backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
+        if program is None:
+            return None
+        return backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
 
     def fitting_context(self, free: int) -> int | None:
         """With so many bytes free. 0 if it does not fit, and None if that is not known before it is loaded."""

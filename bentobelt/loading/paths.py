@@ -4,11 +4,12 @@ The probe runs on a tiny copy in float32, and on the CPU even for a model that w
 noise would hide a wrong RoPE scaling, and a reference copy would double the memory.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from transformers.utils import logging as transformers_logging
 
 from bentobelt import families
 from bentobelt.errors import Unsupported
@@ -27,6 +28,18 @@ AGREES = "a probe of its config agrees with transformers"
 FOREIGN = "its weights are quantized in a way that only transformers reads"
 
 
+@contextmanager
+def _only_errors() -> Iterator[None]:
+    """transformers' warnings about the tiny model, as that its layers are slow, would be taken for the real one's."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+@_only_errors()
 def choose(config: Any, device: torch.device, has_foreign_quantization: bool) -> ProbeResult:
     """A quantization is foreign if only transformers reads it. The tiny model has none."""
     foreign = Objection(FOREIGN) if has_foreign_quantization else None

@@ -14,7 +14,7 @@ from bentobelt.hf.plain import FEEDS, PlainDecoder
 from bentobelt.kernels.batch import Span, StateSlots, block_tables
 from bentobelt.kernels.interface import Capacity, Decoder
 
-CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3, state_slots=3)
+CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3, state_slots=6)
 STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}  # shares of the largest logit
 
@@ -57,7 +57,7 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
                 blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
                 sequence = -1 - index  # no request has a negative number
                 tables = block_tables(decoder, blocks, start)
-                states = StateSlots.in_place(index, start + count)
+                states = StateSlots.in_turn(index, len(pieces[index]), start + count)
                 spans[index] = Span(sequence, texts[index][start : start + count], start, tables, count, states=states)
                 done[index] += count
         logits = decoder.forward(list(spans.values()))

@@ -15,7 +15,10 @@ from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request
 from bentobelt.engine.speculation.draft_model import DraftModel
 from bentobelt.engine.speculation.speculator import Speculator
-from bentobelt.loading.loader import LoadOptions, load
+from bentobelt.kernels.interface import Capacity
+from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.kernels.reference.sampling import TorchSampler
+from bentobelt.loading.loader import LoadedModel, LoadOptions, load
 from tests import tiny
 from tests.engine.test_speculation import Clock, Gambler
 from tests.loading.architectures import ARCHITECTURES
@@ -124,6 +127,18 @@ def test_a_hybrids_answers_are_bit_equal_to_the_same_requests_alone(model_of, se
         assert pool.free == pool.count
 
 
+def test_steps_that_overlap_give_a_hybrid_the_same_answers():
+    """As on a GPU, where a step is planned before the tokens of the one before it are known."""
+    capacity = Capacity(cache_tokens=2048, context=512, step_tokens=64, sequences=4, state_slots=12)
+    kernels = ReferenceBackend(torch.float32, torch.device("cpu"))
+    decoder = tiny.tuned(tiny.build("lfm2", **ARCHITECTURES["lfm2"][1]), kernels, capacity)
+    serial = LoadedModel(decoder, TorchSampler(), capacity, tiny.VOCABULARY, [END], "tuned")
+    requests = [ask(message(130, 1) + message(length, length), 40) for length in (5, 20, 50)]
+    limits = {"cache_tokens": 2048, "state_slots": 12, "step_tokens": 64, "max_running": 4}
+    expected = run(engine_of(serial, **limits), requests)
+    assert run(engine_of(replace(serial, feed=kernels.feed), **limits), requests) == expected
+
+
 def ask(prompt, max_tokens=70, **fields):
     sampling = SamplingParams(temperature=0)
     return Request(prompt, max_tokens, sampling, min_tokens=max_tokens, end_tokens=frozenset([END]), **fields)
@@ -207,7 +222,7 @@ def test_two_slots_serve_a_crowd_one_at_a_time(model_of):
     assert [each[:2] for each in found] == [each[:2] for each in run(engine_of(model), requests)]
 
 
-def test_a_hybrid_drafts_for_a_hybrid(model_of, tmp_path):
+def test_a_hybrid_drafts_for_a_hybrid(model_of):
     """The draft model is the same one in int4, so that some of its guesses are wrong."""
     clock = Clock()
     model = model_of("qwen3_5_moe_text")

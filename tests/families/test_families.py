@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,11 +15,13 @@ from bentobelt.checkpoints.naming import family_name
 from bentobelt.graph.nodes import Rope
 from bentobelt.hf import tiny_model
 from bentobelt.kernels.interface import Capacity
+from bentobelt.loading import backends, probe
+from bentobelt.loading.rounding import rounded
 from tests import tiny
 from tests.kernels.backends import NAMES, ON_GPU, backend_named
 from tests.loading.architectures import ARCHITECTURES
 
-CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3, state_slots=3)
+CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3, state_slots=4)
 ENTRIES = {name: changes for name, (path, changes) in ARCHITECTURES.items() if path == "tuned"}
 CONFIGS = list(families.FAMILIES | ENTRIES)
 TEXTS = tiny.texts(44, 3)
@@ -82,6 +85,49 @@ def test_a_family_matches_transformers(name, backend, dtype):
     else:
         assert found.isfinite().all()
         assert error(found, expected) < 2.5 * error(logits_of(copy.deepcopy(model).to(dtype)), expected)
+
+
+@pytest.mark.parametrize("backend", NAMES)
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma4_text", "gpt_oss"])
+def test_a_family_stays_close_with_weights_and_a_cache_of_8_bits(name, backend):
+    """These have a latent cache, caches that layers share, and experts with biases."""
+    model = tiny.build(name, **ENTRIES[name])
+    kernels = backend_named(backend, graphs=ON_GPU)
+
+    def make(stored):
+        parts = stored.read() if stored.is_exact else rounded(stored.read(), 8)
+        return kernels.matrix(*parts, bias=stored.bias, gate=stored.gate, experts=stored.experts)
+
+    decoder = tiny.tuned(model, kernels, replace(CAPACITY, int8_cache=True), make)
+    assert error(torch.cat(tiny.chunked_logits(decoder, TEXTS, 42, PROMPTS)), logits_of(model)) < 0.08
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text/experts", "gpt_oss", "granitemoehybrid"])
+def test_on_the_cpu_a_long_text_has_the_same_bits_however_it_is_cut(name):
+    """One expert then gets more rows than a band holds, and a latent cache has more than is turned at once."""
+    model = with_outliers(name)
+    decoder = tiny.tuned(model, backend_named("cpu", torch.float16), Capacity(2048, 512, 1024, 2, state_slots=4))
+    long, short = tiny.texts(500, 70)
+    (whole,) = tiny.chunked_logits(decoder, [long], 500)
+    assert tiny.chunked_logits(decoder, [long, short], 37, [480, 3])[0].equal(whole)
+    assert error(whole, tiny.reference(model, long)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "deepseek_v3"])
+def test_experts_and_recurrent_layers_run_in_graphs(name):
+    model = with_outliers(name)
+    decoder = tiny.tuned(model, backend_named("triton"), replace(CAPACITY, step_tokens=8))
+    texts = tiny.texts(6, 4)
+    for text, logits in zip(texts, tiny.chunked_logits(decoder, texts, 3, [5, 2]), strict=True):
+        torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_program_of_a_gpus_self_check_runs(name):
+    program = tiny_model.program(with_outliers(name).config.get_text_config())
+    decoder = backends.on_random_weights(program, backend_named("reference"), probe.CAPACITY)
+    assert probe.mixed_logits(decoder).isfinite().all()
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -83,3 +83,27 @@ def test_a_module_whose_weight_is_used_without_calling_it_is_refused(tmp_path):
     decoder = loaded(models.save(model, tmp_path / "base")).decoder
     with pytest.raises(Unsupported, match=r"does not pass every token through its .*dt_proj"):
         decoder.adapter(updates(tmp_path / "adapter"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["qwen3_next", "granitemoehybrid", "glm4_moe_lite", "gemma4_text"])
+def test_an_adapter_on_the_dense_layers_of_experts_and_hybrids_gives_pefts_logits(name, tmp_path):
+    """Several of those have their rows in another order than the checkpoint's."""
+    model = built(name)
+    linear = {key.rpartition(".")[2] for key, module in model.named_modules() if type(module) is torch.nn.Linear}
+    taken_for_experts = {"gate_proj", "up_proj", "down_proj"} if name != "gemma4_text" else set()  # by PEFT
+    dense = sorted(linear - taken_for_experts - {"kv_b_proj", "out_proj", "lm_head"})
+    reference = adapted(model, tmp_path / "adapter", target_modules=dense)
+    decoder = loaded(models.save(model, tmp_path / "base")).decoder
+    adapter = decoder.adapter(updates(tmp_path / "adapter"))
+    texts, found = side_by_side(decoder, [adapter, None, adapter, None])
+    for own, text, logits in zip([reference, model] * 2, texts, found, strict=True):
+        torch.testing.assert_close(logits, models.reference(own, text), atol=3e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_on_the_matrix_that_latent_attention_takes_apart_is_refused(tmp_path):
+    model = built("deepseek_v3")
+    adapted(model, tmp_path / "adapter", target_modules=["kv_b_proj"])
+    with pytest.raises(Unsupported, match=r"kv_b_proj.*merge it"):
+        loaded(models.save(model, tmp_path / "base")).decoder.adapter(updates(tmp_path / "adapter"))

@@ -1,8 +1,11 @@
 import pytest
 import torch
 
+from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError
+from bentobelt.loading.loader import Loader, LoadOptions
 from tests import tiny as models
+from tests.loading.architectures import ARCHITECTURES
 from tests.loading.checks import assert_matches, loaded
 
 
@@ -56,4 +59,16 @@ def test_a_kv_cache_of_8_bits_holds_more_tokens_in_the_same_memory(tmp_path, mon
 
 def test_a_kv_cache_of_8_bits_is_refused_where_the_model_keeps_its_own(tmp_path):
     with pytest.raises(StartupError, match="kv_cache_dtype int8 is not for the plain path"):
-        loaded(models.save(models.build("lfm2", layer_types=["conv", "full_attention"]), tmp_path), cache_dtype="int8")
+        loaded(models.save(models.build("mamba", intermediate_size=None), tmp_path), cache_dtype="int8")
+
+
+def test_a_hybrids_states_share_the_room_for_its_cache_and_are_counted(tmp_path):
+    """A state has 4 heads of 10 by 64 floats, with their padding, and 3 inputs of 184 in 576."""
+    folder = models.save(models.build("qwen3_5_text", **ARCHITECTURES["qwen3_5_text"][1]), tmp_path)
+    state_bytes = (4 * 10 * 64 + 576) * 4
+    loader = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32"))
+    model = loader.load(cache_bytes=10**6)
+    assert model.capacity.state_slots == 10**6 // 2 // state_bytes
+    assert 0.95 * 10**6 < model.held_bytes - loader.weight_bytes <= 10**6
+    more = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32", state_slots=1004))
+    assert more.need.least - loader.need.least == 1000 * state_bytes

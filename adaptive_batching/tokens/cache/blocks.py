@@ -68,7 +68,7 @@ class BlockPool:
         """Unlist any block that has this key. If it is only cached, its pages are the next to be taken."""
         block = self.listed.get(key)
         self.unlist(block)
-        if block in self._cached:
+        if block is not None and block in self._cached:
             del self._cached[block]
             self._empty_out(block)
 

@@ -62,9 +62,9 @@ def sort(op: Any, rows: int, scratch: int) -> None:
     ints(op.out)[0] = band_count
     for row in range(rows):
         for slot in range(op.top_k):
-            expert = np.int64(floats(op.x + row * op.x_stride)[slot])
-            ints(op.out)[1 + places[expert]] = row * op.top_k + slot
-            places[expert] += 1
+            chosen = np.int64(floats(op.x + row * op.x_stride)[slot])
+            ints(op.out)[1 + places[chosen]] = row * op.top_k + slot
+            places[chosen] += 1
 
 
 @kernel

@@ -57,7 +57,7 @@ def tile_product(
     x: tl.tensor,
     is_row: tl.tensor,
     weight_row: tl.tensor,
-    part: tuple[tl.tensor, ...],
+    part: tl.tuple,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE_SPAN: tl.constexpr,

@@ -52,7 +52,6 @@ def conv(
         save = tl.load(saves + first_row + token, token < rows, other=-1)
         for age in tl.static_range(TAPS - 1):
             inputs = _conv_inputs(given, kept, token + 2 - TAPS + age, real & (save >= 0), slot, X_STRIDE, DIM)
-            tl.debug_barrier()  # a span may save to the slot that it reads
             tl.store(states + save * SLOT_STRIDE + age * DIM + column, inputs, real & (save >= 0))
         start += TILE_ROWS
 
@@ -67,8 +66,10 @@ def _conv_inputs(
     X_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    new = tl.load(given + token * X_STRIDE, real & (token >= 0), other=0.0).to(tl.float32)
-    return new + tl.load(kept + token * DIM, real & (token < 0) & (slot >= 0), other=0.0)
+    inputs = tl.load(given + token * X_STRIDE, real & (token >= 0), other=0.0).to(tl.float32)
+    if slot >= 0:
+        inputs += tl.load(kept + token * DIM, real & (token < 0), other=0.0)
+    return inputs
 
 
 @triton.jit
@@ -112,7 +113,9 @@ def scan(
     columns = tl.program_id(2) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     real = (dims[:, None] < KEY_DIM) & (columns[None, :] < VALUE_DIM)
     places = states + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
-    state = tl.load(places + slot * SLOT_STRIDE, real & (slot >= 0) & (row < stop), other=0.0)
+    state = tl.zeros([KEY_WIDTH, TILE_COLUMNS], tl.float32)
+    if (slot >= 0) & (row < stop):
+        state = tl.load(places + slot * SLOT_STRIDE, real, other=0.0)
     of_key = head // GROUP * KEY_DIM + dims
     of_value = head * VALUE_DIM + columns
     a = -tl.exp(tl.load(a_log + head))

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from adaptive_batching.tokens.drafts import Offer
-from adaptive_batching.tokens.plan import Work
-from adaptive_batching.tokens.roofline import Roofline
+from adaptive_batching.tokens.drafts import DraftPrices, Offer
+from adaptive_batching.tokens.plan import Chunk, Plan, Work
+from adaptive_batching.tokens.roofline import Roofline, Sparsity
 from adaptive_batching.tokens.sequence import Tier
 from tests.adaptive_batching.tokens.simulation import streaming
 
@@ -70,3 +70,13 @@ def test_bulk_work_drafts_only_while_nothing_is_live():
         for _ in range(5):
             simulation.step()
         assert bool(counts(simulation, 0.99)[-1]) == drafts
+
+
+def test_a_draft_is_shorter_where_each_token_brings_experts_of_its_own():
+    plan = Plan((Chunk(0, (5,), 100, (), 1, True),), ())
+    offers = {0: Offer([0.6**depth for depth in range(1, 9)])}
+    dense, sparse = (
+        DraftPrices(plan, Roofline(16, 0.001, 0, sparsity)).counts(offers, 8)[0]
+        for sparsity in (None, Sparsity(dense=3 * 10**9, routed=3 * 10**10, share=1 / 16))
+    )
+    assert 0 < sparse <= 2 < dense
