@@ -7,9 +7,11 @@ import argparse
 import json
 import shlex
 import statistics
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from benchmarks import ceiling, servers
 from benchmarks.quantized import tokens_per_second
@@ -24,7 +26,10 @@ LLAMA_FLAGS = ["-np", "16", "-c", "32768"]  # in any tokenizer, every prompt fit
 def contenders(file: str, peers: list[str]) -> Iterator[tuple[str, AbstractContextManager[servers.Server]]]:
     yield OURS, servers.bentoml(BENTOBELT_MODEL=file, BENTOBELT_SPECULATION="off")
     for peer in peers:
-        yield peer, servers.running([*shlex.split(peer), "-m", file, "-t", str(cores()), *LLAMA_FLAGS], ready="/health")
+        program, *flags = shlex.split(peer)
+        command = [str(Path(program).resolve()), *flags, "-m", str(Path(file).resolve()), "-t", str(cores())]
+        with tempfile.TemporaryDirectory() as folder:  # some builds write files where they run
+            yield peer, servers.running([*command, *LLAMA_FLAGS], ready="/health", cwd=Path(folder))
 
 
 def race(file: str, options: argparse.Namespace) -> None:

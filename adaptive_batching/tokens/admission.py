@@ -120,12 +120,13 @@ class Admission:
         if sequence.awaits_last_token:  # it has been preempted, and will have ended by the next step
             return WaitReason.BUDGET
         is_full = len(self.running) >= self._limits.max_running
-        if is_full and (sequence.tier is Tier.BULK or not self.yielding()):
-            return WaitReason.SLOTS
+        lacks_state = self._cache.states is not None and not self._cache.states.has_room
+        if (is_full or lacks_state) and (sequence.tier is Tier.BULK or not self.yielding()):
+            return WaitReason.SLOTS if is_full else WaitReason.CACHE
+        if self._cache.awaits_snapshot(sequence):
+            return WaitReason.PREFIX
         # The budget comes before the slots that bulk work could free, so that none is preempted in vain.
         prefix = self._cache.find_prefix(sequence)
-        if self._cache.awaits_snapshot(sequence, prefix):
-            return WaitReason.PREFIX
         start = step.first_missing(prefix)
         if len(sequence.tokens) - start > max_prefill or not step.budget.room(sequence, start):
             return WaitReason.BUDGET
@@ -133,7 +134,7 @@ class Admission:
             return WaitReason.SLOTS
         if self._would_break_speed_floor(sequence):
             return WaitReason.FLOOR
-        if not self._fits_in_cache(sequence, prefix):
+        if lacks_state or not self._fits_in_cache(sequence, prefix):
             return WaitReason.CACHE
         return None
 
@@ -146,8 +147,6 @@ class Admission:
 
     def _fits_in_cache(self, sequence: Sequence, prefix: Allocation) -> bool:
         cache = self._cache
-        if cache.states and not cache.states.has_room:
-            return False
         worst_case = sum(cache.most_pages(each.prompt_length + each.max_tokens) for each in (sequence, *self.running))
         if worst_case <= cache.pool.count:
             return True

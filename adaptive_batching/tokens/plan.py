@@ -9,7 +9,7 @@ NO_SLOT = -1
 
 
 class StateSlots(NamedTuple):
-    """Where a chunk finds its recurrent state, and where it leaves it. It never writes what it reads, so it may run again."""
+    """Where a chunk finds and leaves its recurrent state. It never writes what it reads, so it may run again."""
 
     read: int = NO_SLOT  # the state at its start. At position 0 there is none
     saves: tuple[tuple[int, int], ...] = ()  # a position, and the slot for the state of all tokens before it

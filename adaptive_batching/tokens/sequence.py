@@ -1,6 +1,7 @@
 """One generation, as the scheduler sees it."""
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Sequence:
     tier: Tier = Tier.LIVE
     salt: bytes = b""  # sequences share blocks only under the same salt
     wants_prompt_logits: bool = False
-    message_ends: tuple[int, ...] = ()  # positions in its prompt, in order, where other prompts are likely to differ
+    end_tokens: Container[int] = ()  # they end messages, after which other prompts are likely to differ
 
     id: int = field(init=False, default_factory=lambda: next(_ids))
     cached_tokens: int = field(init=False, default=0)  # of its prompt, which it never had to compute

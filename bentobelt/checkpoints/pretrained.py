@@ -89,7 +89,7 @@ class PretrainedFiles:
 
     def quantization(self) -> Quantization | None:
         scheme = self._scheme()
-        return Quantization(scheme.label, scheme.has_fp8) if scheme else None
+        return Quantization(scheme.label, scheme.has_fp8, scheme.needs_column_groups) if scheme else None
 
     def check_quantization(self) -> bool:
         return self._scheme() is not None or self._check_transformers_can_load()

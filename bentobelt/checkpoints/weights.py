@@ -32,3 +32,4 @@ class LazyWeights:
 class Quantization(NamedTuple):
     name: str  # such as "Q4_K_M" or "AWQ"
     has_fp8: bool = False
+    reorders_inputs: bool = False  # each matrix in its own way, as with GPTQ's desc_act

@@ -177,5 +177,5 @@ def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter) -
         tier=Tier.BULK if request.bulk else Tier.LIVE,
         salt=request.salt + adapter.digest,
         wants_prompt_logits=request.wants_prompt_logprobs,
-        message_ends=tuple(place for place, token in enumerate(request.prompt, 1) if token in request.end_tokens),
+        end_tokens=request.end_tokens,
     )

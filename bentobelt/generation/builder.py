@@ -9,7 +9,7 @@ from adaptive_batching.tokens.limits import Limits
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.engine.loop import Engine
 from bentobelt.generation.defaults import read_defaults
-from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_checkpoint
+from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_bytes
 from bentobelt.generation.prompter import Prompter
 from bentobelt.generation.template_files import check_renders, read_templates
 from bentobelt.loading.loader import Loader, LoadOptions, ModelFacts
@@ -76,8 +76,7 @@ class EngineBuilder:
         return not self.settings.special_tokens_in_messages
 
     def _bytes_beside_weights(self, options: LoadOptions) -> int:
-        draft = draft_checkpoint(self.settings)
-        return self.adapter_bytes + (Loader(draft, options).weight_bytes if draft else 0)
+        return self.adapter_bytes + draft_bytes(self.settings, options)
 
     def _cache_bytes(self, weight_bytes: int, options: LoadOptions) -> int | None:
         if self.memory_budget is None:

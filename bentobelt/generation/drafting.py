@@ -24,7 +24,7 @@ class Drafting:
     def __init__(self, settings: Settings, options: LoadOptions, tokenizer: PreparedTokenizer) -> None:
         self._is_on = settings.speculation == "auto"
         self._options = options
-        self._checkpoint = draft_checkpoint(settings)
+        self._checkpoint = _draft_checkpoint(settings)
         self.held_bytes = 0  # by the draft model, once it is loaded
         if self._checkpoint:
             _check_tokenizers(Loader(self._checkpoint, options).tokenizer, tokenizer)
@@ -48,10 +48,19 @@ class Drafting:
         return Speculator(draft_model)
 
 
-def draft_checkpoint(settings: Settings) -> Checkpoint | None:
+def _draft_checkpoint(settings: Settings) -> Checkpoint | None:
     if settings.speculation == "auto" and settings.draft_model:
         return checkpoint_of(find(settings.draft_model, "generation"))
     return None
+
+
+def draft_bytes(settings: Settings, options: LoadOptions) -> int:
+    """What a draft model takes beside its KV cache: its weights, and any recurrent states."""
+    checkpoint = _draft_checkpoint(settings)
+    if checkpoint is None:
+        return 0
+    loader = Loader(checkpoint, options)
+    return loader.weight_bytes + (STATE_SLOTS * loader.cache_size.state_bytes if loader.cache_size else 0)
 
 
 def _check_tokenizers(small: PreparedTokenizer, main: PreparedTokenizer) -> None:

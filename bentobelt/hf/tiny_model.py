@@ -17,6 +17,9 @@ SMALL_WIDTH = 96
 MAX_KV_HEADS = 2
 MAX_INTERMEDIATE = 64
 SHORT_CONTEXT = 12  # shorter than the probe's prompts
+EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+CHOSEN_EXPERTS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+EXPERT_GROUPS = ("n_group", "topk_group")
 CEILINGS = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), VOCABULARY),
     **dict.fromkeys(("sliding_window", "window_size", "attention_window_size", "sliding_window_size"), 7),
@@ -25,8 +28,8 @@ CEILINGS = {
     ),
     **dict.fromkeys(("ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim", "encoder_ffn_dim"), MAX_INTERMEDIATE),
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 32),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
-    **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group", "moe_topk", "moe_k", "top_k_experts"), 2),
+    **dict.fromkeys(EXPERTS, 8),
+    **dict.fromkeys(CHOSEN_EXPERTS + EXPERT_GROUPS, 2),
     "attn_logit_softcapping": 2.0,
 }
 LAYER_LISTS = ("layer_types", "layers_block_type", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
@@ -47,9 +50,14 @@ def build(config: Any) -> Any:
 
 
 def program(config: Any) -> Program:
-    """For checking kernels, which are compiled for the real heads."""
+    """For checking kernels, which are compiled for the real heads.
+
+    Every row takes every expert. Otherwise 16-bit rounding could choose another one, which would look like a fault.
+    """
     small = _small_config(config, fewer_heads=False)
     vars(small).update(head_dim=head_dim(config.per_layer_config[0]), hidden_size=SMALL_WIDTH)
+    routing = dict.fromkeys(EXPERTS + CHOSEN_EXPERTS, 2) | dict.fromkeys(EXPERT_GROUPS, 1)
+    vars(small).update({name: count for name, count in routing.items() if vars(small).get(name)})
     return families.record(small)
 
 

@@ -90,6 +90,10 @@ class PackedStep:
     def shape(self) -> Shape:
         return Shape(len(self.tokens), len(self.logit_rows), self.runs.shape[1], int(self.runs[..., 1].max(initial=0)))
 
+    @property
+    def highest_state_slot(self) -> int:
+        return int(max(self.saves.max(), self.spans[:, SpanRows._fields.index("slot")].max()))
+
     def padded(self, shape: Shape, spare_slot: int) -> "PackedStep":
         """The further rows are in no run, and write to the spare slot. The further runs are empty."""
         return PackedStep(

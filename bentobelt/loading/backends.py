@@ -148,7 +148,8 @@ def on_random_weights(program: Program, backend: Backend, capacity: Capacity) ->
             names = [matrix_name(module, expert) for expert in range(module.experts)]
         weights |= {name: torch.randn(shape, generator=chance) * module.inputs**-0.5 for name in names}
     for norm in program.norms:
-        weights[f"{norm.name}.weight"] = torch.randn(norm.size, generator=chance) * 0.1 + 1 - norm.offset
+        if norm.name:
+            weights[f"{norm.name}.weight"] = torch.randn(norm.size, generator=chance) * 0.1 + 1 - norm.offset
     for parameter in program.parameters:
         weights[parameter.name] = torch.randn(parameter.shape, generator=chance) * 0.1 + 0.5
     return TunedDecoder(load_program(program, weights, backend), backend, capacity)

@@ -1,5 +1,6 @@
 """Reading a model's weights onto a backend: what all paths share, and the tuned path."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from bentobelt.loading.tuned import TunedDecoder, load_program
 from bentobelt.loading.weight_cache import cached_matrices
 from bentobelt.loading.weight_checks import WeightCheck
 from bentobelt.quantized import as_floats
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Job:
             if bits := rounding.bits_for(stored, parts, precision.rounding_bits):
                 parts = [*rounding.rounded(parts, bits, input_sizes().of(stored.name))]
             elif stored.experts and precision.is_quantized and rounding.were_widened(parts):
+                logger.warning("%s is held in 8 bits, as its experts are not all quantized alike", stored.name)
                 parts = [*rounding.rounded(parts, rounding.BYTE)]
             phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
             self.progress.begin(phase, total=sum(self.info.weights or ()))

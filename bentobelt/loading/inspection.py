@@ -58,7 +58,7 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
         probed = ProbeResult("plain", "it brings its own code", against_products=against_products)
     else:
         progress.begin("Trying a tiny copy of the model against transformers")
-        probed = paths.choose(config, options.device, has_foreign_quantization)
+        probed = paths.choose(config, options.device, has_foreign_quantization, checkpoint.quantization())
     if probed.path != "tuned" and config.model_type in pretrained.ONLY_WITH_VISION:
         raise Unsupported(f"its text model can take only the tuned path, and it is {probed.reason}")
     program = families.record(config) if probed.path == "tuned" else None

@@ -6,12 +6,14 @@ noise would hide a wrong RoPE scaling, and a reference copy would double the mem
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.utils import logging as transformers_logging
 
 from bentobelt import families
+from bentobelt.checkpoints.weights import Quantization
 from bentobelt.errors import Unsupported
 from bentobelt.hf import assembly, tiny_model
 from bentobelt.hf.paged import PagedDecoder, declared_caches
@@ -40,7 +42,9 @@ def _only_errors() -> Iterator[None]:
 
 
 @_only_errors()
-def choose(config: Any, device: torch.device, has_foreign_quantization: bool) -> ProbeResult:
+def choose(
+    config: Any, device: torch.device, has_foreign_quantization: bool, quantization: Quantization | None
+) -> ProbeResult:
     """A quantization is foreign if only transformers reads it. The tiny model has none."""
     foreign = Objection(FOREIGN) if has_foreign_quantization else None
     try:
@@ -48,7 +52,7 @@ def choose(config: Any, device: torch.device, has_foreign_quantization: bool) ->
     except Unsupported as error:
         return ProbeResult("plain", str(error), against_products=_reason(foreign), by_chance=True)
 
-    against_tuned = foreign or candidates.objection(candidates.tuned)
+    against_tuned = foreign or candidates.objection(partial(candidates.tuned, quantization))
     if against_tuned is None:
         return ProbeResult("tuned", AGREES)
     not_tuned = f"not tuned, as {against_tuned}"
@@ -86,8 +90,10 @@ class _Candidates:
             self.by_chance = True
         return objection
 
-    def tuned(self) -> Decoder:
+    def tuned(self, quantization: Quantization | None) -> Decoder:
         program = families.record(self._model.config.get_text_config())
+        if quantization and quantization.reorders_inputs and program.sparsity:
+            raise Unsupported("each of its experts is quantized with its inputs in another order")
         backend = self._backend()
         return TunedDecoder(load_program(program, self._model.state_dict(), backend), backend, CAPACITY)
 

@@ -32,9 +32,7 @@ def profiled_capacity(built: Built, planned: Capacity, sampler: Sampler, options
             f"a step of {planned.step_tokens} tokens does not fit beside its weights: lower step_tokens or max_running"
         ) from None
     spare_bytes = sizing.free_bytes(options.device) - COPIES_OF_A_STEP * step_bytes
-    room = (
-        max(0, spare_bytes - (options.state_slots or sizing.MIN_STATE_SLOTS) * built.cache.state_bytes) // token_bytes
-    )
+    room = max(0, spare_bytes - sizing.least_slots(options) * built.cache.state_bytes) // token_bytes
     if options.cache_tokens and options.cache_tokens > room:
         raise Unsupported(f"beside its weights and its largest step, kv_cache_tokens can be {room} at most")
     return sizing.capacity(built.cache, planned.context, options, spare_bytes, is_profiled=True)

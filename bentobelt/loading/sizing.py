@@ -73,12 +73,10 @@ def need(
     enough = options.cache_tokens or cache.tokens_for(min(context, ENOUGH_TOKENS), options.step_tokens)
     most = options.cache_tokens or _useful_tokens(cache, context, options)
     token_bytes = math.ceil(cache.token_bytes / options.memory_share)
-    slots = (MIN_STATE_SLOTS, ENOUGH_STATE_SLOTS, _useful_slots(options))
-    fewest, some, all_states = ((options.state_slots or count) * cache.state_bytes for count in slots)
-    need = Need(
-        least, least + enough * token_bytes + some - fewest, least + most * token_bytes + all_states - fewest, by_dtype
-    )
-    return need.plus(fewest)
+    enough_bytes = enough * token_bytes + _further_slots(ENOUGH_STATE_SLOTS, options) * cache.state_bytes
+    most_bytes = most * token_bytes + _further_slots(_useful_slots(options), options) * cache.state_bytes
+    need = Need(least, least + enough_bytes, least + most_bytes, by_dtype)
+    return need.plus(least_slots(options) * cache.state_bytes)
 
 
 def capacity(
@@ -86,17 +84,20 @@ def capacity(
 ) -> Capacity:
     """`spare_bytes` are what is free beside the weights, and if it `is_profiled`, beside the largest step."""
     is_guessed = options.device.type == "cuda" and not is_profiled
-    room = spare_bytes * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
+    slots = least_slots(options) if cache.state_bytes else 0
+    fixed_bytes = slots * cache.state_bytes
+    room = (spare_bytes - fixed_bytes) * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
     if options.device.type == "cuda":
         room *= options.memory_share
     if options.cache_bytes is not None:
-        room = min(room, options.cache_bytes)
+        room = min(room, options.cache_bytes - fixed_bytes)
     useful = options.cache_tokens or _useful_tokens(cache, context, options)
-    slots = 0
-    if cache.state_bytes:  # they get half of the room, or all that the keys and values leave
-        fitting = int(max(room / 2, room - useful * cache.token_bytes) // cache.state_bytes)
-        slots = options.state_slots or min(max(fitting, MIN_STATE_SLOTS), _useful_slots(options))
-    tokens = options.cache_tokens or int(min(useful, (room - slots * cache.state_bytes) // cache.token_bytes))
+    if slots:  # further ones get all that the keys and values leave, or half of the room if those can do with less
+        for_slots = max(0 if options.cache_tokens else room / 2, room - useful * cache.token_bytes)
+        further = min(int(max(0, for_slots) // cache.state_bytes), _further_slots(_useful_slots(options), options))
+        slots += further
+        room -= further * cache.state_bytes
+    tokens = options.cache_tokens or int(min(useful, room // cache.token_bytes))
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")
@@ -104,6 +105,14 @@ def capacity(
     longest = bisect.bisect_right(lengths, tokens, key=lambda length: cache.tokens_for(length, options.step_tokens))
     int8_cache = options.cache_dtype == "int8"
     return Capacity(tokens, longest, options.step_tokens, options.sequences, int8_cache, options.frees_windows, slots)
+
+
+def least_slots(options: LoadOptions) -> int:
+    return options.state_slots or MIN_STATE_SLOTS
+
+
+def _further_slots(wanted: int, options: LoadOptions) -> int:
+    return 0 if options.state_slots else wanted - MIN_STATE_SLOTS
 
 
 def _useful_slots(options: LoadOptions) -> int:

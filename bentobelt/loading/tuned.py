@@ -126,6 +126,6 @@ def _bias(modules: Sequence[Module], source: Source) -> torch.Tensor | None:
 def _norm(norm: Norm, source: Source, device: torch.device) -> NormWeights:
     stored = source.floats(f"{norm.name}.weight", [norm.size]).float() if norm.name else torch.ones(norm.size)
     weight = (stored + norm.offset) * norm.scale
-    if f"{norm.name}.bias" not in source:
+    if not norm.name or f"{norm.name}.bias" not in source:
         return NormWeights(weight.to(device), None)
     return NormWeights(weight.to(device), source.floats(f"{norm.name}.bias", [norm.size]).float().to(device, copy=True))

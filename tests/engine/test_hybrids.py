@@ -236,3 +236,16 @@ def test_a_hybrid_drafts_for_a_hybrid(model_of):
     totals = engine.scheduler.totals
     assert 60 < totals.accepted < totals.drafted
     assert len(drafter._free_slots) == 64
+
+
+def test_a_crowd_leaves_room_for_snapshots(model_of):
+    engine = engine_of(model_of("lfm2"), state_slots=8)
+    kept = message(200, 1)
+    run(engine, [ask(kept, 1)])
+    run(engine, [ask(message(20, seed), 30) for seed in range(2, 12)])
+    assert run(engine, [ask(kept, 1)])[0][2]
+
+
+def test_equal_prompts_that_end_at_a_blocks_edge_are_read_once(engine):
+    results = run(engine, [ask(message(96, 1)) for _ in range(3)])
+    assert all(is_within_a_block(engine, cached, 96) for _, _, cached in results[1:])

@@ -17,7 +17,7 @@ from bentobelt.loading.tuned import load_program
 from tests import tiny
 from tests.kernels.backends import backend_named
 
-CAPACITY = Capacity(cache_tokens=256, context=64, step_tokens=64, sequences=2)
+CAPACITY = Capacity(cache_tokens=256, context=64, step_tokens=64, sequences=2, state_slots=4)
 DIM = 12
 WIDTH = 2 * DIM
 ROTARIES = [nodes.Rotary((1.0, 0.5, 0.1)), nodes.Rotary((0.7,) * 6, attention_factor=1.2)]
@@ -58,7 +58,29 @@ def random_program(seed):
             queries, keys = (kept(ops.rope(each, DIM, chance.choices(ROTARIES, [5, 1])[0])) for each in (queries, keys))
         return ops.attend(queries, keys, new_values, DIM, window=chance.choice([0, 5, 18]))
 
+    def experts():
+        x = pick()
+        routing = ops.route(ops.linear(x, next(names), 5, exact=True), nodes.Router(top_k=2))
+        gate, up = (ops.expert_linear(x, routing, f"e.{next(names)}", 7) for _ in range(2))
+        inner = ops.mul(ops.activation(gate, chance.choice(["silu", "relu2"])), up)
+        return ops.weighted_sum(ops.expert_linear(inner, routing, f"e.{next(names)}", WIDTH, apart=True), routing)
+
+    def scan():
+        x = pick()
+        dt, beta = ops.split(ops.linear(x, next(names), 4), [2, 2])
+        if chance.random() < 0.5:
+            return ops.gated_delta(*halves(), x, dt, beta, next(names), DIM)
+        return ops.ssm_scan(*halves(), x, dt, next(names), DIM)
+
     makers = [
+        lambda: ops.scale(pick(), next(names), chance.choice([1, WIDTH])),
+        lambda: ops.clamp(pick(), -1.0, 0.5, shift=1.0),
+        lambda: ops.join(ops.split(pick(), [DIM, DIM])[1], ops.split(pick(), [DIM, DIM])[0], heads=2),
+        lambda: ops.mul(pick(), ops.activation(ops.linear(pick(), next(names), 1), "sigmoid")),
+        lambda: ops.causal_conv(pick(), next(names), 3, bias=True, activation=chance.choice([None, "silu"])),
+        lambda: ops.head_linear(pick(), f"e.{next(names)}", 2, DIM),
+        experts,
+        scan,
         lambda: ops.add(pick(), linear(pick()), chance.choice([1, 1, 0.5])),
         lambda: ops.add(pick(), pick()),
         lambda: gated(linear(x := pick()), linear(x)),
@@ -70,7 +92,7 @@ def random_program(seed):
         attention,
         attention,
     ]
-    for _ in range(8):
+    for _ in range(10):
         values.append(chance.choice(makers)())
     return Program.of_decoder(ops.add(values[-1], ops.add(pick(), chance.choice(values))))
 
@@ -85,7 +107,7 @@ def check_against_reference(name, seed):
     assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_variant_any_program_gives_the_references_result_on_a_cpu(seed):
     check_against_reference("cpu", seed)
 

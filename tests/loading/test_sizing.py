@@ -3,6 +3,7 @@ import torch
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError
+from bentobelt.loading import sizing
 from bentobelt.loading.loader import Loader, LoadOptions
 from tests import tiny as models
 from tests.loading.architectures import ARCHITECTURES
@@ -68,7 +69,16 @@ def test_a_hybrids_states_share_the_room_for_its_cache_and_are_counted(tmp_path)
     state_bytes = (4 * 10 * 64 + 576) * 4
     loader = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32"))
     model = loader.load(cache_bytes=10**6)
-    assert model.capacity.state_slots == 10**6 // 2 // state_bytes
+    assert model.capacity.state_slots == 4 + (10**6 - 4 * state_bytes) // 2 // state_bytes
     assert 0.95 * 10**6 < model.held_bytes - loader.weight_bytes <= 10**6
     more = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32", state_slots=1004))
     assert more.need.least - loader.need.least == 1000 * state_bytes
+
+
+def test_stated_sizes_of_a_hybrids_two_caches_are_kept_and_the_other_gets_what_is_left():
+    cache = sizing.CacheSize(token_bytes=100, state_bytes=10_000)
+    of_tokens = sizing.capacity(cache, 8192, LoadOptions(cache_tokens=8000, cache_bytes=900_000), 10**9)
+    assert (of_tokens.cache_tokens, of_tokens.state_slots) == (8000, 10)
+    of_slots = sizing.capacity(cache, 8192, LoadOptions(state_slots=90), spare_bytes=10**6)
+    assert of_slots.state_slots == 90
+    assert 0 < of_slots.cache_tokens < 1000

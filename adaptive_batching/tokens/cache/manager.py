@@ -65,6 +65,7 @@ class CacheManager:
         self._windows = windows
         self._sharing = sharing
         self._digests: defaultdict[Sequence, list[bytes]] = defaultdict(list)
+        self._awaited: dict[Sequence, tuple[Sequence, int]] = {}  # whose snapshot each waits for, and at what position
         self.states = StateManager(state_slots, pool.block_size, self._digest) if state_slots else None
 
     def add(self, sequence: Sequence) -> None:
@@ -99,16 +100,25 @@ class CacheManager:
             self.states.start(sequence, allocation.computed, fork=allocation.tables[0].end * self.block_size)
         self.grow(sequence)
 
-    def awaits_snapshot(self, sequence: Sequence, prefix: Allocation) -> bool:
-        """Whether a running sequence has yet to compute the end of this prefix, where it will then leave a snapshot."""
+    def awaits_snapshot(self, sequence: Sequence) -> bool:
+        """Whether a running sequence has yet to compute the end of its prefix, and so to leave a snapshot there."""
+        if not self.states:
+            return False
+        if sequence in self._awaited:  # which saves looking its prefix up at each step
+            other, fork = self._awaited[sequence]
+            if other in self.allocations and self.allocations[other].computed < fork:
+                return True
+            del self._awaited[sequence]
+        prefix = self.find_prefix(sequence)
         table = prefix.tables[0]
         fork = table.end * self.block_size
-        if not self.states or not table.blocks or fork <= prefix.computed:
+        if not table.blocks or fork <= prefix.computed:
             return False
         for other, allocation in self.allocations.items():
             own = allocation.tables[0]
             shares = own.first < table.end <= own.end and own.blocks[table.end - 1 - own.first] == table.blocks[-1]
             if shares and allocation.computed < fork and (other.tier is Tier.LIVE or sequence.tier is Tier.BULK):
+                self._awaited[sequence] = (other, fork)
                 return True
         return False
 
@@ -197,6 +207,7 @@ class CacheManager:
         """It will not run again."""
         if self.states:
             self.states.forget(sequence, keep_cached)
+        self._awaited.pop(sequence, None)
         self._digests.pop(sequence, None)
 
     def _slide_windows(self, sequence: Sequence, allocation: Allocation) -> None:

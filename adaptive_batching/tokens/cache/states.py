@@ -15,6 +15,7 @@ from adaptive_batching.tokens.plan import StateSlots
 from adaptive_batching.tokens.sequence import Sequence
 
 SLOTS_TO_RUN = 2  # one to read, and one to write
+SNAPSHOTS_SHARE = 4  # one slot in this many is never needed by running sequences
 REWRITTEN_TOKENS = 8  # at a prompt's end, which a template may change once the turn is over, as by dropping "<think>"
 MIN_PREFIX = 128  # tokens. A state is as large as the keys and values of thousands, so fewer get one only at a fork
 MIN_SPACING = 256  # tokens in each part of a prompt that gets a snapshot
@@ -48,8 +49,9 @@ class StateManager:
 
     @property
     def has_room(self) -> bool:
-        """For one more running sequence."""
-        return SLOTS_TO_RUN * (len(self._holdings) + 1) <= self.pool.count
+        """For one more running sequence. Some slots are left for snapshots, or a crowd would push them all out."""
+        for_running = self.pool.count - self.pool.count // SNAPSHOTS_SHARE
+        return SLOTS_TO_RUN * (len(self._holdings) + 1) <= for_running
 
     def add(self, sequence: Sequence) -> None:
         self._taken[sequence] = []
@@ -133,21 +135,21 @@ class StateManager:
         may_be_wanted = edge in holding.edges or next_edge > sequence.known_length
         if edge == holding.fork or (may_be_wanted and edge >= MIN_PREFIX):
             return True
-        going_on = self._prompts[self._key(sequence, next_edge)] if next_edge <= sequence.prompt_length else 0
+        going_on = self._prompts[self._key(sequence, next_edge)] if next_edge < sequence.prompt_length else 0
         return self._prompts[self._key(sequence, edge)] > max(1, going_on)  # another prompt parts from this one here
 
     def _list(self, sequence: Sequence, position: int, slot: int) -> None:
         digest = self._key(sequence, position)
-        self.pool.filled[slot] = 1
-        self.pool.enlist(slot, digest)
         taken = self._taken[sequence]
-        taken.append(digest)
         if position > sequence.prompt_length:
             if earlier := self._in_answer.get(sequence):
                 taken.remove(earlier)
                 if not self._prompts[earlier]:
                     self.pool.drop(earlier)
             self._in_answer[sequence] = digest
+        self.pool.filled[slot] = 1
+        self.pool.enlist(slot, digest)
+        taken.append(digest)
 
     def _edges_in_prompt(self, sequence: Sequence) -> list[int]:
         """The last before its end and after its first message, and a few that are spread through it.
@@ -157,7 +159,7 @@ class StateManager:
         """
         size = self._block_size
         end = max(0, sequence.prompt_length - REWRITTEN_TOKENS)
-        message_ends = [each for each in sequence.message_ends if each < end]
+        message_ends = [place for place, token in enumerate(sequence.tokens[:end], 1) if token in sequence.end_tokens]
         parts = min(MAX_WITHIN_PROMPT, self.pool.count // POOL_SHARE)
         part = max(MIN_SPACING, 1 << (end // max(1, parts)).bit_length())
         spread = {start // part: start + part for start in range(0, end - part, part)}

@@ -19,6 +19,7 @@ from bentobelt.loading.loader import LoadedModel
 
 MAX_DEPTH = 8
 STATE_SLOTS = 32  # if it has recurrent layers
+MIN_SLOTS_EACH = 3  # for a sequence that it drafts for: the state that is kept, and those after two guesses
 WARM_UP_TOKENS = 16
 ANY_TOKEN = (Source.DRAFT_MODEL, "any")  # the kind of a guess that is yet to be made
 FIRST_BELIEF = 0.6
@@ -120,6 +121,9 @@ class DraftModel:
         """As many of them, and as deep, as there are slots for."""
         if not self._model.capacity.state_slots:
             return orders
+        new = [order for order in orders if order.sequence.id not in self._slots]
+        room = max(0, self._model.capacity.state_slots // MIN_SLOTS_EACH - len(self._slots))
+        orders = [order for order in orders if order.sequence.id in self._slots] + new[:room]
         free = len(self._free_slots)
         return [order._replace(depth=min(order.depth, max(1, free // len(orders)))) for order in orders[:free]]
 

@@ -20,6 +20,7 @@ from bentobelt.kernels.cpu.storing import SCALES_BYTES, block_head_bytes, padded
 from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
 from bentobelt.kernels.cpu.vectors import I32, Vectors, from_ir
 
+MAX_GROUP = 32  # heads of queries in one task, whose scores are all held at once
 TRANSPOSED_POSITIONS = 8 * WIDTH  # of a latent cache, whose keys are turned into a panel of values at once
 TRANSPOSED_FLOATS = TRANSPOSED_POSITIONS * WIDTH
 
@@ -31,6 +32,25 @@ class Blocks(NamedTuple):
     table: int  # the address of the sequence's block numbers
     stride: int  # from one block of the cache to the next
     size: int  # in each block
+
+
+class Heads(NamedTuple):
+    """Those of a task: `count` heads of queries from `first` on, which all read one kv_head."""
+
+    kv_head: int
+    first: int
+    count: int
+
+
+@kernel
+def heads_per_task(op: Any) -> Any:
+    """All that share a kv_head, so that it is read once, unless a step of few streams would leave threads idle."""
+    group = op.heads // op.kv_heads
+    all_heads = step_at(op.step).prefix_group_count * op.heads
+    count = min(group, MAX_GROUP)
+    while count > 1 and (group % count or all_heads < count * op.threads):
+        count -= 1
+    return count
 
 
 @kernel
@@ -130,7 +150,7 @@ def _work_from(op: Any, work: Work, query: int) -> Work:
 @kernel
 def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks:
     size = block_head_bytes(op.kind, lines)
-    return Blocks(cache + kv_head // op.head_shares * size, table, op.page_bytes, size)
+    return Blocks(cache + kv_head * size, table, op.page_bytes, size)
 
 
 @kernel
@@ -208,9 +228,9 @@ def _transpose(b: Any, entry_bytes: Any, source: Any, target: Any) -> None:
 
 
 @kernel
-def _weigh(op: Any, run: Any, work: Work, kv_head: int, table: int) -> None:
+def _weigh(op: Any, run: Any, work: Work, heads: Heads, table: int) -> None:
     """Turn a run's scores into weights."""
-    group = op.heads // op.kv_heads
+    kv_head, first_head, group = heads
     table += work.origin // WIDTH * INT_BYTES
     keys = _blocks(op, op.keys, op.dim, kv_head, table)
     values = keys if op.is_latent else _blocks(op, op.values, padded(op.value_dim), kv_head, table)
@@ -222,17 +242,17 @@ def _weigh(op: Any, run: Any, work: Work, kv_head: int, table: int) -> None:
         high = position + 1 - work.origin
         if op.kind == INT8:
             _apply_scales(scores, keys, low, high)
-        floats(work.totals)[query] = softmax(op, kv_head * group + query % group, scores, low, high, end)
+        floats(work.totals)[query] = softmax(op, first_head + query % group, scores, low, high, end)
         if op.kind == INT8:
             _apply_scales(scores, values, low, high)
 
 
 @kernel
-def _write_out(op: Any, run: Any, work: Work, kv_head: int) -> None:
-    group = op.heads // op.kv_heads
+def _write_out(op: Any, run: Any, work: Work, heads: Heads) -> None:
+    _, first_head, group = heads
     for query in range(run.rows * group):
         row = run.first_row + query // group
-        head = kv_head * group + query % group
+        head = first_head + query % group
         out = floats(op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES)
         sums = floats(work.mixed + query * padded(op.value_dim) * FLOAT_BYTES)
         share = f32(1) / floats(work.totals)[query]
@@ -241,20 +261,23 @@ def _write_out(op: Any, run: Any, work: Work, kv_head: int) -> None:
 
 
 @kernel
-def _gather(op: Any, runs: int, run_count: int, kv_head: int, scratch: int) -> Any:
+def _gather(op: Any, runs: int, run_count: int, heads: Heads, scratch: int) -> Any:
     """Lays the scratch out, and copies the runs' queries into it. Returns how many they are, and the Work."""
     step = step_at(op.step)
-    group = op.heads // op.kv_heads
+    kv_head, first_head, group = heads
+    whole_group = op.heads // op.kv_heads
     queries = scratch + TRANSPOSED_FLOATS * FLOAT_BYTES
     count = 0
     end = 0
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
-        source = floats(op.x + (kv_head * step.row_count + run.first_row) * group * op.dim * FLOAT_BYTES)
-        target = floats(queries + count * op.dim * FLOAT_BYTES)
-        for i in range(run.rows * group * op.dim):
-            target[i] = source[i]
-        count += run.rows * group
+        for row in range(run.first_row, run.first_row + run.rows):
+            place = (kv_head * step.row_count + row) * whole_group + first_head % whole_group
+            source = floats(op.x + place * op.dim * FLOAT_BYTES)
+            target = floats(queries + count * op.dim * FLOAT_BYTES)
+            for i in range(group * op.dim):
+                target[i] = source[i]
+            count += group
         end = max(end, run.position + run.rows)
     origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
     mixed = queries + padded(count * op.dim) * FLOAT_BYTES
@@ -264,11 +287,11 @@ def _gather(op: Any, runs: int, run_count: int, kv_head: int, scratch: int) -> A
 
 
 @kernel
-def _attend_together(op: Any, runs: int, run_count: int, shared: int, kv_head: int, scratch: int) -> None:
+def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Heads, scratch: int) -> None:
     """The runs have the same keys and values before position `shared`, and all see those from position 0 on."""
     tables = step_at(op.step).tables
-    group = op.heads // op.kv_heads
-    count, work = _gather(op, runs, run_count, kv_head, scratch)
+    kv_head, _, group = heads
+    count, work = _gather(op, runs, run_count, heads, scratch)
     own_start = max(shared, work.origin)
     shared_table = tables + run_at(runs).table_start * INT_BYTES
 
@@ -278,7 +301,7 @@ def _attend_together(op: Any, runs: int, run_count: int, shared: int, kv_head: i
         run = run_at(runs + index * RUN_BYTES)
         table = tables + run.table_start * INT_BYTES
         _score(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
-        _weigh(op, run, own, kv_head, table)
+        _weigh(op, run, own, heads, table)
         own = _work_from(op, own, run.rows * group)
 
     if shared:
@@ -288,7 +311,7 @@ def _attend_together(op: Any, runs: int, run_count: int, shared: int, kv_head: i
         run = run_at(runs + index * RUN_BYTES)
         table = tables + run.table_start * INT_BYTES
         _mix(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
-        _write_out(op, run, own, kv_head)
+        _write_out(op, run, own, heads)
         own = _work_from(op, own, run.rows * group)
 
 
@@ -302,14 +325,16 @@ def _sees_first_block(op: Any, runs: int, run_count: int) -> bool:
 
 @kernel
 def attend(op: Any, first: int, last: int, scratch: int) -> None:
-    """A task is one prefix group and one kv_head. Scores sum in order of dim, and outputs in order of position.
+    """A task is one prefix group and its `Heads`. Scores sum in order of dim, and outputs in order of position.
 
     Positions that a row must not see have weight zero, which leaves its sums as they would be alone. So does taking
     the shared positions for all of a prefix group's rows at once, since each row's sums then go on where they stopped.
     """
     step = step_at(op.step)
+    count = heads_per_task(op)
     for task in range(first, last):
-        kv_head, index = divmod(task, step.prefix_group_count)
+        share, index = divmod(task, step.prefix_group_count)
+        heads = Heads(share * count // (op.heads // op.kv_heads), share * count, count)
         prefix_group = prefix_group_at(step.prefix_groups + index * PREFIX_GROUP_BYTES)
         runs = step.runs + (op.table * step.run_count + prefix_group.first_run) * RUN_BYTES
         together = np.int64(prefix_group.runs)
@@ -318,4 +343,4 @@ def attend(op: Any, first: int, last: int, scratch: int) -> None:
             together = np.int64(1)
             shared = np.int64(0)
         for member in range(0, prefix_group.runs, together):
-            _attend_together(op, runs + member * RUN_BYTES, together, shared, kv_head, scratch)
+            _attend_together(op, runs + member * RUN_BYTES, together, shared, heads, scratch)

@@ -14,7 +14,6 @@ from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.interface import Capacity
 
 RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
-MAX_GROUP = 32  # heads of queries in one task, whose scores are all held at once
 SPARE_BYTES = WIDTH * WIDTH * FLOAT_BYTES  # a latent's values are read in whole squares
 KINDS = {  # by the dtype of the weights
     torch.float32: tile.FLOAT32,
@@ -36,13 +35,12 @@ class CpuCache:
     def fields(self, layer: int, heads: int) -> Fields:
         """Those that tell STORE and ATTEND where its cache is."""
         cache, table, offset = self.layout.layers[layer]
-        shares = self._head_shares(cache, heads)
         keys = self.memory[offset * WIDTH :]
         return {
             "kind": self._kind,
             "heads": heads,
-            "kv_heads": cache.kv_heads * shares,
-            "head_shares": shares,
+            "kv_heads": cache.kv_heads,
+            "threads": self._threads,
             "is_latent": cache.is_latent,
             "dim": cache.key_dim,
             "value_dim": cache.value_dim,
@@ -55,14 +53,8 @@ class CpuCache:
 
     def scratch_floats(self, layer: int, heads: int) -> int:
         cache = self.layout.layers[layer].cache
-        group = heads // cache.kv_heads // self._head_shares(cache, heads)
+        group = min(heads // cache.kv_heads, attention.MAX_GROUP)
         return attention.scratch_floats(RUN_LENGTH * group, max(cache.key_dim, cache.value_dim), self.capacity.context)
-
-    def _head_shares(self, cache: KVCache, heads: int) -> int:
-        """Into how many tasks to cut the queries of one head of the cache, so one stream keeps all threads busy."""
-        group = heads // cache.kv_heads
-        wanted = max(self._threads / cache.kv_heads, group / MAX_GROUP)
-        return next((shares for shares in range(1, group) if group % shares == 0 and shares >= wanted), group)
 
 
 def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:

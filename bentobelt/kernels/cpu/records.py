@@ -87,7 +87,7 @@ OP = np.dtype(
         # Attention
         ("heads", "i8"),
         ("kv_heads", "i8"),
-        ("head_shares", "i8"),  # each head of the cache counts as this many of `kv_heads`, which share out its queries
+        ("threads", "i8"),
         ("is_latent", "i8"),
         ("dim", "i8"),
         ("value_dim", "i8"),

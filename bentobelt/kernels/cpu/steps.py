@@ -33,7 +33,7 @@ class CurrentStep:
         packed = PackedStep.pack(spans, self._windows, WIDTH, RUN_LENGTH)
         self.last_position = int(packed.positions.max())
         capacity = self._capacity
-        lacks_slots = capacity.state_slots and max(packed.saves.max(), packed.spans[:, 2].max()) >= capacity.state_slots
+        lacks_slots = capacity.state_slots and packed.highest_state_slot >= capacity.state_slots
         if self.last_position >= capacity.context or len(packed.tokens) > capacity.step_tokens or lacks_slots:
             raise ValueError(f"a step is over its capacity: {self._capacity}")  # the kernels check no bounds
         self.packed = packed

@@ -158,7 +158,7 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
             place = (head // group * step.row_count + row) * group + head % group
             query = op.out + place * head_bytes
             _norm_and_rotate(op, queries + head * head_bytes, op.query_norm_weight, position, query, spare)
-        for head in range(op.kv_heads // op.head_shares if op.new_keys else 0):
+        for head in range(op.kv_heads if op.new_keys else 0):
             _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, position, key, spare)
             _store_key(op, floats(key), slot, head, spare)
             if not op.is_latent:

@@ -66,7 +66,9 @@ def _task_count(op: Any) -> Any:
     rows = longs(op.rows)[0]
     if op.code == records.LINEAR:
         return linear.task_count(op, rows)
-    if op.code in (records.ATTEND, records.ATTEND_WITHIN):
+    if op.code == records.ATTEND:
+        return step_at(op.step).prefix_group_count * op.heads // attention.heads_per_task(op)
+    if op.code == records.ATTEND_WITHIN:
         return step_at(op.step).prefix_group_count * op.kv_heads
     if op.code == records.SHRINK:
         return lowrank.task_count(op)

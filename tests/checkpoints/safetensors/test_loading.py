@@ -47,3 +47,13 @@ def test_a_cpu_rounds_fp8_only_when_asked(tmp_path):
     model = writers.build()
     FORMATS["FP8"](model, tmp_path)
     assert error(tmp_path, model, "auto") < 1e-5 < error(tmp_path, model, "int8") < 0.05
+
+
+@pytest.mark.parametrize(("desc_act", "path"), [(False, "tuned"), (True, "paged")])
+def test_quantized_experts_keep_their_integers(desc_act, path, tmp_path, caplog):
+    model = writers.build("qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=64)
+    writers.rewritten(model, tmp_path, *writers.gptq(sym=False, desc_act=desc_act))
+    found = loaded(tmp_path)
+    assert found.path == path
+    assert_matches(found.decoder, model)
+    assert "8 bits" not in caplog.text

@@ -71,12 +71,11 @@ def _calibrate(module):
 def rewritten(model, folder, write, described=None):
     """`write` gives a projection's tensors by the last parts of their names, and the weights that they stand for."""
     tiny.save(model, folder)
-    projections = {name: module for name, module in model.named_modules() if _is_projection(name, module)}
 
     def change(tensors):
-        for name, module in projections.items():
-            stored, weight = write(module.weight)
-            module.weight.copy_(weight)
+        for name, own in _projections(model):
+            stored, weight = write(own)
+            own.copy_(weight)
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}
 
@@ -86,8 +85,14 @@ def rewritten(model, folder, write, described=None):
     return folder
 
 
-def _is_projection(name, module):
-    return isinstance(module, torch.nn.Linear) and name != "lm_head"
+def _projections(model):
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            yield name, module.weight
+        elif name.endswith(".experts"):
+            stacks = (*module.gate_up_proj.chunk(2, 1), module.down_proj)
+            for part, stack in zip(("gate_proj", "up_proj", "down_proj"), stacks, strict=True):
+                yield from ((f"{name}.{expert}.{part}", weight) for expert, weight in enumerate(stack))
 
 
 def _integers(weight, bits, groups, symmetric):

@@ -159,7 +159,7 @@ def test_an_outlier_in_every_key_leaves_an_int8_cache_its_other_dims():
 def test_the_loader_knows_what_a_cache_takes(capacity, dtype):
     options = LoadOptions(cache_dtype="int8" if capacity.int8_cache else "auto")
     expected = backends.cache_size([KVCache(3, 40, 10)], dtype, options).token_bytes * capacity.cache_tokens
-    assert backend_for((3, 3, 40, 10), dtype, capacity).cache.memory.nbytes == expected
+    assert backend_for((3, 3, 40, 10), dtype, capacity).cache.memory.nbytes == expected + kv.SPARE_BYTES
 
 
 def test_tensors_that_do_not_fit_their_cache_are_refused():

@@ -1,5 +1,6 @@
 """Tests named test_variant are run again for each other shape of the tile."""
 
+import copy
 import random
 
 import pytest
@@ -40,8 +41,7 @@ def test_variant_attention_agrees_with_the_oracle(dtype, layer):
 def test_variant_is_at_least_as_accurate_as_transformers(model, dtype):
     (text,) = tiny.texts(130)
     exact = tiny.reference(model, text)
-    copy = tiny.build("qwen3", **model.config.to_dict() | {"model_type": None})
-    rounded = tiny.reference(copy.to(dtype if dtype.is_floating_point else torch.float16), text)
+    rounded = tiny.reference(copy.deepcopy(model).to(dtype if dtype.is_floating_point else torch.float16), text)
     (ours,) = tiny.chunked_logits(decoder(model, dtype), [text], 128)
     assert (ours - exact).abs().mean() <= max(2e-6, (rounded - exact).abs().mean())
     assert (ours - exact).abs().max() <= max(1e-4, 1.5 * (rounded - exact).abs().max())
