@@ -35,11 +35,11 @@ class Blocks(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Those of a task: `count` heads of queries from `first` on, which all read one kv_head."""
+    """Those of a task: `size` heads of queries from `first` on, which all read one kv_head."""
 
     kv_head: int
     first: int
-    count: int
+    size: int
 
 
 @kernel
