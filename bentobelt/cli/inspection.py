@@ -67,8 +67,9 @@ def _in_words(facts: dict[str, Any]) -> str:
         lines.append("On that path, the size of its cache is known only once it is loaded.")
     else:
         token = f"{facts['cache_bytes_per_token'] / 1e3:.1f} kB"
-        sequence = in_words(facts["cache_bytes_per_sequence"])
-        lines.append(f"Its cache takes {token} for each token, and {sequence} more for each sequence.")
+        sequence = facts["cache_bytes_per_sequence"]
+        more = f", and {in_words(sequence)} more for each sequence" if sequence else ""
+        lines.append(f"Its cache takes {token} for each token{more}.")
     lines.append(
         f"Its context is {facts['context']:,} tokens. {in_words(facts['free_bytes'])} are free on {facts['device']}."
     )
