@@ -113,7 +113,8 @@ def test_a_hybrids_answers_are_bit_equal_to_the_same_requests_alone(model_of, se
         if paused and chance.random() < 0.3:
             engine.resume(paused.pop())
         elif chance.random() < 0.2:
-            paused.append(chance.choice(requests))
+            answering = [request for request, own in outputs.items() if not own[-1].finish]
+            paused.append(chance.choice(answering or requests))
             engine.pause(paused[-1])
         for output in engine.step().outputs:
             outputs[output.request].append(output.checked())
