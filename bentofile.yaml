@@ -25,10 +25,13 @@ python:
     - "httptools>=0.6"
     - "llguidance>=1.9,<2"
     - "numba>=0.68"
+    - "onnxruntime>=1.20" # for speech
     - "pillow>=10.1" # for images
     - "pydantic>=2.10,<3"
     - "pydantic-settings>=2.7,<3"
     - "regex>=2024.4"
+    - "sentencepiece>=0.2"
+    - "silero-vad>=6.3,<7" # for speech
     - "torch==2.13.0"
     - "transformers>=5.18,<6"
     - "uvicorn>=0.30,<0.59"

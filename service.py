@@ -1,31 +1,37 @@
 """This Bento: a runner for each model that the settings name, and the OpenAI routes over them."""
 
+from typing import Any
+
 import bentobelt
 from runners.classification import Classification, ZeroShotClassification
 from runners.embedding import Embedding
 from runners.entities import TokenClassification
 from runners.images import ImageClassification, ObjectDetection
 from runners.reranking import Reranking
-from runners.seq2seq import Seq2Seq
-from runners.speech import Transcription
+from runners.seq2seq import seq2seq_for
+from runners.speech import transcription_for
 from runners.text_generation import TextGeneration
 
-RUNNABLES: dict[str, type[bentobelt.Runnable]] = {
+# By task: a class, or a function that picks one for the model.
+RUNNABLES: dict[str, Any] = {
     "generation": TextGeneration,
     "embedding": Embedding,
     "reranking": Reranking,
     "classification": Classification,
-    "seq2seq": Seq2Seq,
+    "seq2seq": seq2seq_for,
     "token-classification": TokenClassification,
     "zero-shot-classification": ZeroShotClassification,
     "image-classification": ImageClassification,
     "object-detection": ObjectDetection,
-    "transcription": Transcription,
+    "transcription": transcription_for,
 }
 
-runners = [
-    bentobelt.Runner(RUNNABLES[model.task], init={"model": model}, name=model.name)
-    for model in bentobelt.configured_models()
-]
+
+def runner_for(model: bentobelt.Model) -> bentobelt.Runner:
+    named = RUNNABLES[model.task]
+    return bentobelt.Runner(named if isinstance(named, type) else named(model), init={"model": model}, name=model.name)
+
+
+runners = [runner_for(model) for model in bentobelt.configured_models()]
 
 Service = bentobelt.service(*runners, name="bentobelt", app=bentobelt.openai_app(runners, RUNNABLES))

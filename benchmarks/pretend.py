@@ -14,6 +14,7 @@ from bentobelt.engine.loop import Engine
 from bentobelt.generation.builder import BuiltEngine
 from bentobelt.kernels import transfers
 from bentobelt.kernels.batch import PackedStep, Span
+from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.interface import Capacity
 from bentobelt.loading.loader import LoadedModel
 
@@ -33,7 +34,7 @@ class PretendDevice:
         self._step_seconds = step_seconds
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
-        packed = PackedStep.pack(spans, self.windows, self.block_size, run_length=64)
+        packed = PackedStep.pack(spans, CacheLayout((), self.windows, 0), self.block_size, run_length=64)
         self.busy_until = max(self.busy_until, time.monotonic()) + self._step_seconds
         return torch.empty(len(packed.logit_rows), 1)
 

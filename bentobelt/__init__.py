@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from bentobelt.generation.catalog import configured_models as configured_models
     from bentobelt.generation.llm import LLM as LLM
     from bentobelt.generation.runnable import LanguageModel as LanguageModel
+    from bentobelt.generation.runnable import TextToTextModel as TextToTextModel
+    from bentobelt.generation.speech.runnable import SpeechModel as SpeechModel
+    from bentobelt.generation.speech.transcripts import Transcript as Transcript
+    from bentobelt.generation.speech.windows import SpeechWindows as SpeechWindows
     from bentobelt.loading.acceleration import accelerate as accelerate
     from bentobelt.runtime.calls.callbacks import stream_callbacks as stream_callbacks
     from bentobelt.runtime.calls.pipelines import fan_out as fan_out
@@ -37,6 +41,10 @@ _HOMES = {
     "configured_models": "bentobelt.generation.catalog",
     "LLM": "bentobelt.generation.llm",
     "LanguageModel": "bentobelt.generation.runnable",
+    "TextToTextModel": "bentobelt.generation.runnable",
+    "SpeechModel": "bentobelt.generation.speech.runnable",
+    "SpeechWindows": "bentobelt.generation.speech.windows",
+    "Transcript": "bentobelt.generation.speech.transcripts",
     "Model": "bentobelt.checkpoints.model",
     "stream_callbacks": "bentobelt.runtime.calls.callbacks",
     "fan_out": "bentobelt.runtime.calls.pipelines",

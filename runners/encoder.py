@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 import bentobelt
-from runners.pretrained import load
+from runners.pretrained import follow_dtype, load
 from runners.tokens import Row, encode, shortened
 
 Text = Annotated[str, Field(max_length=2**17)]
@@ -42,10 +42,7 @@ class Encoder(bentobelt.Runnable):
         self.takes_batches = True
         (self.sample,) = encode(self.tokenizer, [SAMPLE])
         if is_on_cpu:
-            dtype = "int8" if dtype == "int4" else dtype
-            acceleration = bentobelt.accelerate(self.network, dtype, self.read_sample, skip_masked=True)
-            self.precision = "16 bits" if dtype == "auto" else dtype
-            self.takes_batches = acceleration.packs_batches
+            self.takes_batches = follow_dtype(self, self.network, self.read_sample).packs_batches
 
     def read_sample(self) -> None:
         self.network(**padded([self.cut(self.sample)], self.pad_token, self.device))

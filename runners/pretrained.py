@@ -1,7 +1,7 @@
 """Loading a transformers model for a Runnable."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,6 +54,15 @@ def load_network(
         raise bentobelt.StartupError(f"{model.name!r} is not a model for {model.task}: it has no {missing[0]}")
     runnable.precision = dtype
     return network.to(runnable.device).eval()
+
+
+def follow_dtype(runnable: bentobelt.Runnable, network: Any, sample: Callable[[], object] | None = None) -> Any:
+    """On a CPU, put its linear layers on the tuned kernels at the setting `dtype`. Returns `accelerate`'s report."""
+    if runnable.device.type != "cpu":
+        return None
+    dtype = "int8" if runnable.settings.dtype == "int4" else runnable.settings.dtype
+    runnable.precision = "16 bits" if dtype == "auto" else dtype
+    return bentobelt.accelerate(network, dtype, sample, skip_masked=True)
 
 
 def load(

@@ -1,6 +1,7 @@
-"""`model.generate` as a stream that takes turns and can be cancelled. For models such as flan-t5-small."""
+"""Text to text: T5, BART and Marian with continuous batching, and any other model through `model.generate`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -10,7 +11,22 @@ from runners.encoder import Text
 from runners.pretrained import load
 
 
+def seq2seq_for(model: bentobelt.Model) -> type[bentobelt.Runnable]:
+    return TextToText if model.is_tuned_encoder_decoder else Seq2Seq
+
+
+class TextToText(bentobelt.TextToTextModel):
+    @bentobelt.method(self_scheduled=True)
+    async def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1)] | None = None) -> AsyncIterator[str]:
+        """The model's answer, a word at a time. If its files ask for beams, it is known only at the end."""
+        async with aclosing(self.stream_text(prompt, max_tokens=max_tokens)) as texts:
+            async for text in texts:
+                yield text
+
+
 class Seq2Seq(bentobelt.Runnable):
+    """`model.generate` as a stream that takes turns and can be cancelled."""
+
     def __init__(self, model: bentobelt.Model) -> None:
         self.tokenizer, self.network, self.longest = load(self, model, "AutoModelForSeq2SeqLM")
 

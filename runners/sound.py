@@ -10,7 +10,8 @@ from typing import Any
 
 import bentobelt
 
-MAX_SECONDS = 1800
+RATE = 16_000
+MAX_SECONDS = 4 * 3600
 MIN_SECONDS = 0.1
 MAX_JOINED_FILES = 1024
 # FFmpeg's readers. Any other could be a playlist, which opens what it names.
@@ -27,43 +28,77 @@ STARTS = [
         rb"\x00\x00\x00.ftyp",
     )
 ]
+LONGEST_START = 4096
+SEARCHED_BYTES = 2**20  # at a time
 MIXED_SECONDS = 10  # at a time, for which a channel's phase is judged
 OPPOSED = -0.3  # the correlation under which a channel is taken to be inverted
 
 
-def read_sound(file: Path, rate: int) -> Any:
-    """Mono float32, at this rate. Its content tells its format, and not its name."""
-    import numpy as np
-
-    frames = _within_limit(frame for part in _joined_files(file.read_bytes()) for frame in _frames(part))
-    pieces = [
-        _mono(block)
-        for _, alike in itertools.groupby(frames, lambda each: (each.sample_rate, each.format.name, each.layout.name))
-        for block in _blocks(_resampled(alike, rate), MIXED_SECONDS * rate)
-    ]
-    if not pieces:
+def read_sound(file: Path) -> Iterator[Any]:
+    """Blocks of mono float32, as they are decoded. Its content tells its format, and not its name."""
+    frames = _within_limit(frame for start, stop in _joined_files(file) for frame in _frames(file, start, stop))
+    count = 0
+    for _, alike in itertools.groupby(frames, lambda each: (each.sample_rate, each.format.name, each.layout.name)):
+        for block in _blocks(_resampled(alike), MIXED_SECONDS * RATE):
+            count += len(block)
+            yield _mono(block)
+    if not count:
         raise bentobelt.InvalidRequest("the file is damaged, or holds no sound in a known format", "file")
-    samples = np.concatenate(pieces)
-    if len(samples) < MIN_SECONDS * rate:
+    if count < MIN_SECONDS * RATE:
         raise bentobelt.InvalidRequest(f"the sound is shorter than {MIN_SECONDS} s", "file")
-    return samples
 
 
-def _joined_files(data: bytes) -> list[bytes]:
-    start = next((each for each in STARTS if each.match(data)), None)
-    places = [found.start() for found in itertools.islice(start.finditer(data), MAX_JOINED_FILES + 1)] if start else [0]
-    if len(places) > MAX_JOINED_FILES:
-        raise bentobelt.InvalidRequest(f"the file is joined from more than the limit of {MAX_JOINED_FILES}", "file")
-    return [data[begin:end] for begin, end in itertools.pairwise([*places, len(data)])]
+def _joined_files(file: Path) -> list[tuple[int, int]]:
+    """Where each starts and stops."""
+    size = file.stat().st_size
+    places = {0}
+    with file.open("rb") as data:
+        head = data.read(LONGEST_START)
+        start = next((each for each in STARTS if each.match(head)), None)
+        for offset in range(0, size if start else 0, SEARCHED_BYTES):
+            before = min(offset, LONGEST_START)
+            data.seek(offset - before)
+            found = start.finditer(data.read(before + SEARCHED_BYTES + LONGEST_START)) if start else ()
+            places |= {offset - before + each.start() for each in found if 0 <= each.start() - before < SEARCHED_BYTES}
+            if len(places) > MAX_JOINED_FILES:
+                message = f"the file is joined from more than the limit of {MAX_JOINED_FILES}"
+                raise bentobelt.InvalidRequest(message, "file")
+    return list(itertools.pairwise([*sorted(places), size]))
 
 
-def _frames(data: bytes) -> Iterator[Any]:
+class _Part(io.RawIOBase):
+    """Some of a file's bytes, as a file with no name."""
+
+    def __init__(self, file: Path, start: int, stop: int) -> None:
+        self._file = file.open("rb", buffering=0)
+        self._file.seek(start)
+        self._start, self._stop = start, stop
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(max(0, min(size, self._stop - self._file.tell())))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: self._start, io.SEEK_CUR: self._file.tell(), io.SEEK_END: self._stop}[whence]
+        return self._file.seek(max(self._start, origin + offset)) - self._start
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _frames(file: Path, start: int, stop: int) -> Iterator[Any]:
     """As a player does, it skips a packet that cannot be decoded, and ends where the file can be read no further."""
     import av
 
     with (
         suppress(av.FFmpegError, OSError, IndexError),
-        av.open(io.BytesIO(data), "r", container_options=OPTIONS, metadata_errors="ignore") as media,
+        _Part(file, start, stop) as data,
+        av.open(data, "r", container_options=OPTIONS, metadata_errors="ignore") as media,
     ):
         for packet in media.demux(audio=0):
             with suppress(av.FFmpegError):
@@ -79,11 +114,11 @@ def _within_limit(frames: Iterable[Any]) -> Iterator[Any]:
         yield frame
 
 
-def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Any]:
+def _resampled(frames: Iterable[Any]) -> Iterator[Any]:
     """From frames of one rate and layout, to arrays of [samples, channels]."""
     import av
 
-    resampler = av.AudioResampler("s16", rate=rate)
+    resampler = av.AudioResampler("s16", rate=RATE)
     try:
         for frame in itertools.chain(frames, [None]):
             for each in resampler.resample(frame):

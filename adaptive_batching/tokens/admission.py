@@ -54,6 +54,16 @@ class Admission:
     def forget(self, sequence: Sequence) -> None:
         self._overtaken.pop(sequence, None)
 
+    def fork(self, parent: Sequence, child: Sequence) -> tuple[int, int] | None:
+        """As `CacheManager.fork`. If that cannot be, the child waits as if it had been preempted."""
+        self._bulk.pass_on(parent, child)
+        if parent not in self.running or not self._cache.pool.free:
+            self._waiting.put_back(child)
+            return None
+        self.running[child] = None
+        self._forecast = None
+        return self._cache.fork(parent, child)
+
     def admit_owed_bulk(self, step: StepBuilder) -> None:
         if admitted := self._admit_one(step, Tier.BULK):
             self._bulk.promote(admitted)
@@ -119,11 +129,11 @@ class Admission:
         """What keeps it from starting in this step, if anything does."""
         if sequence.awaits_last_token:  # it has been preempted, and will have ended by the next step
             return WaitReason.BUDGET
-        is_full = len(self.running) >= self._limits.max_running
+        is_full = sum(each.slots for each in self.running) + sequence.slots > self._limits.max_running
         lacks_state = self._cache.states is not None and not self._cache.states.has_room
         if (is_full or lacks_state) and (sequence.tier is Tier.BULK or not self.yielding()):
             return WaitReason.SLOTS if is_full else WaitReason.CACHE
-        if self._cache.awaits_snapshot(sequence):
+        if self._cache.awaits_prefix(sequence):
             return WaitReason.PREFIX
         # The budget comes before the slots that bulk work could free, so that none is preempted in vain.
         prefix = self._cache.find_prefix(sequence)

@@ -46,11 +46,12 @@ class StepBuilder:
     def first_missing(self, allocation: Allocation) -> int:
         """The first position that is yet to be computed, and that some table neither holds nor is planned to.
 
-        A recurrent layer must go through every token from its last state on.
+        A recurrent layer must go through every token from its last state on, and an encoder through all of its source.
         """
         if self._cache.states:
             return allocation.computed
-        return min(self._first_missing(table, allocation.computed) for table in allocation.tables)
+        missing = min(self._first_missing(table, allocation.computed) for table in allocation.tables)
+        return missing if missing >= allocation.source_length else allocation.computed
 
     def _first_missing(self, table: BlockTable, start: int) -> int:
         size = self._cache.block_size

@@ -30,6 +30,10 @@ class BulkShare:
     def promote(self, sequence: Sequence) -> None:
         self._promoted = sequence
 
+    def pass_on(self, parent: Sequence, child: Sequence) -> None:
+        if self._promoted is parent:
+            self._promoted = child
+
     def charge(self, tier: Tier, tokens: int) -> None:
         if tier is Tier.BULK:
             self._owed -= tokens

@@ -63,6 +63,14 @@ class Scheduler:
         self.cache.add(sequence)
         return self.waiting.add(sequence, now, len(self.running))
 
+    def fork(self, parent: Sequence, child: Sequence) -> tuple[int, int] | None:
+        """The child has its parent's tokens and more, and takes no turn. Returns any page to copy, and where to."""
+        self._sequences[child.id] = child
+        child.cached_tokens = parent.cached_tokens
+        child.furthest_computed = parent.furthest_computed
+        self.waiting.join(child)
+        return self._admission.fork(parent, child)
+
     def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
         """Free all that it holds. The blocks of one that failed should not be kept for others."""
         del self._sequences[sequence.id]
@@ -92,11 +100,14 @@ class Scheduler:
         """Unless a sequence is added or resumed first."""
         return 0 if self.running else self.waiting.seconds_until_ready(now)
 
-    def schedule(self, now: float, shared_seconds: float = 0) -> Plan:
-        """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it."""
+    def schedule(self, now: float, shared_seconds: float = 0, max_seconds: float = math.inf) -> Plan:
+        """`shared_seconds` is how long other work had the device since the last step. This one is shorter for it.
+
+        `max_seconds` is what the streams of other models can spare for it.
+        """
         self.waiting.flush_if_due(now)
         self._admission.begin_step()
-        step = StepBuilder(self.cache, self._budget(shared_seconds))
+        step = StepBuilder(self.cache, self._budget(shared_seconds, max_seconds))
         suspect = self._next_suspect()
         self.is_isolating = suspect is not None
         if suspect:
@@ -194,14 +205,14 @@ class Scheduler:
             self._seconds_since_fit = 0
         return DraftPrices(plan, self._roofline)
 
-    def _budget(self, shared_seconds: float) -> StepBudget:
+    def _budget(self, shared_seconds: float, max_seconds: float) -> StepBudget:
         seconds = math.inf
         if any(sequence.generated and sequence.tier is Tier.LIVE for sequence in self.running):
             gap = self.limits.target_gap
             if self.limits.min_tokens_per_s:
                 gap = min(gap, 1 / self.limits.min_tokens_per_s)
             seconds = gap - min(shared_seconds, SHARED_GAP * gap)
-        return StepBudget(self.step_tokens, seconds, self.cost)
+        return StepBudget(self.step_tokens, min(seconds, max_seconds), self.cost)
 
     def _next_suspect(self) -> Sequence | None:
         while self._suspect_ids:
@@ -215,7 +226,7 @@ class Scheduler:
         decodes = []
         prefills = []
         for sequence in self.running:
-            if self._bulk.yields(sequence) or sequence.awaits_last_token:
+            if self._bulk.yields(sequence) or sequence.awaits_last_token or not self._uncomputed(sequence):
                 continue
             if sequence.generated and self._uncomputed(sequence) <= MIN_CHUNK:
                 decodes.append(sequence)

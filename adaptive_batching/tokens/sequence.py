@@ -34,6 +34,8 @@ class Sequence:
     salt: bytes = b""  # sequences share blocks only under the same salt
     wants_prompt_logits: bool = False
     end_tokens: Container[int] = ()  # they end messages, after which other prompts are likely to differ
+    source_length: int = 0  # whole blocks at the start of its prompt, which an encoder fills only when it has read all
+    slots: int = 1  # that it counts for among `max_running`, since it may fork into so many
 
     id: int = field(init=False, default_factory=lambda: next(_ids))
     cached_tokens: int = field(init=False, default=0)  # of its prompt, which it never had to compute

@@ -78,6 +78,11 @@ class Waiting:
         else:
             self._queues[sequence.tier].take(sequence)
 
+    def join(self, sequence: Sequence) -> None:
+        """It is a fork of one that has had its turn. Its caller is remembered until it is removed."""
+        self._queues[sequence.tier].add(sequence)
+        self._queues[sequence.tier].take(sequence, served=False)
+
     def put_back(self, sequence: Sequence) -> None:
         """It was preempted, and is the next of its tier."""
         self._preempted[sequence.tier].insert(0, sequence)

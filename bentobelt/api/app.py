@@ -1,6 +1,6 @@
 """Which route goes to which runner, and the OpenAPI spec of them all."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -13,16 +13,15 @@ from starlette.routing import Route
 
 from bentobelt.api import audio, chat, completions, embeddings, language, rerank, tokens
 from bentobelt.api.body import Body
-from bentobelt.api.changes import ModelChanges
-from bentobelt.api.directory import Directory, Served
+from bentobelt.api.changes import ModelChanges, Runnables
+from bentobelt.api.directory import Directory, Served, Serves
 from bentobelt.api.messages.body import CountBody, MessagesBody
 from bentobelt.api.messages.reply import MessageWriter, count_tokens
 from bentobelt.api.responses.body import ResponsesBody
 from bentobelt.api.responses.reply import ResponseWriter, refusal_events
 from bentobelt.api.route import FormRoute, PostRoute
 from bentobelt.errors import UnknownModel
-from bentobelt.generation.runnable import LanguageModel
-from bentobelt.runtime.runnable import Runnable
+from bentobelt.generation.runnable import LanguageModel, TextToTextModel
 from bentobelt.runtime.runner import Runner, served_model_of
 from bentobelt.serving.http.replies import error_response, json_response
 from bentobelt.serving.http.route_overrides import OverridableRoute
@@ -34,13 +33,22 @@ def post_routes(directory: Directory) -> list[PostRoute]:
     def is_language_model(runner: Runner) -> bool:
         return issubclass(runner.runnable, LanguageModel)
 
-    def generating(
-        path: str, body: type[Body], new_writer: language.NewWriter, refusal: language.Refusal | None = None
-    ) -> PostRoute:
-        return PostRoute(path, body, partial(language.generate, new_writer, refusal), is_language_model, directory)
+    def chats(runner: Runner) -> bool:
+        return is_language_model(runner) and not issubclass(runner.runnable, TextToTextModel)
 
-    def looking_up(path: str, body: type[Body], lookup: language.Lookup) -> PostRoute:
-        return PostRoute(path, body, partial(language.look_up, lookup), is_language_model, directory)
+    def generating(
+        path: str,
+        body: type[Body],
+        new_writer: language.NewWriter,
+        refusal: language.Refusal | None = None,
+        serves: Serves = chats,
+    ) -> PostRoute:
+        return PostRoute(path, body, partial(language.generate, new_writer, refusal), serves, directory)
+
+    def looking_up(
+        path: str, body: type[Body], lookup: language.Lookup, serves: Serves = is_language_model
+    ) -> PostRoute:
+        return PostRoute(path, body, partial(language.look_up, lookup), serves, directory)
 
     def calling(path: str, body: type[Body], method: str, call: Call, kind: type[PostRoute] = PostRoute) -> PostRoute:
         def has_method(runner: Runner) -> bool:
@@ -49,11 +57,11 @@ def post_routes(directory: Directory) -> list[PostRoute]:
         return kind(path, body, lambda served, parsed: call(served.runner, parsed), has_method, directory)
 
     return [
-        generating("/v1/completions", completions.CompletionBody, completions.TextChoices),
+        generating("/v1/completions", completions.CompletionBody, completions.TextChoices, serves=is_language_model),
         generating("/v1/chat/completions", chat.ChatBody, chat.ChatChoices),
         generating("/v1/responses", ResponsesBody, ResponseWriter, refusal_events),
         generating("/v1/messages", MessagesBody, MessageWriter),
-        looking_up("/v1/messages/count_tokens", CountBody, count_tokens),
+        looking_up("/v1/messages/count_tokens", CountBody, count_tokens, chats),
         looking_up("/tokenize", tokens.TokenizeBody, tokens.tokenize),
         looking_up("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
         calling("/v1/embeddings", embeddings.EmbeddingBody, "embed", embeddings.embed),
@@ -61,17 +69,19 @@ def post_routes(directory: Directory) -> list[PostRoute]:
         calling("/v2/rerank", rerank.SecondRerankBody, "score", rerank.rerank),
         calling("/rerank", rerank.TeiRerankBody, "score", rerank.rerank_as_tei),
         calling("/v1/audio/transcriptions", audio.TranscriptionBody, "transcribe", audio.transcribe, FormRoute),
+        calling("/v1/audio/translations", audio.TranslationBody, "transcribe", audio.transcribe, FormRoute),
     ]
 
 
-def openai_app(runners: Sequence[Runner], runnables: Mapping[str, type[Runnable]] | None = None) -> Starlette:
+def openai_app(runners: Sequence[Runner], runnables: Runnables | None = None) -> Starlette:
     """The routes of OpenAI and others, for `service(..., app=...)`. A runner's name is its model's name.
 
     A LanguageModel gets the generation routes. A runner with a method `embed(texts)` gets /v1/embeddings, one
     with `score(pairs)` gets those for reranking, and one with `transcribe(files, language, prompt, temperature,
-    timestamps)` gets /v1/audio/transcriptions.
+    timestamps)` gets those for audio.
 
-    `runnables` are by task, for the models that are added while it serves. By default they are those of `runners`.
+    `runnables` are by task, for the models that are added while it serves. Each is a class, or a function from a Model
+    to one. By default they are those of `runners`.
     """
     directory = Directory(runners)
     posts = post_routes(directory)

@@ -1,51 +1,105 @@
-"""POST /v1/audio/transcriptions."""
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import anyio
-from pydantic import Field, InstanceOf, WithJsonSchema
+from pydantic import Field, InstanceOf, WithJsonSchema, model_validator
+from pydantic_core import to_json
 from starlette.datastructures import UploadFile
 from starlette.responses import PlainTextResponse, Response
 
+from bentobelt.api import rows
 from bentobelt.api.body import Body
-from bentobelt.runtime.runner import Runner
-from bentobelt.serving.http.replies import json_response
+from bentobelt.api.streams import EventStream
+from bentobelt.errors import InvalidRequest
+from bentobelt.runtime.runner import Runner, served_model_of
+from bentobelt.serving.http import replies
 
 Upload = Annotated[InstanceOf[UploadFile], WithJsonSchema({"type": "string", "format": "binary"})]
-Segments = Sequence[Mapping[str, Any]]
+Transcript = Mapping[str, Any]
+TEXT_FORMATS = ("json", "text")
 
 
-class TranscriptionBody(Body):
+class TranslationBody(Body):
     file: Upload
-    language: str = Field("", max_length=32)
+    language: str = Field("", max_length=32)  # that is spoken
     prompt: str = Field("", max_length=4096)
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = Field(0, ge=0, le=1, strict=False)
-    timestamp_granularities: list[Literal["segment"]] = []
+    timestamp_granularities: list[Literal["segment", "word"]] = []
     chunking_strategy: Literal["auto"] = "auto"
-    stream: Literal["false"] = "false"
+    stream: bool = Field(False, strict=False)
+
+    @model_validator(mode="after")
+    def _fits_its_format(self) -> Self:
+        if "word" in self.timestamp_granularities and self.response_format != "verbose_json":
+            raise ValueError("timestamp_granularities: times of words need the response_format verbose_json")
+        if self.stream and self.response_format not in TEXT_FORMATS:
+            raise ValueError("stream goes with the response_format json or text")
+        return self
 
 
-async def transcribe(runner: Runner, body: TranscriptionBody) -> Response:
-    ending = Path(body.file.filename or "").suffix
+class TranscriptionBody(TranslationBody):
+    pass
+
+
+async def transcribe(runner: Runner, body: TranslationBody) -> Response:
+    options: dict[str, Any] = {"language": body.language, "prompt": body.prompt, "temperature": body.temperature}
+    options["timestamps"] = body.response_format not in TEXT_FORMATS
+    translates = not isinstance(body, TranscriptionBody)
+    wishes = {
+        "words": ("word" in body.timestamp_granularities, "give the times of words"),
+        "translate": (translates, "translate"),
+    }
+    for option, (is_wanted, what) in wishes.items():
+        if is_wanted and not rows.takes(runner, "transcribe", option):
+            raise InvalidRequest(f"the model {runner.name!r} cannot {what}")
+        options |= {option: True} if is_wanted else {}
+    if body.stream:
+        return EventStream(_events(runner, body.file, options), replies.error_event)
+    async with _on_disk(body.file) as file:
+        (transcript,) = await runner.transcribe.async_run([file], **options)
+    return _reply(transcript, body.response_format, "translate" if translates else "transcribe")
+
+
+@asynccontextmanager
+async def _on_disk(upload: UploadFile) -> AsyncIterator[Path]:
+    ending = Path(upload.filename or "").suffix
     async with anyio.TemporaryDirectory() as folder:
-        file = anyio.Path(folder, "upload" + (ending if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", ending) else ""))
-        await file.write_bytes(await body.file.read())
-        (transcript,) = await runner.transcribe.async_run(
-            [Path(file)],
-            language=body.language,
-            prompt=body.prompt,
-            temperature=body.temperature,
-            timestamps=body.response_format not in ("json", "text"),
-        )
-    return _reply(transcript, body.response_format)
+        file = Path(folder, "upload" + (ending if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", ending) else ""))
+        with file.open("wb") as copy:
+            await anyio.to_thread.run_sync(shutil.copyfileobj, upload.file, copy)
+        yield file
 
 
-def _reply(transcript: Mapping[str, Any], response_format: str) -> Response:
+async def _events(runner: Runner, upload: UploadFile, options: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+    text = ""
+    async with _on_disk(upload) as file, aclosing(_parts(runner, file, options)) as parts:
+        async for part in parts:
+            text += part["text"]
+            if part["text"]:
+                yield replies.event(to_json({"type": "transcript.text.delta", "delta": part["text"]}))
+    yield replies.event(to_json({"type": "transcript.text.done", "text": text}))
+    yield replies.event(b"[DONE]")
+
+
+async def _parts(runner: Runner, file: Path, options: dict[str, Any]) -> AsyncGenerator[Transcript, None]:
+    """A runner that cannot stream gives one."""
+    if "transcribe_parts" in served_model_of(runner).spec.methods:
+        async with aclosing(runner.transcribe_parts.async_stream(file, **options)) as parts:
+            async for part in parts:
+                yield part
+    else:
+        yield (await runner.transcribe.async_run([file], **options))[0]
+
+
+def _reply(transcript: Transcript, response_format: str, task: str) -> Response:
     if response_format == "text":
         return PlainTextResponse(transcript["text"] + "\n")
     if response_format == "srt":
@@ -54,14 +108,15 @@ def _reply(transcript: Mapping[str, Any], response_format: str) -> Response:
         return PlainTextResponse("WEBVTT\n\n" + _cues(transcript["segments"], decimal_mark="."))
     reply = {"text": transcript["text"], "usage": {"type": "duration", "seconds": math.ceil(transcript["seconds"])}}
     if response_format == "verbose_json":
-        reply["task"] = "transcribe"
-        reply["language"] = transcript["language"] or ""
+        reply["task"] = task
+        reply["language"] = "english" if task == "translate" else transcript["language"] or ""
         reply["duration"] = transcript["seconds"]
         reply["segments"] = [{"id": index, **segment} for index, segment in enumerate(transcript["segments"])]
-    return json_response(reply)
+        reply["words"] = transcript.get("words", [])
+    return replies.json_response(reply)
 
 
-def _cues(segments: Segments, decimal_mark: str) -> str:
+def _cues(segments: Sequence[Mapping[str, Any]], decimal_mark: str) -> str:
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
         return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{decimal_mark}{milliseconds % 1000:03}"

@@ -1,6 +1,6 @@
 """Adding and replacing models and adapters by their locations, for the admin's routes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from bentobelt.api.directory import Directory, Served, Serves
 from bentobelt.checkpoints.model import Model, as_given, checkpoint_of
 from bentobelt.errors import InvalidRequest
 from bentobelt.generation.catalog import adapters_of, find_entry, on_its_own
-from bentobelt.generation.runnable import LanguageModel, model_for, names_its_model
+from bentobelt.generation.engine_runnable import EngineRunnable, model_for, names_its_model
 from bentobelt.generation.validation import Fields as StrictFields
 from bentobelt.generation.validation import parse
 from bentobelt.runtime.registry.group import RunnerGroup
@@ -21,6 +21,8 @@ from bentobelt.serving.changes import Changed, Changes, Fields
 from bentobelt.settings import ExtraModel, Location, ModelName
 
 ADAPTER_SHARE = 1.1  # of its weights' size in float32, which a device holds at most
+
+Runnables = Mapping[str, type[Runnable] | Callable[[Model], type[Runnable]]]  # by task
 
 
 class ModelFields(ExtraModel):
@@ -44,14 +46,12 @@ class AdapterFields(StrictFields):
 class ModelChanges(Changes):
     """`runnables` are by task. `has_route` tells whether a runner could be reached if it were added."""
 
-    def __init__(
-        self, directory: Directory, runnables: Mapping[str, type[Runnable]], has_route: Serves, group: RunnerGroup
-    ) -> None:
+    def __init__(self, directory: Directory, runnables: Runnables, has_route: Serves, group: RunnerGroup) -> None:
         super().__init__(group)
         self._directory = directory
         self._has_route = has_route
         models = [(_model_of(served_model_of(runner)), runner.runnable) for runner in directory.runners]
-        self._runnables = {model.task: runnable for model, runnable in models if model} | dict(runnables)
+        self._runnables: Runnables = {**{model.task: runnable for model, runnable in models if model}, **runnables}
 
     def add(self, fields: Fields) -> str:
         if "parent" in fields:
@@ -111,7 +111,7 @@ class ModelChanges(Changes):
         return found if found and found.adapter else None
 
     def _set_adapter(self, served: ServedModel, name: str, location: str) -> str:
-        if not (issubclass(served.spec.runnable, LanguageModel) and names_its_model(served.spec)):
+        if not (served.spec.runnable._takes_adapters and names_its_model(served.spec)):
             raise InvalidRequest(f"parent: {served.name} is no language model that was given its `model`", "parent")
         settings = served.settings
         [files] = adapters_of(model_for(served.spec.init.get("model"), settings), {name: location})
@@ -130,7 +130,7 @@ class ModelChanges(Changes):
     def _next_version(self, served: ServedModel, fields: Fields) -> Model:
         """It keeps the settings that are not given anew, but trusts no code that the old version did not have."""
         old = _model_of(served)
-        if old is None and issubclass(served.spec.runnable, LanguageModel) and names_its_model(served.spec):
+        if old is None and issubclass(served.spec.runnable, EngineRunnable) and names_its_model(served.spec):
             old = model_for(served.spec.init.get("model"), served.settings)
         if old is None:
             raise InvalidRequest(f"{served.name} has no Model, so it can only be built anew: give only its name")
@@ -140,19 +140,28 @@ class ModelChanges(Changes):
         new = find_entry(given if "model" in fields else given.model_copy(update={"task": given.task or old.task}))
         if new.task != old.task:
             raise InvalidRequest(f"{served.name} is for {old.task}, and {given.model} for {new.task}: add it instead")
+        if (
+            not isinstance(self._runnables.get(new.task, Runnable), type)
+            and self._runnable_for(new) is not served.spec.runnable
+        ):
+            raise InvalidRequest(f"{given.model} needs another kind of runner than {served.name} has: add it instead")
         new = replace(new, own_settings={**old.own_settings, **served.spec.changed_settings, **new.own_settings})
         is_same_checkpoint = (as_given(new), checkpoint_of(new).revision) == (as_given(old), source.revision)
         return new if is_same_checkpoint else _untrusted(new)
 
+    def _runnable_for(self, model: Model) -> type[Runnable]:
+        named = self._runnables[model.task]
+        return named if isinstance(named, type) else named(model)
+
     def _removed_runner(self, model: Model) -> Runner | None:
         """It still has its own routes."""
         for runner in self._directory.runners:
-            if runner.name == model.name and runner.runnable is self._runnables[model.task]:
+            if runner.name == model.name and runner.runnable is self._runnable_for(model):
                 return runner
         return None
 
     def _new_runner(self, model: Model) -> Runner:
-        runner = Runner(self._runnables[model.task], init={"model": model}, name=model.name)
+        runner = Runner(self._runnable_for(model), init={"model": model}, name=model.name)
         if not self._has_route(runner):
             raise InvalidRequest(
                 f"a model for {model.task} has routes of its own, which are fixed at the start: "

@@ -2,11 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+import anyio
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from bentobelt.api.body import Body
 from bentobelt.api.directory import Directory, Served, Serves
@@ -58,8 +62,25 @@ class FormRoute(PostRoute):
         if not request.headers.get("content-type", "").startswith(self.media_type):
             return error_response(InvalidRequest(f"the body must be a form with a file, as {self.media_type}"))
         try:
-            async with request.form(max_files=1, max_fields=MAX_FORM_FIELDS) as form:
-                lists = {name.removesuffix("[]"): form.getlist(name) for name in form if name.endswith("[]")}
-                return await self.answer({name: form[name] for name in form if not name.endswith("[]")} | lists)
+            form = await request.form(max_files=1, max_fields=MAX_FORM_FIELDS)
         except (HTTPException, ValueError) as error:
             return error_response(InvalidRequest(f"the form cannot be read: {getattr(error, 'detail', error)}"))
+        lists = {name.removesuffix("[]"): form.getlist(name) for name in form if name.endswith("[]")}
+        return _WithForm(
+            form, partial(self.answer, {name: form[name] for name in form if not name.endswith("[]")} | lists)
+        )
+
+
+class _WithForm(Response):
+    """It keeps the form's file open until a streamed reply has ended."""
+
+    def __init__(self, form: FormData, answer: Callable[[], Awaitable[Response]]) -> None:
+        self._form = form
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await (await self._answer())(scope, receive, send)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._form.close()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from bentobelt.checkpoints import encoder_decoders
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.choosing import refuse_unchosen
@@ -36,6 +37,12 @@ class Model:
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
         return self._pinned or Checkpoint(self.location)
+
+    @property
+    def is_tuned_encoder_decoder(self) -> bool:
+        """Whether `TextToTextModel` or `SpeechModel` can run it."""
+        config = checkpoint_of(self).read_json("config.json") or {}
+        return encoder_decoders.has_family(config) and not config.keys() & {"quantization_config", "auto_map"}
 
     def file(self, name: str) -> Path | None:
         """One of its files, fetched if need be, or None if it has no such file."""

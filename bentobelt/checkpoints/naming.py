@@ -7,6 +7,8 @@ from bentobelt.checkpoints.multimodal import text_name
 from bentobelt.checkpoints.weights import LazyWeights, Weights
 
 RENAMINGS = {  # in this order
+    r"^model\.(encoder|decoder|shared)\.": r"\1.",
+    r"^(encoder|decoder)\.embed_tokens\.": "shared.",
     r"^backbone\.": "model.",
     r"\.block_sparse_moe\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
     r"\.block_sparse_moe\.output_linear\.weight$": ".mlp.experts.down_proj",

@@ -13,7 +13,7 @@ from bentobelt import machine
 from bentobelt.checkpoints.model import checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.builder import load_options
-from bentobelt.generation.runnable import limits_of
+from bentobelt.generation.engine_runnable import limits_of
 from bentobelt.loading.loader import Loader
 from bentobelt.machine import in_words
 from bentobelt.settings import Settings

@@ -13,7 +13,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
 from bentobelt.decoding.closing import Closer
 from bentobelt.decoding.lark import from_schema
@@ -48,7 +48,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
         try:
             size = max(vocabulary, tokenizer.get_vocab_size())
-            self.tokens = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_tokens) or None)
+            self.tokens = LLTokenizer(_spelled_out(tokenizer), n_vocab=size, eos_token=sorted(end_tokens) or None)
         except ValueError as error:
             raise InvalidRequest(f"this model's tokenizer does not support grammars: {error}") from None
         self._closer = Closer(self.tokens)
@@ -102,6 +102,18 @@ class Grammars:
             return None
         tokens = self._closer.ending(matcher)
         return self.tokens.decode_bytes(tokens) if tokens else None
+
+
+def _spelled_out(tokenizer: Tokenizer) -> str:
+    """llguidance knows SentencePiece's mark for a space only in the form that Llama's tokenizer has."""
+    if not isinstance(tokenizer.decoder, decoders.Metaspace):
+        return str(tokenizer.to_str())
+    mark = tokenizer.decoder.replacement
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.normalizer = normalizers.Sequence([])
+    copy.pre_tokenizer = pre_tokenizers.Metaspace(mark, prepend_scheme="never")
+    copy.decoder = decoders.Sequence([decoders.Replace(mark, " "), decoders.ByteFallback(), decoders.Fuse()])
+    return str(copy.to_str())
 
 
 def _size_problem(source: str) -> str:

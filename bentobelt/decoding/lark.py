@@ -50,5 +50,13 @@ def nested(grammar: str) -> str:
     return f"%lark {{\n{grammar}\n}}"
 
 
+def after_any_space(source: str) -> str:
+    """From what one of the functions above gives."""
+    if not source.startswith("{"):
+        return f'start: " "? {nested(source)}'
+    (grammar,) = json.loads(source)["grammars"]
+    return after_any_space(grammar["lark_grammar"].lstrip())
+
+
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

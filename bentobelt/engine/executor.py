@@ -13,13 +13,16 @@ import torch
 from adaptive_batching.tokens.plan import Chunk, Plan
 from adaptive_batching.tokens.sequence import PENDING
 from bentobelt.decoding import sampling
+from bentobelt.decoding.beams import BeamParams
 from bentobelt.decoding.logprobs import Logprob, Scoring
+from bentobelt.decoding.rules import Rules
 from bentobelt.decoding.sampling import SamplingState
 from bentobelt.engine.messages import Request
 from bentobelt.engine.request_state import RequestState, Sample
 from bentobelt.kernels import transfers
 from bentobelt.kernels.batch import Span, fed_token
 from bentobelt.kernels.transfers import Fence
+from bentobelt.loading.encoder_decoder import EncoderDecoder
 from bentobelt.loading.loader import LoadedModel
 
 if TYPE_CHECKING:
@@ -28,12 +31,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepResult:
-    """Both mappings are by sequence id."""
+    """The mappings are by sequence id."""
 
     seconds: float  # of the device's time
     forward_seconds: float
     samples: dict[int, list[Sample]]  # after a chunk's last token, and after each of its drafts
     prompt_logprobs: dict[int, list[Logprob]]  # of the token after each of a chunk's
+    cross_scores: dict[int, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Execution:
     scored_rows: list[int] = field(default_factory=list)
     scoring: Scoring | None = None
     prompt_scorings: dict[int, Scoring] = field(default_factory=dict)  # by sequence id
+    cross_scores: dict[int, torch.Tensor] = field(default_factory=dict)  # the same
     end: Fence = field(init=False)
 
     def result(self) -> StepResult:
@@ -66,6 +71,7 @@ class Execution:
             self.forward.end.seconds_since(self.forward.start),
             {each: [Sample(tokens[row], logprobs.get(row)) for row in rows] for each, rows in self.rows.items()},
             {sequence_id: scoring.read() for sequence_id, scoring in self.prompt_scorings.items()},
+            self.cross_scores,
         )
 
 
@@ -84,10 +90,7 @@ class Executor:
             tokens = chunk.tokens + chunk.drafts
             if before and tokens[-1] == PENDING:
                 tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
-            adapter = states[chunk.sequence_id].adapter.on_device
-            spans.append(
-                Span(chunk.sequence_id, tokens, chunk.start, chunk.tables, chunk.logit_count, adapter, chunk.states)
-            )
+            spans.append(_span(chunk, tokens, chunk.start, states[chunk.sequence_id]))
             rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
             row += chunk.logit_count
         if before and before.tokens is not None and self._model.feed:
@@ -113,11 +116,22 @@ class Executor:
                 execution.rows[chunk.sequence_id] = draws.add(state, chunk.drafts)
         if logit_rows:
             self._draw(execution, draws, transfers.rows_of(forward.logits, logit_rows))
+        for chunk in plan.chunks:
+            state = states[chunk.sequence_id]
+            if chunk.samples and state.request.alignment_heads:  # last, since its pass overwrites the logits
+                assert isinstance(self._model.decoder, EncoderDecoder)
+                whole = _span(chunk, state.sequence.tokens[: state.sequence.prompt_length], 0, state)
+                scores = self._model.decoder.cross_scores(whole, state.request.alignment_heads)
+                execution.cross_scores[chunk.sequence_id] = transfers.to_host(scores)
         execution.end = self._fence()
         return execution
 
     def _draw(self, execution: Execution, draws: "_Draws", logits: torch.Tensor) -> None:
         execution.scored_rows = list(draws.top_counts)
+        for row in draws.beams:  # whose rules and penalties apply to logprobs
+            logits[row] = logits[row].log_softmax(0)
+        for row, (rules, prompt, output) in draws.rules.items():
+            rules.apply(logits[row], prompt, output)
         distributions = None
         if draws.top_counts:  # before sampling, which overwrites the logits with penalties
             distributions = transfers.rows_of(logits, execution.scored_rows).log_softmax(1)
@@ -125,6 +139,9 @@ class Executor:
         execution.tokens = tokens
         execution.tokens_on_host = transfers.to_host(tokens)
         if distributions is not None:
+            for index, row in enumerate(execution.scored_rows):
+                if row in draws.beams:
+                    distributions[index] = logits[row].log_softmax(0) if draws.beams[row].renormalizes else logits[row]
             scored = transfers.rows_of(tokens, execution.scored_rows)
             execution.scoring = Scoring(distributions, scored, list(draws.top_counts.values()))
 
@@ -138,6 +155,8 @@ class _Draws:
     def __init__(self) -> None:
         self.states: list[SamplingState] = []
         self.top_counts: dict[int, int] = {}  # by row, of those that get logprobs
+        self.beams: dict[int, BeamParams] = {}  # by row
+        self.rules: dict[int, tuple[Rules, Sequence[int], list[int]]] = {}  # by row, with the prompt and the output
         self._guides: list[Guide] = []
         self._guided_drafts: list[Sequence[int]] = []
         self._guided_rows: list[int] = []
@@ -149,6 +168,13 @@ class _Draws:
         self.states += state.sampling_along(drafts)
         if request.top_logprobs is not None:
             self.top_counts |= dict.fromkeys(rows, request.top_logprobs)
+        if request.beams:
+            self.beams[rows.start] = request.beams
+            self.top_counts[rows.start] = max(request.top_logprobs or 0, request.beams.candidates(request.end_tokens))
+        if request.rules:
+            output = state.sequence.tokens[state.sequence.prompt_length :]
+            for count, row in enumerate(rows):
+                self.rules[row] = (request.rules, request.prompt, [*output, *drafts[:count]])
         if request.guide:
             self._guides.append(request.guide)
             self._guided_drafts.append(drafts)
@@ -161,6 +187,11 @@ class _Draws:
         from bentobelt.decoding import grammar  # which needs llguidance
 
         return sampling.Masks(self._guided_rows, grammar.masks(self._guides, self._guided_drafts))
+
+
+def _span(chunk: Chunk, tokens: Sequence[int], start: int, state: RequestState) -> Span:
+    adapter, source = state.adapter.on_device, state.request.source
+    return Span(chunk.sequence_id, tokens, start, chunk.tables, chunk.logit_count, adapter, chunk.states, source)
 
 
 def _score_prompt(request: Request, chunk: Chunk, logits: torch.Tensor) -> Scoring:

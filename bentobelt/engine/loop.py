@@ -17,11 +17,13 @@ from adaptive_batching.tokens.plan import Plan
 from adaptive_batching.tokens.scheduler import Scheduler
 from adaptive_batching.tokens.stats import Totals
 from bentobelt.decoding.sampling import SamplingParams
+from bentobelt.engine.beams import Beams
 from bentobelt.engine.executor import Execution, Executor, StepResult
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.engine.request_state import BASE, LoadedAdapter, RequestState
 from bentobelt.engine.speculation.speculator import Speculator
-from bentobelt.errors import Overloaded, StartupError, UnknownModel, Unsupported, brief
+from bentobelt.errors import BentobeltError, Overloaded, StartupError, UnknownModel, Unsupported, brief
+from bentobelt.loading.encoder_decoder import EncoderDecoder
 from bentobelt.loading.loader import LoadedModel
 from bentobelt.lowrank import AdapterWeights
 
@@ -63,20 +65,24 @@ class Engine:
         self._clock = clock
         self._state_of_sequence: dict[int, RequestState] = {}
         self._state_of_request: dict[Request, RequestState] = {}
+        self._beams: dict[Request, Beams] = {}
         self._adapters: dict[str, LoadedAdapter] = {}  # by name
         self._report = Report()  # of the next step
         self._in_flight: _StepInFlight | None = None
         self._last_step_ended = clock()
 
-    def step(self) -> Report:
+    def step(self, max_seconds: float = math.inf) -> Report:
+        """Prompts are cut to fit `max_seconds`."""
         started = self._clock()
-        plan = self.scheduler.schedule(started, shared_seconds=started - self._last_step_ended)
+        plan = self.scheduler.schedule(started, started - self._last_step_ended, max_seconds)
         for sequence_id in plan.preempted_ids:
             self._drop_computed(sequence_id)
         if plan.chunks:
             self._launch(plan, started)
         else:
             self._finish_step()
+        for beams in self._beams.values():
+            beams.make_way(self.scheduler)
         self._last_step_ended = self._clock()
         report = self._report
         report.stats = self.scheduler.stats()
@@ -86,7 +92,9 @@ class Engine:
     def add(self, request: Request) -> None:
         """Its outputs, a refusal included, come from `step`."""
         try:
-            state = RequestState(request, self._tokenizer, self._clock(), self._adapter_of(request))
+            state = RequestState(
+                request, self._tokenizer, self._clock(), self._adapter_of(request), self.scheduler.cache.block_size
+            )
         except Exception as error:
             self._report.outputs.append(Output(request, error=error))
             return
@@ -96,6 +104,8 @@ class Engine:
         refused = self.scheduler.add(state.sequence, state.arrived)
         self._state_of_sequence[state.sequence.id] = state
         self._state_of_request[request] = state
+        if request.beams:
+            self._beams[request] = Beams(state)
         if refused:
             message = f"the queue is full: {self.scheduler.limits.max_waiting} requests are waiting (max_waiting)"
             self._fail(self._state_of_sequence[refused.id], Overloaded(message))
@@ -103,8 +113,7 @@ class Engine:
     def cancel(self, request: Request) -> None:
         """Its slot and blocks are free at once. Harmless if it has ended."""
         if state := self._state_of_request.get(request):
-            self.scheduler.remove(state.sequence)
-            self._forget(state)
+            self._remove(state)
 
     def pause(self, request: Request) -> None:
         """Its reader is behind. It gives up its slot and blocks until `resume`, and its output stays the same."""
@@ -205,7 +214,7 @@ class Engine:
 
     def _may_run_ahead(self, plan: Plan, has_looked_for_drafts: bool) -> bool:
         """Drafts follow from a sequence's newest token, so a step that is to have any must wait for that."""
-        if self._model.feed is None or any(chunk.drafts for chunk in plan.chunks):
+        if self._model.feed is None or self._beams or any(chunk.drafts for chunk in plan.chunks):
             return False
         if self._speculator is None:
             return True
@@ -239,9 +248,15 @@ class Engine:
             state = self._state_of_sequence.get(chunk.sequence_id)
             if state and chunk.sequence_id in result.prompt_logprobs:
                 state.add_prompt_logprobs(chunk.start, result.prompt_logprobs[chunk.sequence_id])
+            if state and chunk.sequence_id in result.cross_scores:
+                state.add_cross_scores(result.cross_scores[chunk.sequence_id].numpy())
             if state and chunk.samples:
+                samples = result.samples[chunk.sequence_id]
                 try:
-                    new_tokens[chunk.sequence_id] = state.accept(result.samples[chunk.sequence_id], chunk.drafts)
+                    if state.request in self._beams:
+                        self._beams[state.request].note(state, samples[0])
+                    else:
+                        new_tokens[chunk.sequence_id] = state.accept(samples, chunk.drafts)
                 except Exception as error:
                     errors[chunk.sequence_id] = error
         self.scheduler.commit(plan, new_tokens, result.seconds)
@@ -251,7 +266,28 @@ class Engine:
         for sequence_id in new_tokens:
             self._emit(self._state_of_sequence[sequence_id], now)
         for sequence_id, failure in errors.items():
-            self._fail(self._state_of_sequence[sequence_id], failure)
+            if failed := self._state_of_sequence.get(sequence_id):  # unless another of its beams has failed
+                self._fail(failed, failure)
+        for beams in [each for each in self._beams.values() if each.is_ready]:
+            self._advance_beams(beams, now)
+
+    def _advance_beams(self, beams: Beams, now: float) -> None:
+        assert isinstance(self._model.decoder, EncoderDecoder)
+        forks = beams.advance()
+        if not forks:
+            try:
+                self._emit(beams.finish(), now)
+            except BentobeltError as error:
+                self._fail(beams.states[0], error)
+            return
+        for parent, child in forks:
+            self._state_of_sequence[child.sequence.id] = self._state_of_request[child.request] = child
+            if pages := self.scheduler.fork(parent.sequence, child.sequence):
+                self._model.decoder.copy_page(*pages)
+        for parent in beams.states:
+            self.scheduler.remove(parent.sequence)
+            self._forget(parent)
+        beams.states = [child for _, child in forks]
 
     def _emit(self, state: RequestState, now: float) -> None:
         if state.last_token_time is None:
@@ -260,10 +296,9 @@ class Engine:
             self._report.gaps.append(now - state.last_token_time)
         state.last_token_time = now
         if state.is_finished:
-            self.scheduler.finish(state.sequence)
             if self._speculator:
                 self._speculator.remember(state)
-            self._forget(state)
+            self._remove(state, is_finished=True)
         self._report.outputs.append(state.take_output())
 
     def _recover(self, plan: Plan, error: Exception) -> None:
@@ -281,13 +316,22 @@ class Engine:
             self._fail(self._state_of_sequence[plan.chunks[0].sequence_id], error)
 
     def _fail(self, state: RequestState, error: Exception) -> None:
-        self.scheduler.remove(state.sequence, keep_cached=False)
-        self._forget(state)
+        self._remove(state, keep_cached=False)
         self._report.outputs.append(Output(state.request, error=error))
+
+    def _remove(self, state: RequestState, keep_cached: bool = True, is_finished: bool = False) -> None:
+        """Its request, with any other beams."""
+        del self._state_of_request[state.request]
+        beams = self._beams.pop(state.request, None)
+        for each in beams.states if beams else [state]:
+            if is_finished:
+                self.scheduler.finish(each.sequence)
+            else:
+                self.scheduler.remove(each.sequence, keep_cached=keep_cached)
+            self._forget(each)
 
     def _forget(self, state: RequestState) -> None:
         del self._state_of_sequence[state.sequence.id]
-        del self._state_of_request[state.request]
         self._drop_computed(state.sequence.id)
 
     def _drop_computed(self, sequence_id: int) -> None:

@@ -8,10 +8,16 @@ from adaptive_batching.tokens.stats import SchedulerStats
 from bentobelt.conversation.events import Event, Text
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from bentobelt.conversation.reading.turn import TurnReader
+    from bentobelt.decoding.beams import BeamParams
     from bentobelt.decoding.grammar import Guide
     from bentobelt.decoding.logprobs import Logprob
+    from bentobelt.decoding.rules import Rules
     from bentobelt.decoding.sampling import SamplingParams
+    from bentobelt.kernels.batch import EncoderInput
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,16 @@ class Request:
     bulk: bool = False
     salt: bytes = b""
     adapter: str | None = None  # its name
+    source: "EncoderInput | None" = None  # of an encoder-decoder. The prompt is then its decoder's
+    rules: "Rules | None" = None
+    forces_end: bool = False  # by its rules, at `max_tokens`
+    beams: "BeamParams | None" = None
+    alignment_heads: tuple[tuple[int, int], ...] = ()  # of cross attention, whose scores for the prompt are wanted
+
+    @property
+    def read(self) -> "Sequence[int] | EncoderInput":
+        """What its usage counts as the prompt. The choices of one prompt share it."""
+        return self.source or self.prompt
 
 
 def with_adapter(requests: list[Request], adapter: str | None) -> list[Request]:
@@ -71,6 +87,7 @@ class Output:
     finish: Literal["stop", "length"] | None = None
     stop: str | None = None  # the stop string that ended it
     error: Exception | None = None
+    cross_scores: "NDArray[np.float32] | None" = None  # [alignment heads, prompt, source]
 
     @property
     def text(self) -> str:

@@ -1,9 +1,13 @@
 """One request on its way through the engine: what it has said so far, and whether it is done."""
 
+import copy
 import math
 from collections import abc
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from adaptive_batching.tokens.sequence import Caller, Sequence, Tier
@@ -15,6 +19,7 @@ from bentobelt.errors import BentobeltError
 from bentobelt.kernels.interface import NO_TOKEN, Adapter
 
 MARKER_GRACE = 16  # tokens of reasoning over the budget
+NO_LOGITS = "the model gave no usable logits: they hold NaN or infinity, or all are ruled out"
 
 
 class Sample(NamedTuple):
@@ -33,7 +38,9 @@ BASE = LoadedAdapter(on_device=None, digest=b"")
 class RequestState:
     """It turns sampled tokens into output. It only reads its sequence: the scheduler's `commit` writes that."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, now: float, adapter: LoadedAdapter = BASE) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, now: float, adapter: LoadedAdapter = BASE, block_size: int = 1
+    ) -> None:
         self.request = request
         self.adapter = adapter  # which it keeps to its end, even if its name is given to another
         self.arrived = now
@@ -46,11 +53,22 @@ class RequestState:
         self.sampling.banned = self._banned_after(0)
         # A grammar may force the output's first tokens, or all of them.
         forced = [] if request.wants_prompt_logprobs else self._advance([])
-        self.sequence = _sequence_for(request, forced, adapter)
+        self.sequence = _sequence_for(request, forced, adapter, block_size)
 
     @property
     def is_finished(self) -> bool:
         return self._output.finish is not None
+
+    def fork(self, token: int, slots: int) -> "RequestState":
+        """A beam with one more token. Its output is shared with this one, and stays empty until a beam has won."""
+        beam = copy.copy(self)
+        beam.sequence = replace(self.sequence, tokens=[*self.sequence.tokens, token], slots=slots)
+        beam.sampling = self.sampling.after(token)
+        beam.sampling.banned = self._banned_after(beam.sequence.generated)
+        return beam
+
+    def add_cross_scores(self, scores: NDArray[np.float32]) -> None:
+        self._output.cross_scores = scores
 
     def add_prompt_logprobs(self, start: int, logprobs: list[Logprob]) -> None:
         """After a preemption they come again from the start."""
@@ -87,7 +105,7 @@ class RequestState:
     def take_output(self) -> Output:
         output = self._output
         output.queue_seconds = self.queue_seconds
-        output.cached_tokens = self.sequence.cached_tokens
+        output.cached_tokens = min(self.sequence.cached_tokens, len(self.request.read))
         output.reasoning_tokens = self._reply.reasoning_tokens
         output.answer_span = self._reply.answer_span
         self._output = Output(self.request)
@@ -95,7 +113,7 @@ class RequestState:
 
     def _accept_one(self, token: int, logprob: Logprob | None) -> list[int]:
         if token == NO_TOKEN or any(math.isnan(each.logprob) for each in self._output.prompt_logprobs):
-            raise BentobeltError("the model gave no usable logits: they hold NaN or infinity, or all are ruled out")
+            raise BentobeltError(NO_LOGITS)
         if logprob and self.request.max_tokens:
             self._output.logprobs.append(logprob)
             self._output.offsets.append(self._reply.characters)
@@ -125,7 +143,7 @@ class RequestState:
         tokens = self._follow_grammar(sampled, room)
         for count, token in enumerate(tokens[:room], 1):
             if self._append(token):
-                self._finish(stopped=True)
+                self._finish(stopped=not (self.request.forces_end and count == room))
                 return tokens[:count]
         guide = self.request.guide
         is_complete = guide is not None and guide.complete and len(tokens) <= room
@@ -164,18 +182,24 @@ class RequestState:
         self._output.finish = "stop" if stopped or self._reply.stop else "length"
 
 
-def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter) -> Sequence:
+def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter, block_size: int) -> Sequence:
     can_end_early = request.end_tokens or request.stop or request.guide
     key, user = request.caller
+    source = request.source
+    stand_ins = [0] * source.blocks(block_size) * block_size if source else []
+    if source and source.rows.ndim == 1:  # for drafts to be looked up in
+        stand_ins[: len(source)] = source.rows.tolist()
     return Sequence(
-        tokens=[*request.prompt, *forced],
-        prompt_length=len(request.prompt),
+        tokens=[*stand_ins, *request.prompt, *forced],
+        prompt_length=len(stand_ins) + len(request.prompt),
+        source_length=len(stand_ins),
+        slots=request.beams.width if request.beams else 1,
         max_tokens=request.max_tokens,
         min_tokens=request.min_tokens if can_end_early else request.max_tokens,
         open_ended=request.open_ended,
         caller=Caller(key, user),
         tier=Tier.BULK if request.bulk else Tier.LIVE,
-        salt=request.salt + adapter.digest,
+        salt=request.salt + adapter.digest + (source.digest if source else b""),
         wants_prompt_logits=request.wants_prompt_logprobs,
         end_tokens=request.end_tokens,
     )

@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import Any
 
+from bentobelt.checkpoints import encoder_decoders
 from bentobelt.errors import Unsupported
+from bentobelt.graph.nodes import Value
 from bentobelt.graph.program import Program
 
 FAMILIES = {  # from a config's `model_type` to its file
@@ -42,8 +44,20 @@ FAMILIES = {  # from a config's `model_type` to its file
 
 def record(config: Any) -> Program:
     """From the config of a text model, as transformers has read it. Raises Unsupported if no family can run it."""
+    if is_encoder_decoder(config):
+        return Program.of_decoder(_model(encoder_decoders.FAMILIES[config.model_type], config))
     if config.model_type not in FAMILIES:
         raise Unsupported("it is of no family that the tuned path knows")
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise Unsupported("its attention is not causal")
-    return Program.of_decoder(import_module(f"{__name__}.{FAMILIES[config.model_type]}").model(config))
+    return Program.of_decoder(_model(FAMILIES[config.model_type], config))
+
+
+def is_encoder_decoder(config: Any) -> bool:
+    """And has a family."""
+    return config.model_type in encoder_decoders.FAMILIES and encoder_decoders.has_family(config.to_dict())
+
+
+def _model(file: str, config: Any) -> Value:
+    result: Value = import_module(f"{__name__}.{file}").model(config)
+    return result

@@ -17,7 +17,7 @@ class Account:
         self._runner = runner
         self._after_call: set[Request] = set()  # whose latest event has ended a call to a tool
         self._has_begun = False
-        prompts = {id(request.prompt): request.prompt for request in requests}  # the choices of one share it
+        prompts = {id(request.read): request.read for request in requests}
         self._prompt_tokens = sum(map(len, prompts.values()))
         usage.admit(runner, self._prompt_tokens)
         self._trace = tracing.current.get()

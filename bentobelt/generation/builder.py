@@ -12,6 +12,8 @@ from bentobelt.generation.defaults import read_defaults
 from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_bytes
 from bentobelt.generation.prompter import Prompter
 from bentobelt.generation.template_files import check_renders, read_templates
+from bentobelt.generation.text_to_text import TextToTextPrompter
+from bentobelt.loading.encoder_decoder import EncoderFacts
 from bentobelt.loading.loader import Loader, LoadOptions, ModelFacts
 from bentobelt.loading.tokenizer import PreparedTokenizer, load_tokenizer
 from bentobelt.memory import Need
@@ -52,11 +54,12 @@ class EngineBuilder:
         options = self._load_options()
         # All that can refuse the model without its weights comes before they are fetched.
         loader = Loader(self.checkpoint, options)
-        defaults = read_defaults(self.checkpoint)
+        kind = _kind_of_prompter(loader.encoder)
+        defaults = read_defaults(self.checkpoint, kind.DEFAULTS)
         tokenizer = self._with_template(loader.tokenizer)
         drafting = Drafting(self.settings, options, tokenizer)
         loaded = loader.load(self._cache_bytes(loader.weight_bytes, options))
-        prompter = Prompter(tokenizer, defaults, loaded.facts, self._shields)
+        prompter = kind(tokenizer, defaults, loaded.facts, self._shields)
         if prompter.chat:
             logger.info("%s writes %s", self.name, prompter.chat.template.describe())
         engine = Engine(loaded, prompter.tokenizer, self.limits, speculator=drafting.speculator(loaded))
@@ -69,7 +72,8 @@ class EngineBuilder:
     def prompter(self, facts: ModelFacts) -> Prompter:
         """Like the one that `build` has made elsewhere."""
         tokenizer = self._with_template(load_tokenizer(self.checkpoint, self.settings.trust_remote_code))
-        return Prompter(tokenizer, read_defaults(self.checkpoint), facts, self._shields)
+        kind = _kind_of_prompter(facts.encoder)
+        return kind(tokenizer, read_defaults(self.checkpoint, kind.DEFAULTS), facts, self._shields)
 
     @property
     def _shields(self) -> bool:
@@ -92,6 +96,14 @@ class EngineBuilder:
 
     def _load_options(self) -> LoadOptions:
         return load_options(self.settings, self.limits, self.device, self.threads)
+
+
+def _kind_of_prompter(encoder: EncoderFacts | None) -> type[Prompter]:
+    if encoder and encoder.mel_bins:
+        from bentobelt.generation.speech.prompter import SpeechPrompter  # which imports transformers
+
+        return SpeechPrompter
+    return TextToTextPrompter if encoder else Prompter
 
 
 def load_options(settings: Settings, limits: Limits, device: torch.device, threads: int) -> LoadOptions:

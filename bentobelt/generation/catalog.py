@@ -9,16 +9,8 @@ from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.settings import ExtraModel, Settings
 
-LANGUAGE_SETTINGS = (
-    "kv_cache_dtype",
-    "max_running",
-    "kv_cache_tokens",
-    "state_slots",
-    "max_context",
-    "chat_template",
-    "draft_model",
-    "adapters",
-)
+ENGINE_SETTINGS = ("kv_cache_dtype", "max_running", "kv_cache_tokens", "max_context")
+LANGUAGE_SETTINGS = (*ENGINE_SETTINGS, "state_slots", "chat_template", "draft_model", "adapters")
 
 
 def configured_models(settings: Settings | None = None) -> list[Model]:
@@ -74,7 +66,8 @@ def find_entry(entry: ExtraModel) -> Model:
         return model
     for name, value in model.own_settings.items():
         holds_anyway = value in ("auto", {})
-        if name in LANGUAGE_SETTINGS and not holds_anyway:
+        is_for_its_engine = name in ENGINE_SETTINGS and model.task == "seq2seq" and model.is_tuned_encoder_decoder
+        if name in LANGUAGE_SETTINGS and not holds_anyway and not is_for_its_engine:
             raise StartupError(
                 f"setting extra_models: {name} is for language models, not for {model.task}: {model.name}"
             )

@@ -32,7 +32,7 @@ class Collector:
     """Adds one request's outputs up to its `completion`."""
 
     def __init__(self, request: Request, keep_logprobs: bool = True) -> None:
-        self.completion = Completion(prompt_tokens=len(request.prompt))
+        self.completion = Completion(prompt_tokens=len(request.read))
         self.output_count = 0
         self.reasoning_tokens = 0
         self.accepted_predictions = 0

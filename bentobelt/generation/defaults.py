@@ -1,7 +1,7 @@
 """A model's generation_config.json: what we follow, and a warning for what we do not."""
 
 import logging
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -55,17 +55,44 @@ class Defaults(BaseModel):
     suppress_tokens: list[int] = []
 
 
-def read_defaults(checkpoint: Checkpoint) -> Defaults:
-    stored = checkpoint.read_json(FILE) or {}
+class EncoderDecoderDefaults(Defaults):
+    do_sample: bool = False
+    decoder_start_token_id: int = Field(ge=0)
+    max_length: int = Field(0, ge=0)
+
+
+class TextToTextDefaults(EncoderDecoderDefaults):
+    num_beams: int = Field(1, ge=1)
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+    min_length: int = Field(0, ge=0)
+    min_new_tokens: int = Field(0, ge=0)
+    no_repeat_ngram_size: int = Field(0, ge=0)
+    bad_words_ids: list[list[int]] = []
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | list[int] = []
+
+
+Kind = TypeVar("Kind", bound=Defaults)
+
+
+def read_defaults(checkpoint: Checkpoint, kind: type[Kind]) -> Kind:
+    stored = checkpoint.read_json(FILE)
+    if issubclass(kind, EncoderDecoderDefaults) and (stored is None or isinstance(stored, dict)):
+        config = checkpoint.read_json("config.json")  # where older checkpoints have them all
+        names = kind.model_fields if stored is None else ["decoder_start_token_id"]
+        stored = {name: config.get(name) for name in names} | (stored or {})
+    stored = stored or {}
     if not isinstance(stored, dict):
         raise StartupError(f"{FILE} of {checkpoint.location!r} is not a JSON object")
     stored = {key: value for key, value in stored.items() if value is not None}
     try:
-        defaults = Defaults.model_validate(stored)
+        defaults = kind.model_validate(stored)
     except ValidationError as error:
         problem = error.errors()[0]
         raise StartupError(f"{FILE} of {checkpoint.location!r}: {problem['loc'][0]}: {problem['msg']}") from None
-    ignored = sorted(key for key, value in stored.items() if _is_ignored(key, value))
+    ignored = sorted(key for key, value in stored.items() if key not in kind.model_fields and _is_ignored(key, value))
     if ignored:
         logger.warning(
             "%s of %s has keys that are not applied, so answers may differ from transformers': %a",
@@ -80,7 +107,7 @@ def read_defaults(checkpoint: Checkpoint) -> Defaults:
 
 def _is_ignored(key: str, value: Any) -> bool:
     """Whether transformers would act on this key, where we do not."""
-    if key in Defaults.model_fields or key in HINTS:
+    if key in HINTS:
         return False
     if key in NEUTRAL_AT_ONE:
         return bool(value != 1)

@@ -126,3 +126,4 @@ class Options(SamplingOptions):
 class TextOptions(Options):
     logprobs: Alternatives | None = None
     echo: bool = False
+    num_beams: StrictInt | None = Field(None, ge=1, le=32)  # for an encoder-decoder

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from bentobelt.conversation.messages import Conversation, Ending
 from bentobelt.decoding.grammar import Guide, GuideRecipe
@@ -27,10 +27,13 @@ Number = TypeVar("Number", int, float)
 class Prompter:
     """One model's tokenizer, chat template and grammars. Any thread may use it."""
 
+    DEFAULTS: ClassVar[type[Defaults]] = Defaults
+
     def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: ModelFacts, shields: bool) -> None:
         """Unless it `shields`, a control token that a message spells is read as that token."""
         self.tokenizer = tokenizer.backend
         self.context = model.context
+        self._own_encode = tokenizer.own_encode
         self._vocabulary = model.vocabulary
         self._defaults = defaults
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
@@ -53,6 +56,8 @@ class Prompter:
         self._check_length(len(text), param)
         if not is_text(text):
             raise InvalidRequest(f"{param} is not valid Unicode", param)
+        if self._own_encode:
+            return self._own_encode(text, add_special_tokens=add_special, verbose=False)
         (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special)  # without the GIL
         tokens: list[int] = encoding.ids
         if add_special and tokens[:2] == [self._start_token, self._start_token]:  # the text had its own
@@ -95,6 +100,8 @@ class Prompter:
         self, prompt: str | Sequence[int], options: TextOptions, key: str = "", default_limit: int | None = None
     ) -> list[Request]:
         """One request for each of the `n` choices. `key` names the caller's API key."""
+        if options.num_beams not in (None, 1):
+            raise InvalidRequest("num_beams: beam search is only for encoder-decoders, such as T5", "num_beams")
         tokens = self.encode(prompt, add_special=bool(prompt)) if isinstance(prompt, str) else list(prompt)
         limit = options.max_tokens
         if limit is None and default_limit:

@@ -16,6 +16,7 @@ from bentobelt.graph.nodes import (
     RmsNorm,
     Rope,
     Slice,
+    Store,
     Value,
 )
 from bentobelt.graph.program import Program
@@ -50,9 +51,11 @@ def _halves(value: Value) -> tuple[int, int, int]:
 
 def _join_products(program: Program) -> Program:
     """Those of one input, as queries, keys and values are, become slices of one product. It rounds that input once."""
-    by_input: defaultdict[tuple[Value, bool], list[Module]] = defaultdict(list)
+    # Every decoder layer has products of an encoder's result. All at once, they would take too much memory.
+    stores = {x: value for value in program.values if isinstance(value, Store) for x in value.inputs}
+    by_input: defaultdict[tuple[Value, bool, Value | None], list[Module]] = defaultdict(list)
     for product in filter(_is_plain, program.values):
-        by_input[product.inputs[0], product.modules[0].is_exact] += product.modules
+        by_input[product.inputs[0], product.modules[0].is_exact, stores.get(product)] += product.modules
     siblings = {module: tuple(modules) for modules in by_input.values() if len(modules) > 1 for module in modules}
     joined: dict[tuple[Module, ...], Linear] = {}
 

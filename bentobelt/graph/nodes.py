@@ -1,11 +1,12 @@
 """The operations of a program. `ops` makes them, and `fusion` makes the forms that do several things at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "sigmoid", "relu2"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "sigmoid", "relu", "relu2"]
 QUICK_GELU_SLOPE = 1.702  # it is x * sigmoid(QUICK_GELU_SLOPE * x)
 STATE_ALIGNMENT = 32  # floats. A state starts at a multiple of this, and a backend may pad its rows to one
 
@@ -21,6 +22,8 @@ class Module(NamedTuple):
     is_exact: bool = False  # a small one that decides much, such as a router, which is never rounded
     experts: int = 0  # unless 0, it is a stack of this many such matrices, as `checkpoints.stacks` finds them
     order: tuple[int, ...] = ()  # if any, output i is the stored matrix's row order[i]
+    lacks_bias: bool = False  # by design, though the matrices that it is joined with may have one
+    taps: int = 0  # unless 0, it is stored as a convolution, and its inputs are this many frames side by side
 
 
 class Parameter(NamedTuple):
@@ -28,6 +31,8 @@ class Parameter(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
+    default: Callable[[tuple[int, ...]], torch.Tensor] | None = None  # from its shape, if the checkpoint lacks it
+    prepare: Callable[[torch.Tensor], torch.Tensor] | None = None  # from the stored tensor to the one that is held
 
 
 class Norm(NamedTuple):
@@ -67,6 +72,7 @@ class KVCache(NamedTuple):
     value_dim: int
     window: int = 0  # a token sees this many positions, its own included, and earlier ones are freed. 0 for all
     is_latent: bool = False  # a value is the first `value_dim` numbers of its key, and is not kept apart
+    holds_source: bool = False  # a sequence's first blocks hold what its encoder gave, for cross attention
 
 
 class Router(NamedTuple):
@@ -94,9 +100,14 @@ class Value:
     def parameters(self) -> list[Parameter]:
         return [each for each in vars(self).values() if isinstance(each, Parameter)]
 
+    @property
+    def operands(self) -> list["Value"]:
+        """The inputs whose rows it reads. What a Store keeps, it finds in the cache."""
+        return [each for each in self.inputs if not isinstance(each, Store)]
+
 
 class Input(Value):
-    """The states that an encoder's layer is given."""
+    """The rows that an encoder is given in place of tokens."""
 
 
 class LogitRows(Value):
@@ -114,6 +125,23 @@ class WeightedSum(Value):
 @dataclass(frozen=True, eq=False)
 class Scale(Value):
     by: Parameter  # as wide as a row, or one number
+
+
+@dataclass(frozen=True, eq=False)
+class Shift(Value):
+    by: Parameter  # as wide as a row
+
+
+@dataclass(frozen=True, eq=False)
+class Positions(Value):
+    """The table's row for each token's position."""
+
+    table: Parameter
+    offset: int  # the row of position 0
+
+    @property
+    def count(self) -> int:
+        return self.table.shape[0] - self.offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +242,7 @@ class Attend(Value):
     """Every row's key and value are stored before any row attends, so the sequences of a step may share new blocks.
 
     Its inputs are queries, keys and values. A latent cache takes no values. With queries alone, it stores nothing, and
-    reads the cache of the earlier layer that has the same `cache_name`.
+    reads the cache of the earlier layer that has the same `cache_name`. With queries and a Store, it attends across.
     """
 
     cache: KVCache
@@ -224,12 +252,28 @@ class Attend(Value):
     cache_name: str | None = None
     norms: tuple[Norm, ...] = ()  # once fused: of each head of the queries, and of the keys
     rotary: Rotary | None = None  # once fused: it turns both, after those norms
+    bias: Parameter | None = None  # as in `ops.attend`
+
+    @property
+    def is_cross(self) -> bool:
+        return isinstance(self.inputs[-1], Store)
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Value):
+    """It ends an encoder: the keys and values of its tokens go into a decoder layer's cache. It has no rows."""
+
+    cache: KVCache
+    cache_name: str
 
 
 @dataclass(frozen=True, eq=False)
 class AttendWithin(Value):
-    heads: int
+    head_dim: int
     scale: float
+    bias: Parameter | None  # as in `ops.attend`
+    window: int  # a token sees those that are fewer than this many positions away. 0 for all
+    is_causal: bool
 
 
 class Recurrent(Value):

@@ -19,12 +19,27 @@ def embed(name: str, vocabulary: int, width: int, scale: float = 1.0) -> Value:
     return nodes.Embed((), width, Module(name, vocabulary, width, is_table=True), scale)
 
 
-def linear(x: Value, name: str, outputs: int, exact: bool = False, order: Sequence[int] = ()) -> Value:
+def positions(table: Parameter, offset: int = 0) -> Value:
+    """Each token's row of a table of absolute positions, in which position 0 has the row `offset`."""
+    return nodes.Positions((), table.shape[1], table, offset)
+
+
+def linear(
+    x: Value, name: str, outputs: int, exact: bool = False, order: Sequence[int] = (), lacks_bias: bool = False
+) -> Value:
     """With a bias if the checkpoint has one, and with each row's LoRA adapter.
 
-    An `exact` one is never rounded. With an `order`, output i is the stored matrix's row order[i].
+    An `exact` one is never rounded. With an `order`, output i is the stored matrix's row order[i]. One that
+    `lacks_bias` has none, though other products of its input may.
     """
-    return nodes.Linear((x,), outputs, (Module(name, outputs, x.width, is_exact=exact, order=tuple(order)),))
+    module = Module(name, outputs, x.width, is_exact=exact, order=tuple(order), lacks_bias=lacks_bias)
+    return nodes.Linear((x,), outputs, (module,))
+
+
+def conv(x: Value, name: str, outputs: int, taps: int) -> Value:
+    """One result of a convolution over time, from a row that holds its `taps` frames side by side."""
+    _count_heads(x, taps)
+    return nodes.Linear((x,), outputs, (Module(name, outputs, x.width, is_exact=True, taps=taps),))
 
 
 def linear_by_head(x: Value, name: str, heads: int, parts: Sequence[Sequence[int]], exact: bool = False) -> list[Value]:
@@ -66,6 +81,11 @@ def mul(x: Value, y: Value) -> Value:
 def scale(x: Value, parameter: str, size: int) -> Value:
     """By the checkpoint's tensor of this whole name, which is as wide as a row, or has one number."""
     return nodes.Scale((x,), x.width, Parameter(parameter, (size,)))
+
+
+def shift(x: Value, by: Parameter) -> Value:
+    """The same row is added to each."""
+    return nodes.Shift((x,), x.width, by)
 
 
 def clamp(x: Value, low: float = -math.inf, high: float = math.inf, shift: float = 0.0) -> Value:
@@ -115,12 +135,16 @@ def attend(
     softcap: float | None = None,
     sinks: str | None = None,
     cache_name: str | None = None,
+    bias: Parameter | None = None,
 ) -> Value:
     """Causal attention, which gives the layer a KV cache. Keys may have fewer heads, which the queries then share.
 
     Scores are multiplied by `scale`, by default 1 / sqrt(head_dim), and then capped. With a `window`, a token sees only
     that many positions, its own included. `sinks` is the whole name of a tensor with one more score for each head. The
-    `cache_name` is for `attend_again`.
+    `cache_name` is for `attend_again` and `attend_across`.
+
+    A `bias` is added to the scaled scores. It is held as [heads, 2 * reach + 1], by a key's position less its query's,
+    from -reach to reach. Greater distances get its ends.
     """
     heads = _count_heads(queries, head_dim)
     kv_heads = _count_heads(keys, head_dim)
@@ -130,7 +154,8 @@ def attend(
     cache = KVCache(kv_heads, head_dim, head_dim, window or 0)
     scale = head_dim**-0.5 if scale is None else scale
     sink_scores = Parameter(sinks, (heads,)) if sinks else None
-    return nodes.Attend((queries, keys, values), queries.width, cache, scale, softcap or 0.0, sink_scores, cache_name)
+    inputs = (queries, keys, values)
+    return nodes.Attend(inputs, queries.width, cache, scale, softcap or 0.0, sink_scores, cache_name, bias=bias)
 
 
 def attend_again(queries: Value, earlier: Value) -> Value:
@@ -141,16 +166,40 @@ def attend_again(queries: Value, earlier: Value) -> Value:
     return replace(earlier, inputs=(queries,))
 
 
+def attend_across(queries: Value, keys: Value, values: Value, own: Value) -> Value:
+    """Cross attention, to all of an encoder's tokens. All that the keys and values follow from is that encoder.
+
+    They are cached beside those of the layer's `own` attention, which must have a `cache_name`, and the same heads.
+    """
+    assert isinstance(own, nodes.Attend)
+    assert own.cache_name
+    _same_width(queries, keys, values, *own.inputs)
+    cache = own.cache._replace(holds_source=True)
+    store = nodes.Store((keys, values), 0, cache, own.cache_name)
+    return replace(own, inputs=(queries, store), cache=cache, bias=None)
+
+
 def attend_latent(queries: Value, latent: Value, value_dim: int, scale: float) -> Value:
     """All heads attend to one key, and take its first `value_dim` numbers for the value. Only that key is cached."""
     cache = KVCache(1, latent.width, value_dim, is_latent=True)
     return nodes.Attend((queries, latent), _count_heads(queries, latent.width) * value_dim, cache, scale, 0.0)
 
 
-def attend_within(queries: Value, keys: Value, values: Value, head_dim: int) -> Value:
-    """An encoder's attention: each token sees its whole text, and nothing is cached. The caller may bias the scores."""
-    width = _same_width(queries, keys, values)
-    return nodes.AttendWithin((queries, keys, values), width, _count_heads(queries, head_dim), head_dim**-0.5)
+def attend_within(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    head_dim: int,
+    scale: float | None = None,
+    bias: Parameter | None = None,
+    window: int | None = None,
+    causal: bool = False,
+) -> Value:
+    """An encoder's attention, as `attend` but with no cache. Unless it is `causal`, a token sees both ways."""
+    _same_width(keys, values)
+    _count_heads(queries, _count_heads(keys, head_dim) * head_dim)
+    scale = head_dim**-0.5 if scale is None else scale
+    return nodes.AttendWithin((queries, keys, values), queries.width, head_dim, scale, bias, window or 0, causal)
 
 
 def route(logits: Value, router: Router) -> Value:

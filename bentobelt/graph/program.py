@@ -11,6 +11,8 @@ from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Module, Norm, Parameter, Rotary, Value
 
+NEED_ALL_ROWS = (nodes.Embed, nodes.Positions, nodes.Rope, nodes.Attend, nodes.Recurrent)
+
 
 class WeightCounts(NamedTuple):
     layers: int
@@ -47,7 +49,7 @@ class Program:
         whole = cls.of(logits)
         on_all_rows: set[Value] = set()
         for value in reversed(whole.values):
-            if value in on_all_rows or isinstance(value, nodes.Embed | nodes.Rope | nodes.Attend | nodes.Recurrent):
+            if value in on_all_rows or isinstance(value, NEED_ALL_ROWS):
                 on_all_rows.update([value, *value.inputs])
         logit_rows = cache(lambda value: nodes.LogitRows((value,), value.width))
         moved: dict[Value, Value] = {}
@@ -67,12 +69,27 @@ class Program:
         return Program.of(new[self.values[-1]])
 
     @cached_property
-    def layers(self) -> dict[nodes.Attend, int]:
+    def encoder(self) -> "Program | None":
+        """Of an encoder-decoder: all that its cross attention's keys and values need."""
+        needed: set[Value] = set()
+        for value in reversed(self.values):
+            if value in needed or isinstance(value, nodes.Store):
+                needed.update([value, *value.inputs])
+        return Program(tuple(value for value in self.values if value in needed)) if needed else None
+
+    @cached_property
+    def decoder(self) -> "Program":
+        """All but its encoder."""
+        encoded = set(self.encoder.values if self.encoder else ())
+        return Program(tuple(value for value in self.values if value not in encoded))
+
+    @cached_property
+    def layers(self) -> dict[nodes.Attend | nodes.Store, int]:
         """Where each has its cache among `caches`."""
-        layers: dict[nodes.Attend, int] = {}
+        layers: dict[nodes.Attend | nodes.Store, int] = {}
         named: dict[object, int] = {}
         for value in self.values:
-            if isinstance(value, nodes.Attend):
+            if isinstance(value, nodes.Attend | nodes.Store):
                 layers[value] = named.setdefault(value.cache_name or value, len(named))
         return layers
 
@@ -116,7 +133,7 @@ class Program:
     @property
     def norms(self) -> list[Norm]:
         alone = [value.norm for value in self.values if isinstance(value, nodes.RmsNorm | nodes.LayerNorm)]
-        return alone + [norm for value in self.layers for norm in value.norms]
+        return alone + [norm for value in self.values if isinstance(value, nodes.Attend) for norm in value.norms]
 
     @property
     def rotaries(self) -> set[Rotary]:

@@ -4,9 +4,17 @@ import copy
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+)
 
-from bentobelt.checkpoints import multimodal
+from bentobelt import families
+from bentobelt.checkpoints import encoder_decoders, multimodal
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import Unsupported
 from bentobelt.graph.program import WeightCounts
@@ -35,6 +43,8 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         if own_code and not trust_remote_code:
             raise Unsupported(OWN_CODE) from None
         raise
+    if families.is_encoder_decoder(config):
+        return config
     config = multimodal.text_config(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in ONLY_WITH_VISION:
         if "AutoModelForCausalLM" not in own_code:
@@ -47,7 +57,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 def empty_model(config: Any, **arguments: Any) -> Any:
     """With the weights that transformers starts from. It takes tokens, and gives logits."""
     if config.model_type not in ONLY_WITH_VISION:
-        return AutoModelForCausalLM.from_config(config, **arguments)
+        return _auto_class(config.to_dict()).from_config(config, **arguments)
     whole = AutoConfig.for_model(
         config.model_type.removesuffix("_text"),
         text_config=config,
@@ -79,10 +89,17 @@ def count_weights(config: Any, trust_remote_code: bool) -> WeightCounts | None:
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str, trust_remote_code: bool, **arguments: Any) -> Any:
     """All at once, on the CPU."""
+    auto_class = _auto_class(checkpoint.read_json("config.json"))
     model, report = checkpoint.load(
-        AutoModelForCausalLM, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **arguments
+        auto_class, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **arguments
     )
     missing = sorted(report["missing_keys"])
     if missing:  # transformers would fill them with noise
         raise Unsupported(f"its files lack {len(missing)} of a causal language model's weights, such as {missing[0]}")
     return model.eval()
+
+
+def _auto_class(config: dict[str, Any]) -> Any:
+    if not encoder_decoders.has_family(config):
+        return AutoModelForCausalLM
+    return AutoModelForSpeechSeq2Seq if "num_mel_bins" in config else AutoModelForSeq2SeqLM

@@ -1,5 +1,6 @@
 """A tiny random model of the same architecture as a real one, in which windows and scalings take effect early."""
 
+import copy
 from typing import Any
 
 import torch
@@ -32,6 +33,16 @@ CEILINGS = {
     **dict.fromkeys(CHOSEN_EXPERTS + EXPERT_GROUPS, 2),
     "attn_logit_softcapping": 2.0,
 }
+ENCODER_DECODER_CEILINGS = {
+    **dict.fromkeys(("num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("d_ff", "encoder_ffn_dim", "decoder_ffn_dim"), MAX_INTERMEDIATE),
+    **dict.fromkeys(("vocab_size", "decoder_vocab_size"), VOCABULARY),
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
+    "num_heads": MAX_HEADS,
+    "max_source_positions": 24,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": SHORT_CONTEXT,
+}
 LAYER_LISTS = ("layer_types", "layers_block_type", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
 DENSE_FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers")
 RECURRENT_HEADS = (("linear_num_value_heads", "linear_num_key_heads"), ("mamba_num_heads", "n_groups"))  # and groups
@@ -55,6 +66,8 @@ def program(config: Any) -> Program:
     Every row takes every expert. Otherwise 16-bit rounding could choose another one, which would look like a fault.
     """
     small = _small_config(config, fewer_heads=False)
+    if families.is_encoder_decoder(config):
+        return families.record(small)
     vars(small).update(head_dim=head_dim(config.per_layer_config[0]), hidden_size=SMALL_WIDTH)
     routing = dict.fromkeys(EXPERTS + CHOSEN_EXPERTS, 2) | dict.fromkeys(EXPERT_GROUPS, 1)
     vars(small).update({name: count for name, count in routing.items() if vars(small).get(name)})
@@ -62,6 +75,13 @@ def program(config: Any) -> Program:
 
 
 def _small_config(config: Any, fewer_heads: bool) -> Any:
+    if families.is_encoder_decoder(config):
+        small = copy.deepcopy(config)
+        numbers = {name: value for name, value in vars(small).items() if _is_number(value)}
+        vars(small).update(
+            {name: min(numbers[name], most) for name, most in ENCODER_DECODER_CEILINGS.items() if name in numbers}
+        )
+        return small
     fields = config.to_dict()
     if config.model_type in families.FAMILIES:  # of any other, nobody has said how its layers differ
         fields = _fewer_layers(fields, config.num_hidden_layers)
@@ -104,7 +124,8 @@ def _random(config: Any) -> Any:
         for module in model.modules():  # scores that are not scaled would be far sharper than a trained model's
             if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
                 module.q_norm.weight *= len(module.q_norm.weight) ** -0.5
-        model(torch.arange(8)[None], use_cache=False)  # a shrunken config may build and yet not run
+        if not config.is_encoder_decoder:
+            model(torch.arange(8)[None], use_cache=False)  # a shrunken config may build and yet not run
     return model
 
 

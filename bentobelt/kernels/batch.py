@@ -1,5 +1,6 @@
 """A step's tokens, packed one sequence after another."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,13 +11,32 @@ from numpy.typing import NDArray
 from adaptive_batching.tokens.cache.windows import first_block
 from adaptive_batching.tokens.plan import NO_SLOT as NO_SLOT
 from adaptive_batching.tokens.plan import StateSlots as StateSlots
+from bentobelt.kernels.cache_layout import CacheLayout
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderInput:
+    """The source of an encoder-decoder's sequence."""
+
+    rows: NDArray[Any]  # int32 tokens, or for a program with an Input, float32 [positions, width]
+    digest: bytes
+
+    @classmethod
+    def of(cls, rows: NDArray[Any]) -> "EncoderInput":
+        return cls(rows, hashlib.sha256(rows.data).digest())
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def blocks(self, block_size: int) -> int:
+        return (len(self.rows) + block_size - 1) // block_size
 
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence.
 
     It has a block table for each of the decoder's `windows`. Each starts at the first block that the span's first token
-    sees, and reaches at least to the span's end.
+    sees, and reaches at least to the span's end. The blocks of any `source` come before those.
     """
 
     sequence: int
@@ -26,6 +46,7 @@ class Span(NamedTuple):
     logit_count: int  # logits are computed for this many of the span's last tokens
     adapter: Any = None  # from the decoder's `adapter`
     states: StateSlots = StateSlots()
+    source: EncoderInput | None = None
 
 
 def block_tables(decoder: Any, blocks: Sequence[int], start: int = 0) -> list[list[int]]:
@@ -57,7 +78,7 @@ class Run(NamedTuple):
 
     first_row: int
     rows: int
-    position: int  # of its first row
+    position: int  # of its first row. In cross attention, the source's last, which every row sees
     table_start: int  # where its sequence's block 0 is in `PackedStep.tables`, or would be if it had not been freed
 
 
@@ -81,7 +102,7 @@ class PackedStep:
     positions: NDArray[np.int32]
     slots: NDArray[np.int32]  # [tables, rows], where each token's key and value go: block * block_size + offset
     logit_rows: NDArray[np.int32]  # the rows that need logits
-    runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]
+    runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]. Cross attention has one more table, the last
     spans: NDArray[np.int32]  # [spans, SPAN_FIELDS]
     saves: NDArray[np.int32]  # the slot for the state after each row, or NO_SLOT
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
@@ -108,7 +129,10 @@ class PackedStep:
         )
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], windows: Sequence[int], block_size: int, run_length: int) -> "PackedStep":
+    def pack(cls, spans: Sequence[Span], layout: CacheLayout, block_size: int, run_length: int) -> "PackedStep":
+        """A span that has no source where it should, as in a warm-up, takes its own first token for one."""
+        windows = layout.windows
+        cross_runs: list[int] = []
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
@@ -129,31 +153,44 @@ class PackedStep:
             for position, slot in span.states.saves:
                 saves[first_row + position - 1 - span.start] = slot
             for window, blocks, own_slots, own_runs in zip(windows, span.tables, slots, runs, strict=True):
-                first = first_block(span.start, window, block_size)
+                first = -span.source.blocks(block_size) if span.source else first_block(span.start, window, block_size)
                 own_slots += [blocks[place // block_size - first] * block_size + place % block_size for place in places]
                 for offset in range(0, count, run_length):
                     rows = min(run_length, count - offset)
                     own_runs += Run(first_row + offset, rows, span.start + offset, len(tables) - first)
+                    if layout.holds_source:
+                        cross_runs += Run(first_row + offset, rows, len(span.source or [0]) - 1, len(tables))
                 tables += blocks
         tables.append(0)
+        if layout.holds_source:
+            runs.append(cross_runs)
         return cls(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
             slots=np.array(slots, np.int32),
             logit_rows=np.array(logit_rows, np.int32),
-            runs=np.array(runs, np.int32).reshape(len(windows), -1, RUN_FIELDS),
+            runs=np.array(runs, np.int32).reshape(len(runs), -1, RUN_FIELDS),
             spans=np.array(span_rows, np.int32).reshape(-1, SPAN_FIELDS),
             saves=np.array(saves, np.int32),
             tables=np.array(tables, np.int32),
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Padding:
-    """Of an encoder's batch. Its layers are all given the same one, so a backend may keep what it works out from it."""
+class Texts(NamedTuple):
+    """An encoder's texts, one after another with no padding."""
 
-    is_seen: NDArray[np.bool_]  # [texts, positions]
-    skips_masked: bool  # whether the other positions get zeros, and not their states
+    rows: NDArray[Any]  # as in `EncoderInput`
+    lengths: Sequence[int]
+    positions: NDArray[np.int32]  # of each row in its text
+    seen: Sequence[int] | None = None  # if not all, how many of each text's first rows are attended to
+    slots: NDArray[np.int32] | None = None  # where each Store keeps each row, as in `PackedStep`
+    bias: Any = None  # a tensor that is added to all scores, as in `ops.attend`
+
+    @classmethod
+    def of(cls, texts: Sequence[NDArray[Any]], slots: NDArray[np.int32] | None = None) -> "Texts":
+        positions = np.concatenate([np.arange(len(text), dtype=np.int32) for text in texts])
+        rows = np.concatenate(texts) if len(texts) > 1 else texts[0]
+        return cls(rows, [len(text) for text in texts], positions, slots=slots)
 
 
 def _padded(array: NDArray[np.int32], length: int, axis: int = 0, filling: int = 0) -> NDArray[np.int32]:

@@ -6,6 +6,7 @@ So a sequence has several block tables, and a page that is freed behind a window
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from bentobelt.graph.nodes import KVCache
@@ -29,6 +30,10 @@ class CacheLayout:
     def token_bytes(self) -> int:
         """Of a token that every layer still holds."""
         return len(self.windows) * self.page_token_bytes
+
+    @cached_property
+    def holds_source(self) -> bool:
+        return any(layer.cache.holds_source for layer in self.layers)
 
     @classmethod
     def plan(cls, caches: Sequence[KVCache], token_bytes: Callable[[KVCache], int], frees: bool) -> "CacheLayout":

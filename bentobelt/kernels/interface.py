@@ -11,15 +11,13 @@ from torch import Tensor
 
 from bentobelt.graph.nodes import Activation, KVCache, Norm, Parameter, Value
 from bentobelt.graph.program import Program
-from bentobelt.kernels.batch import Padding, Span
+from bentobelt.kernels.batch import Span, Texts
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
 Matrix: TypeAlias = Any  # which only the kind of backend that made it can read
 Forward: TypeAlias = Callable[[Sequence[Span]], Tensor]
-# [texts, positions, width] to the same. The last argument, [heads, positions, positions], is added to the scores.
-Encode: TypeAlias = Callable[[Tensor, Padding, Tensor | None], Tensor]
 
 # How one row of logits is drawn from. `uniform` is in [0, 1); `mask` indexes the bitsets, or is -1.
 DRAW = np.dtype(
@@ -49,6 +47,8 @@ class AttentionOptions:
     softcap: float = 0.0
     chunk_size: int = 0  # a token sees only its own chunk of this many positions: transformers' "chunked attention"
     sinks: Tensor | None = None  # [heads]: a score that takes weight and gives no value
+    bias: Tensor | None = None  # as in `ops.attend`
+    is_cross: bool = False
 
 
 class NormWeights(NamedTuple):
@@ -65,6 +65,7 @@ class LoadedProgram(NamedTuple):
     matrices: Mapping[Value, Matrix]  # of each Embed, Linear and ExpertLinear
     norms: Mapping[Norm, NormWeights]
     parameters: Mapping[Parameter, Tensor]
+    layers: Mapping[Any, int]  # `Program.layers`, of the whole model even where the program is only a part of it
 
 
 class StepRows(NamedTuple):
@@ -78,6 +79,20 @@ class Adapter(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+
+class EncoderPass(Protocol):
+    """One text on its way through an encoder that ends in Stores. After an error it cannot go on."""
+
+    def advance(self, share: float) -> None:
+        """Until about this share of the work is done. At 1, all is in the cache."""
+
+
+class Encoder(Protocol):
+    def encode(self, texts: Texts) -> Tensor:
+        """All at once, to a new [rows, width]."""
+
+    def begin(self, text: Texts) -> EncoderPass: ...
 
 
 class Backend(Protocol):
@@ -105,8 +120,13 @@ class Backend(Protocol):
     def compile(self, loaded: LoadedProgram) -> Forward:
         """After `allocate`. It gives float32 logits [logit rows, vocabulary], which are valid until the next step."""
 
-    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
-        """For a program that has an Input, and no cache."""
+    def compile_encoder(self, loaded: LoadedProgram) -> Encoder:
+        """For a program that reads no cache. If it writes one, this comes after `allocate`."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def cached_keys(self, layer: int, blocks: Sequence[int]) -> Tensor:
+        """As float32 [positions, kv_heads, dim], from a cache that is not int8."""
 
     def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
         """After `compile`. The columns of a matrix with a gate are those of its first part, and then its second's."""

@@ -114,7 +114,9 @@ class _Replacer:
             )
             original: type = type(module)
             packed_class = encoder_layers.packed_class(original)
-            return packed_class(backend.compile_encoder(loaded), names, self._masks, backend.lock)
+            return packed_class(
+                backend.compile_encoder(loaded), loaded.program.values[-1].width, names, self._masks, backend.lock
+            )
         if is_linear(module) and not is_altered(module):
             weight = _weight(module)
             matrix = self._matrix([weight], module, may_round=not is_sensitive(name, module))

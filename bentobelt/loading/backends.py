@@ -22,9 +22,10 @@ from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.kernels.reference.sampling import TorchSampler
 from bentobelt.kernels.self_check import passes
 from bentobelt.loading import probe
+from bentobelt.loading.encoder_decoder import decoder_of
 from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.sizing import CacheSize
-from bentobelt.loading.tuned import TunedDecoder, load_program
+from bentobelt.loading.tuned import load_program
 
 SAMPLER_CHECK_TOKENS = 1500
 MakeDecoder = Callable[[Backend, Capacity], Decoder]
@@ -138,11 +139,15 @@ def checked_triton(
 
 
 def on_random_weights(program: Program, backend: Backend, capacity: Capacity) -> Decoder:
+    return decoder_of(load_program(program, random_weights(program), backend), backend, capacity)
+
+
+def random_weights(program: Program) -> dict[str, torch.Tensor]:
     """They are the same each time."""
     chance = torch.Generator().manual_seed(0)
     weights: dict[str, torch.Tensor] = {}
     for module in program.modules:
-        shape = (module.outputs, module.inputs)
+        shape = (module.outputs, module.inputs // module.taps, module.taps) if module.taps else module[1:3]
         names = [f"{module.name}.weight"]
         if module.experts:
             names = [matrix_name(module, expert) for expert in range(module.experts)]
@@ -152,7 +157,7 @@ def on_random_weights(program: Program, backend: Backend, capacity: Capacity) ->
             weights[f"{norm.name}.weight"] = torch.randn(norm.size, generator=chance) * 0.1 + 1 - norm.offset
     for parameter in program.parameters:
         weights[parameter.name] = torch.randn(parameter.shape, generator=chance) * 0.1 + 0.5
-    return TunedDecoder(load_program(program, weights, backend), backend, capacity)
+    return weights
 
 
 def _triton(dtype: torch.dtype, device: torch.device, graphs: bool) -> ReferenceBackend:

@@ -17,12 +17,13 @@ from bentobelt.kernels.stored import MakeMatrix, StoredMatrix
 from bentobelt.loading import backends, calibration, rounding
 from bentobelt.loading.caching import code_stamp
 from bentobelt.loading.calibration import Observer
+from bentobelt.loading.encoder_decoder import decoder_of
 from bentobelt.loading.inspection import ModelInfo
 from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.precision import Precision
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.sizing import CacheSize
-from bentobelt.loading.tuned import TunedDecoder, load_program
+from bentobelt.loading.tuned import load_program
 from bentobelt.loading.weight_cache import cached_matrices
 from bentobelt.loading.weight_checks import WeightCheck
 from bentobelt.quantized import as_floats
@@ -104,12 +105,12 @@ def build_tuned(job: Job, program: Program) -> Built:
     with _tuned_weights(job, program) as weights:
 
         def observed(observer: Observer) -> Decoder:
-            return TunedDecoder(load_program(program, weights, observer, observer.make), observer, calibration.CAPACITY)
+            return decoder_of(load_program(program, weights, observer, observer.make), observer, calibration.CAPACITY)
 
         with job.making(backend, observed, layout="tuned") as make:
             loaded = load_program(program, weights, backend, make)
     cache_size = backends.cache_size(program.caches, dtype, job.options, program.state_size)
-    return Built(partial(TunedDecoder, loaded, backend), cache_size, backend)
+    return Built(partial(decoder_of, loaded, backend), cache_size, backend)
 
 
 @contextmanager

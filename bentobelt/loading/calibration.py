@@ -12,12 +12,16 @@ from bentobelt.kernels.batch import Span, block_tables
 from bentobelt.kernels.interface import Capacity, Decoder
 from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.kernels.stored import StoredMatrix
+from bentobelt.loading.encoder_decoder import EncoderDecoder
 from bentobelt.loading.options import CPU
 from bentobelt.quantized import as_floats
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 MAX_TOKENS = 512
-CAPACITY = Capacity(cache_tokens=MAX_TOKENS, context=MAX_TOKENS, step_tokens=MAX_TOKENS, sequences=1, state_slots=1)
+MAX_SOURCE = 1536
+CAPACITY = Capacity(
+    cache_tokens=MAX_SOURCE + MAX_TOKENS, context=MAX_TOKENS, step_tokens=MAX_TOKENS, sequences=1, state_slots=1
+)
 MIN_ROWS = 16  # fewer, as an expert may get, say too little
 SLICE = 1024  # outputs that are in float32 at once
 
@@ -28,8 +32,14 @@ def sample_tokens(encode: Callable[[str], Sequence[int]]) -> list[int]:
 
 
 def run_sample(decoder: Decoder, tokens: Sequence[int]) -> None:
-    tables = block_tables(decoder, range(MAX_TOKENS // decoder.block_size))
-    decoder.forward([Span(sequence=-1, tokens=tokens, start=0, tables=tables, logit_count=len(tokens))])
+    tables = block_tables(decoder, range(CAPACITY.cache_tokens // decoder.block_size))
+    span = Span(sequence=-1, tokens=tokens, start=0, tables=tables, logit_count=len(tokens))
+    if isinstance(decoder, EncoderDecoder):
+        source = decoder.facts.input_of(decoder.facts.sample(tokens))
+        span = span._replace(
+            tokens=[*[0] * source.blocks(decoder.block_size) * decoder.block_size, *tokens], source=source
+        )
+    decoder.forward([span])
 
 
 class InputSizes:

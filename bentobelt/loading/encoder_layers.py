@@ -4,18 +4,19 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bentobelt.families import bert
 from bentobelt.graph import nodes
 from bentobelt.graph.program import Program
 from bentobelt.hf.replacements.linear import is_altered
-from bentobelt.kernels.batch import Padding
-from bentobelt.kernels.interface import Encode
+from bentobelt.kernels.batch import Texts
+from bentobelt.kernels.interface import Encoder
 
 LAYERS = {  # by transformers' folder and class
     "bert.BertLayer": bert.Names(),
@@ -53,6 +54,29 @@ def record(layer: nn.Module, names: bert.Names) -> Program:
     return Program.of(bert.layer(nodes.Input((), out.out_features), names, *sizes))
 
 
+class Padding(NamedTuple):
+    """Which rows of a padded batch go through a layer. Those of a text that are seen come first."""
+
+    rows: NDArray[np.intp] | None  # None for all, in order
+    positions: NDArray[np.int32]
+    lengths: list[int]
+    seen: list[int]
+
+    @classmethod
+    def of(cls, is_seen: NDArray[np.bool_], skips_masked: bool) -> "Padding":
+        """`is_seen` is [texts, positions]."""
+        texts, length = is_seen.shape
+        seen = is_seen.sum(1)
+        if skips_masked:
+            rows = np.flatnonzero(is_seen)
+            seen = lengths = seen[seen > 0]
+        else:
+            rows = (np.argsort(~is_seen, axis=1, kind="stable") + length * np.arange(texts)[:, None]).ravel()
+            lengths = np.full(texts, length)
+        in_order = np.array_equal(rows, np.arange(is_seen.size))
+        return cls(None if in_order else rows, (rows % length).astype(np.int32), lengths.tolist(), seen.tolist())
+
+
 class Masks:
     """Reads the attention masks of one model. Any thread may use it."""
 
@@ -74,7 +98,7 @@ class Masks:
                 )
             if mask.dtype != torch.bool and (mask[:, :1, :1].float().numpy()[~sees[:, :1, :1]] > HIDING_BIAS).any():
                 raise ValueError("an accelerated encoder takes a mask that hides tokens, but not one that weighs them")
-            last.padding = Padding(np.broadcast_to(sees[:, 0, 0].copy(), (texts, positions)), self._skips_masked)
+            last.padding = Padding.of(np.broadcast_to(sees[:, 0, 0], (texts, positions)), self._skips_masked)
             last.mask = weakref.ref(mask)
         found: Padding = last.padding
         return found
@@ -82,13 +106,14 @@ class Masks:
 
 @functools.lru_cache(1)
 def _without_padding(texts: int, positions: int) -> Padding:
-    return Padding(np.ones((texts, positions), bool), skips_masked=False)
+    return Padding.of(np.ones((texts, positions), bool), skips_masked=False)
 
 
 class PackedLayer(nn.Module):
-    def __init__(self, encode: Encode, names: bert.Names, masks: Masks, lock: threading.Lock) -> None:
+    def __init__(self, encoder: Encoder, width: int, names: bert.Names, masks: Masks, lock: threading.Lock) -> None:
         nn.Module.__init__(self)  # and not that of the layer's own class
-        self._encode = encode
+        self._encoder = encoder
+        self._width = width
         self._takes_position_bias = names is bert.MPNET  # as its third argument. It then returns a tuple
         self._masks = masks
         self._lock = lock
@@ -97,10 +122,26 @@ class PackedLayer(nn.Module):
         if options.get("output_attentions"):
             raise ValueError("an accelerated encoder keeps no attention weights, so it takes no output_attentions")
         padding = self._masks.padding(attention_mask, *hidden_states.shape[:2])
-        bias = more[0][0].detach() if self._takes_position_bias and more[0] is not None else None
+        bias = _by_distance(more[0][0].detach()) if self._takes_position_bias and more[0] is not None else None
+        if hidden_states.shape[2] != self._width:  # the kernels check no bounds
+            raise ValueError(f"states of the shape {list(hidden_states.shape)} do not fit a layer")
+        states = (
+            hidden_states.detach().float().flatten(0, 1).contiguous().numpy()
+        )  # torch's copies would wake its threads
+        given = states if padding.rows is None else states[padding.rows]
         with self._lock:
-            out = self._encode(hidden_states.detach(), padding, bias).to(hidden_states.dtype)
+            result = self._encoder.encode(Texts(given, padding.lengths, padding.positions, padding.seen, bias=bias))
+        if padding.rows is not None:
+            scattered = np.zeros_like(states)
+            scattered[padding.rows] = result.numpy()
+            result = torch.from_numpy(scattered)
+        out = result.view(hidden_states.shape).to(hidden_states.dtype)
         return (out,) if self._takes_position_bias else out
+
+
+def _by_distance(bias: Tensor) -> Tensor:
+    """From [heads, queries, keys], in which it depends only on their distance, to the form of `ops.attend`."""
+    return torch.cat([bias[:, 1:, 0].flip(1), bias[:, 0]], 1).float()
 
 
 @functools.cache

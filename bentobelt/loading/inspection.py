@@ -12,6 +12,7 @@ from bentobelt.errors import Unsupported
 from bentobelt.graph.program import Program, WeightCounts
 from bentobelt.loading import backends, sizing
 from bentobelt.loading.caching import cache_entry
+from bentobelt.loading.encoder_decoder import EncoderFacts
 from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.probe import ProbeResult
 from bentobelt.loading.progress import Progress
@@ -26,6 +27,7 @@ class ModelInfo:
     tiny_program: Program | None  # with the same heads, to check a GPU's kernels on
     weights: WeightCounts | None  # None if they cannot be counted before they are loaded
     stored_dtype: str
+    encoder: EncoderFacts | None
     context: int
     end_tokens: list[int]
     has_own_code: bool
@@ -61,14 +63,18 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
         probed = paths.choose(config, options.device, has_foreign_quantization, checkpoint.quantization())
     if probed.path != "tuned" and config.model_type in pretrained.ONLY_WITH_VISION:
         raise Unsupported(f"its text model can take only the tuned path, and it is {probed.reason}")
+    if probed.path != "tuned" and families.is_encoder_decoder(config):
+        raise Unsupported(f"an encoder-decoder can take only the tuned path, and it is {probed.reason}")
     program = families.record(config) if probed.path == "tuned" else None
+    encoder = EncoderFacts.of(program) if program else None
     return ModelInfo(
         probed=probed,
         program=program,
         tiny_program=program and tiny_model.program(config),
         weights=program.weight_counts if program else pretrained.count_weights(config, options.trust_remote_code),
         stored_dtype=STORED_DTYPES.get(config.dtype, "float32"),
-        context=sizing.context(config.get_text_config()),
+        encoder=encoder,
+        context=sizing.whole_context(encoder) if encoder else sizing.context(config.get_text_config()),
         end_tokens=_end_tokens(config.get_text_config()),
         has_own_code=has_own_code,
         has_foreign_quantization=has_foreign_quantization,

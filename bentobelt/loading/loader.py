@@ -18,6 +18,7 @@ from bentobelt.kernels.interface import Capacity, Decoder, Sampler
 from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.loading import backends, precision, profiling, sizing
 from bentobelt.loading.building import Built, Job, build_tuned
+from bentobelt.loading.encoder_decoder import EncoderDecoder, EncoderFacts
 from bentobelt.loading.inspection import inspect
 from bentobelt.loading.options import CPU
 from bentobelt.loading.options import LoadOptions as LoadOptions
@@ -38,6 +39,8 @@ class ModelFacts:
     end_tokens: list[int]
     held_bytes: int = 0  # by its weights and its KV cache
     precision: str = ""
+    encoder: EncoderFacts | None = None
+    cache_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,11 @@ class LoadedModel:
 
     @property
     def facts(self) -> ModelFacts:
-        return ModelFacts(self.capacity.context, self.vocabulary, self.end_tokens, self.held_bytes, self.precision)
+        encoder = self.decoder.facts if isinstance(self.decoder, EncoderDecoder) else None
+        context, cache_tokens = self.capacity.context, self.capacity.cache_tokens
+        return ModelFacts(
+            context, self.vocabulary, self.end_tokens, self.held_bytes, self.precision, encoder, cache_tokens
+        )
 
 
 def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
@@ -78,6 +85,7 @@ class Loader:
             self._precision = precision.choose(self._info, checkpoint.quantization(), options)
             self.weight_bytes = self._expected_weight_bytes()
         self.probed = self._info.probed
+        self.encoder = self._info.encoder
         self.precision = str(self._precision)
         self.context = min(self._info.context, options.context or self._info.context)
 

@@ -22,9 +22,10 @@ from bentobelt.kernels.interface import Backend, Decoder
 from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.kernels.stored import as_stored
 from bentobelt.loading import backends, probe
+from bentobelt.loading.encoder_decoder import decoder_of
 from bentobelt.loading.options import CPU
 from bentobelt.loading.probe import CAPACITY, Objection, ProbeResult
-from bentobelt.loading.tuned import TunedDecoder, load_program
+from bentobelt.loading.tuned import load_program
 
 AGREES = "a probe of its config agrees with transformers"
 FOREIGN = "its weights are quantized in a way that only transformers reads"
@@ -56,6 +57,8 @@ def choose(
     if against_tuned is None:
         return ProbeResult("tuned", AGREES)
     not_tuned = f"not tuned, as {against_tuned}"
+    if families.is_encoder_decoder(config):
+        return ProbeResult("plain", not_tuned, by_chance=True)
 
     against_products = foreign or candidates.objection(candidates.on_products)
     products_reason = _reason(against_products)
@@ -95,7 +98,7 @@ class _Candidates:
         if quantization and quantization.reorders_inputs and program.sparsity:
             raise Unsupported("each of its experts is quantized with its inputs in another order")
         backend = self._backend()
-        return TunedDecoder(load_program(program, self._model.state_dict(), backend), backend, CAPACITY)
+        return decoder_of(load_program(program, self._model.state_dict(), backend), backend, CAPACITY)
 
     def on_products(self) -> Decoder:
         return PlainDecoder(self._adopted(), "recompute")

@@ -61,7 +61,7 @@ def choose(info: ModelInfo, quantization: Quantization | None, options: LoadOpti
 def _default_on_cpu(info: ModelInfo, is_quantized: bool) -> torch.dtype:
     if info.probed.against_products:  # torch does the sums, and is slow at 16 bits
         return torch.float32
-    if is_quantized:  # a KV cache is more exact in float16 than in bfloat16
+    if is_quantized or info.encoder:  # a KV cache is more exact in float16 than in bfloat16
         return backends.fastest_on_cpu(torch.float16)
     return backends.fastest_on_cpu(getattr(torch, info.stored_dtype))
 
@@ -69,7 +69,7 @@ def _default_on_cpu(info: ModelInfo, is_quantized: bool) -> torch.dtype:
 def _default_on_gpu(info: ModelInfo) -> torch.dtype:
     if info.stored_dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
-    return torch.float16
+    return torch.float32 if info.encoder and not info.encoder.mel_bins else torch.float16  # in which T5 overflows
 
 
 def _check(precision: Precision, info: ModelInfo, options: LoadOptions) -> None:

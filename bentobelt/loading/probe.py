@@ -1,6 +1,7 @@
 """Holding a decoder's logits against those that it should give."""
 
 import inspect
+import itertools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from numpy.typing import NDArray
 
+from bentobelt import families
 from bentobelt.errors import Unsupported, brief
 from bentobelt.hf.plain import FEEDS, PlainDecoder
-from bentobelt.kernels.batch import Span, StateSlots, block_tables
+from bentobelt.kernels.batch import EncoderInput, Span, StateSlots, block_tables
 from bentobelt.kernels.interface import Capacity, Decoder
+from bentobelt.loading.encoder_decoder import EncoderDecoder, EncoderFacts
 
 CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3, state_slots=6)
 STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
@@ -44,21 +48,43 @@ def prompts() -> list[list[int]]:
     return [chance.choices(range(3, 48), k=sum(counts)) for counts in zip(*STEPS, strict=True)]
 
 
+def sample_sources(facts: EncoderFacts) -> list[NDArray[Any]]:
+    """For each of `prompts`."""
+    return [facts.sample(text[:-33:-1]) for text in prompts()]
+
+
 def mixed_logits(decoder: Decoder) -> torch.Tensor:
     """Logits for every token of `prompts`, computed in uneven chunks, side by side, in interleaved blocks."""
     texts = prompts()
     done = [0] * len(texts)
     pieces: list[list[torch.Tensor]] = [[] for _ in texts]
+    tables = [range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts)) for index in range(len(texts))]
+    sources: list[EncoderInput | None] = [None] * len(texts)
+    offsets = [0] * len(texts)
+    if isinstance(decoder, EncoderDecoder):
+        for index, source in enumerate(map(decoder.facts.input_of, sample_sources(decoder.facts))):
+            sources[index] = source
+            offsets[index] = offset = source.blocks(decoder.block_size) * decoder.block_size
+            for start, stop in itertools.pairwise(range(0, offset + 1, offset // (1 + index % 2))):
+                decoder.forward([Span(-1 - index, [0] * (stop - start), start, [tables[index]], 0, source=source)])
     for counts in STEPS:
         spans = {}
         for index, count in enumerate(counts):
             if count:
                 start = done[index]
-                blocks = range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts))
                 sequence = -1 - index  # no request has a negative number
-                tables = block_tables(decoder, blocks, start)
+                own = block_tables(decoder, tables[index], start)
                 states = StateSlots.in_turn(index, len(pieces[index]), start + count)
-                spans[index] = Span(sequence, texts[index][start : start + count], start, tables, count, states=states)
+                spans[index] = Span(
+                    sequence,
+                    texts[index][start : start + count],
+                    offsets[index] + start,
+                    own,
+                    count,
+                    None,
+                    states,
+                    sources[index],
+                )
                 done[index] += count
         logits = decoder.forward(list(spans.values()))
         sizes = [span.logit_count for span in spans.values()]
@@ -72,8 +98,14 @@ def reference_logits(model: Any) -> torch.Tensor:
     """The same logits by transformers, a whole prompt at a time."""
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     pieces = []
-    for text in prompts():
-        output = model(torch.tensor([text], device=model.device), **no_cache)
+    facts = EncoderFacts.of(families.record(model.config)) if families.is_encoder_decoder(model.config) else None
+    for index, text in enumerate(prompts()):
+        tokens = torch.tensor([text], device=model.device)
+        if facts:
+            source = torch.from_numpy(sample_sources(facts)[index])[None]
+            output = model(source.mT if facts.mel_bins else source.long(), decoder_input_ids=tokens, **no_cache)
+        else:
+            output = model(tokens, **no_cache)
         pieces.append(output.logits[0].float().cpu())
     return torch.cat(pieces)
 

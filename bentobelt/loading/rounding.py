@@ -24,8 +24,8 @@ BYTE = 8
 # For so many bits, the distance between levels, in deviations, that gives a normal distribution the least error.
 SPACINGS = {4: 0.3352, 5: 0.1881, 6: 0.1041}
 # int4 is a mix, as Q4_K_M is. For each weight, an MLP's way in harms the least and its way out the most.
-MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|input_linear|w1|w3|c_fc|fc1|fc_in|dense_h_to_4h)\b")
-MLP_OUT = re.compile(r"\b(down_proj|output_linear|w2|mlp\.c_proj|fc2|fc_out|dense_4h_to_h)\b")
+MLP_IN = re.compile(r"\b(gate_proj|up_proj|gate_up_proj|input_linear|w1|w3|c_fc|fc1|fc_in|wi|wi_0|dense_h_to_4h)\b")
+MLP_OUT = re.compile(r"\b(down_proj|output_linear|w2|mlp\.c_proj|fc2|fc_out|DenseReluDense\.wo|dense_4h_to_h)\b")
 
 
 def bits_for(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | None) -> int | None:

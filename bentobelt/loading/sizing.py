@@ -12,6 +12,7 @@ from bentobelt import machine
 from bentobelt.errors import Unsupported
 from bentobelt.graph.program import WeightCounts
 from bentobelt.kernels.interface import Capacity
+from bentobelt.loading.encoder_decoder import EncoderFacts
 from bentobelt.loading.options import LoadOptions
 from bentobelt.memory import CACHE_SHARES, Need
 
@@ -138,6 +139,15 @@ def context(config: Any) -> int:
         factor = rope.get("factor") or 1
         return int(max(stated, original * factor))
     return stated
+
+
+def source_positions(length: int) -> int:
+    """The most of a context that an encoder's input takes."""
+    return math.ceil(length / BLOCK_MULTIPLE) * BLOCK_MULTIPLE
+
+
+def whole_context(encoder: EncoderFacts) -> int:
+    return source_positions(encoder.longest_source) + encoder.longest_output
 
 
 def _stated_context(config: Any) -> int:

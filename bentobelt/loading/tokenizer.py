@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, brief
@@ -32,6 +32,7 @@ class PreparedTokenizer:
     backend: Tokenizer
     config: TokenizerConfig
     own_chat: Callable[..., Any] | None = None  # `apply_chat_template`, if its class has its own
+    own_encode: Callable[..., list[int]] | None = None  # `encode`, if the backend can only decode
 
     def render_chat(self, messages: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
         """As `apply_chat_template` does, for messages of plain data in which no field is None."""
@@ -47,7 +48,7 @@ class PreparedTokenizer:
 
     def with_templates(self, templates: dict[str, str]) -> "PreparedTokenizer":
         """In place of its own."""
-        return PreparedTokenizer(self.backend, replace(self.config, templates=templates, response_template=None))
+        return replace(self, config=replace(self.config, templates=templates, response_template=None), own_chat=None)
 
     def _template(self, tools: list[Json] | None) -> str:
         templates = self.config.templates
@@ -68,7 +69,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedT
         backend.encode_special_tokens = config.splits_special_tokens
         return PreparedTokenizer(backend, config)
     prepared = _prepare(checkpoint, trust_remote_code)
-    if prepared.own_chat is None:
+    if prepared.own_chat is None and prepared.own_encode is None:
         entry.keep((prepared.backend.to_str(), prepared.config))
     return prepared
 
@@ -88,9 +89,12 @@ def _prepare(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokeniz
         tokenizer: Any = AutoTokenizer.from_pretrained(**checkpoint.pretrained(), trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError, TypeError) as error:
         raise StartupError(f"cannot load the tokenizer of {location!r}: {brief(error)}") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+    is_marians = type(tokenizer).__name__ == "MarianTokenizer"
+    if not (is_marians or hasattr(tokenizer, "backend_tokenizer")) or tokenizer.vocab_size <= len(
+        tokenizer.all_special_ids
+    ):
         raise StartupError(f"cannot serve {location!r}: it has no tokenizer that the tokenizers library can run")
-    backend = tokenizer.backend_tokenizer
+    backend = _marians_decoder(tokenizer) if is_marians else tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     templates = tokenizer.chat_template or {}
@@ -103,7 +107,17 @@ def _prepare(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokeniz
         template_arguments=list(inspect.signature(tokenizer.apply_chat_template).parameters),
         response_template=getattr(tokenizer, "response_template", None),
     )
-    return PreparedTokenizer(backend, config, _own_chat(tokenizer))
+    return PreparedTokenizer(backend, config, _own_chat(tokenizer), tokenizer.encode if is_marians else None)
+
+
+def _marians_decoder(tokenizer: Any) -> Tokenizer:
+    """Marian cuts its source by a SentencePiece model, and numbers the pieces of both languages in another file."""
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], tokenizer.unk_token_id, False))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
+    backend.add_special_tokens(tokenizer.all_special_tokens)
+    return backend
 
 
 def _own_chat(tokenizer: Any) -> Callable[..., Any] | None:

@@ -10,7 +10,7 @@ from bentobelt.checkpoints.stacks import stack_bias, stack_reader
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.errors import Unsupported
 from bentobelt.graph import fusion, nodes
-from bentobelt.graph.nodes import Activation, Module, Norm, Value
+from bentobelt.graph.nodes import Activation, Module, Norm, Parameter, Value
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Adapter, Backend, Capacity, LoadedProgram, Matrix, NormWeights
@@ -29,7 +29,7 @@ class TunedDecoder:
         self.windows = backend.allocate(loaded.program.caches, capacity).windows
         self._loaded = loaded
         self._backend = backend
-        self._forward = backend.compile(loaded)
+        self._forward = backend.compile(loaded._replace(program=loaded.program.decoder))
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         return self._forward(spans)
@@ -70,10 +70,15 @@ def load_program(program: Program, weights: Weights, backend: Backend, make: Mak
                 made[modules] = make(_stored(modules, gate, source))
             matrices[value] = made[modules]
     norms = {norm: _norm(norm, source, backend.device) for norm in program.norms}
-    parameters = {
-        each: source.floats(*each).to(backend.device, torch.float32, copy=True) for each in program.parameters
-    }
-    return LoadedProgram(program, matrices, norms, parameters)
+    parameters = {each: _parameter(each, source).to(backend.device) for each in set(program.parameters)}
+    return LoadedProgram(program, matrices, norms, parameters, program.layers)
+
+
+def _parameter(parameter: Parameter, source: Source) -> torch.Tensor:
+    name, shape, default, prepare = parameter
+    stored = default(shape) if default and name not in source else source.floats(name, shape)
+    held = stored.to(torch.float32, copy=True)
+    return (prepare(held) if prepare else held).contiguous()
 
 
 def _untied(module: Module, weights: Weights) -> Module:
@@ -102,6 +107,9 @@ def _stored(modules: Sequence[Module], gate: Activation | None, source: Source) 
 def _readers(module: Module, source: Source) -> list[Callable[[], Weight]]:
     if module.experts:
         return [stack_reader(module, source)]
+    if module.taps:
+        stored = (module.outputs, module.inputs // module.taps, module.taps)
+        return [lambda: source.floats(f"{module.name}.weight", stored).mT.flatten(1)]
     owner, _, last = module.name.rpartition(".")
     if last in SPLIT_IN_FILES and f"{module.name}.weight" not in source:
         shape = (module.outputs // 2, module.inputs)
@@ -118,7 +126,9 @@ def _bias(modules: Sequence[Module], source: Source) -> torch.Tensor | None:
         return None
     biases = []
     for each in modules:  # a checkpoint that lacks only some is damaged
-        bias = source.floats(f"{each.name}.bias", [each.outputs]).float()
+        bias = (
+            torch.zeros(each.outputs) if each.lacks_bias else source.floats(f"{each.name}.bias", [each.outputs]).float()
+        )
         biases.append(bias[list(each.order)] if each.order else bias)
     return torch.cat(biases)
 

@@ -95,6 +95,8 @@ class Runnable(bentoml.legacy.Runnable):
     precision: str  # of its weights, for the list of models, if it cares to say
     _memory_budget: int | None = None  # the bytes that the ledger lets it take
     _is_reload = False  # as its spec says
+    _step_seconds = math.inf  # what the streams of other models can spare for its next step
+    _has_engine: ClassVar[bool] = False
     _takes_adapters: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

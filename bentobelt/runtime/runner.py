@@ -88,7 +88,7 @@ def _check(spec: RunnerSpec) -> None:
         "a method with a bentoml.Context": any(each.context_parameter for each in spec.methods.values()),
         "count_tokens": any(each.count_tokens for each in spec.methods.values()),
         "bentoml.depends": bool(dependency_names(spec.runnable)),
-        "a LanguageModel, whose engine has a process of its own where that helps": spec.runnable._takes_adapters,
+        "a LanguageModel, whose engine has a process of its own where that helps": spec.runnable._has_engine,
     }
     for obstacle, is_there in obstacles.items():
         if is_there:

@@ -200,7 +200,8 @@ class Settings(BaseSettings):
     )
     max_body_bytes: PositiveInt = Field(MAX_BODY_BYTES, description="The largest request body without files")
     max_upload_bytes: PositiveInt | None = Field(
-        None, description="The largest body with files; by default 32 MiB, or max_body_bytes if that was changed"
+        None,
+        description="The largest body with files; by default 32 MiB (512 for /v1/audio), or a changed max_body_bytes",
     )
     timeout_s: PositiveFloat = Field(600, description="How long a reply may stall, or a connection be idle")
     stuck_s: PositiveFloat = Field(300, description="A step or a call that takes this long counts as hung")

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,9 +11,10 @@ from bentobelt import families
 from bentobelt.families import bert
 from bentobelt.graph import fusion, nodes, ops
 from bentobelt.graph.program import Program
-from bentobelt.kernels.batch import Padding
+from bentobelt.kernels.batch import Texts
 from bentobelt.kernels.interface import Capacity
-from bentobelt.loading.backends import on_random_weights
+from bentobelt.loading.backends import on_random_weights, random_weights
+from bentobelt.loading.encoder_layers import Padding
 from bentobelt.loading.tuned import load_program
 from tests import tiny
 from tests.kernels.backends import backend_named
@@ -133,19 +135,48 @@ def test_only_the_rows_that_need_logits_go_on_after_the_last_attention():
     assert late == [*(f"model.layers.1.{name}" for name in of_last_layer), "lm_head"]
 
 
+def random_encoder(seed):
+    chance = random.Random(seed)
+    x = ops.add(ops.embed("table", 40, WIDTH, WIDTH**0.5), ops.positions(nodes.Parameter("places", (502, WIDTH)), 2))
+    for layer in range(3):
+        shared = chance.choice([DIM, WIDTH])
+        q, k, v = (
+            ops.linear(x, f"{layer}.{part}", size) for part, size in zip("qkv", (WIDTH, shared, shared), strict=True)
+        )
+        if chance.random() < 0.5:
+            q, k = (ops.rope(each, DIM, ROTARIES[0]) for each in (q, k))
+        bias = chance.choice([None, nodes.Parameter("bias", (2, 11))])
+        attended = ops.attend_within(q, k, v, DIM, None, bias, chance.choice([0, 3, 50]), chance.random() < 0.3)
+        x = ops.add(x, ops.linear(attended, f"{layer}.o", WIDTH))
+        x = ops.layer_norm(x, f"{layer}.norm", 1e-5) if chance.random() < 0.5 else x
+    return Program.of(x)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_variant_any_encoder_gives_the_references_states_and_the_same_bits_alone(seed):
+    program = random_encoder(seed)
+    texts = [np.array(text, np.int32) for text in tiny.texts(1, 70, 500, 33, vocabulary=40)]
+    cpu, reference = (
+        backend.compile_encoder(load_program(program, random_weights(program), backend))
+        for backend in map(backend_named, ("cpu", "reference"))
+    )
+    together = cpu.encode(Texts.of(texts))
+    torch.testing.assert_close(together, reference.encode(Texts.of(texts)), atol=1e-4, rtol=1e-4)
+    assert together.equal(torch.cat([cpu.encode(Texts.of([text])) for text in texts]))
+
+
 @pytest.mark.parametrize("name", ["cpu", "triton"])
-@pytest.mark.parametrize(("skips_masked", "is_biased"), [(False, True), (True, False)])
-def test_an_encoders_layer_gives_the_references_states(name, skips_masked, is_biased):
+@pytest.mark.parametrize(("skips_masked", "is_biased"), [(False, True), (True, True), (True, False)])
+def test_an_encoders_layer_gives_the_references_states_under_a_mask_with_holes(name, skips_masked, is_biased):
     torch.manual_seed(0)
     program = Program.of(bert.layer(nodes.Input((), WIDTH), bert.Names(), 2, DIM, 40, 1e-5))
-    weights = {f"{each.name}.weight": torch.randn(each.outputs, each.inputs) / 5 for each in program.modules}
-    weights |= {f"{each.name}.bias": torch.randn(each.outputs) for each in program.modules}
-    weights |= {f"{each.name}.{kind}": torch.randn(WIDTH) for each in program.norms for kind in ("weight", "bias")}
-    states, bias = torch.randn(3, 20, WIDTH), torch.randn(2, 20, 20)
-    padding = Padding((torch.rand(3, 20) < 0.7).numpy(), skips_masked)
+    weights = random_weights(program) | {f"{each.name}.bias": torch.randn(each.outputs) for each in program.modules}
+    padding = Padding.of((torch.rand(3, 20) < 0.7).numpy(), skips_masked)
+    states, bias = torch.randn(len(padding.positions), WIDTH).numpy(), torch.randn(2, 39)
 
     def encoded(backend):
-        encode = backend.compile_encoder(load_program(program, weights, backend))
-        return encode(states.to(backend.device), padding, bias.to(backend.device) if is_biased else None).cpu()
+        texts = Texts(states, padding.lengths, padding.positions, padding.seen)
+        encoder = backend.compile_encoder(load_program(program, weights, backend))
+        return encoder.encode(texts._replace(bias=bias.to(backend.device) if is_biased else None)).cpu()
 
     torch.testing.assert_close(encoded(backend_named(name)), encoded(backend_named("reference")), atol=1e-4, rtol=0)

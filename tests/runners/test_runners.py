@@ -15,7 +15,7 @@ import transformers
 import bentobelt
 from bentobelt.cli.bench import WORDS
 from runners.embedding import Embedding
-from runners.seq2seq import Seq2Seq
+from runners.seq2seq import Seq2Seq, TextToText
 from tests import names
 from tests.waiting import eventually
 
@@ -131,6 +131,17 @@ def test_generate_streams_take_turns_and_say_what_they_would_alone(server):
     eventually(lambda: not any(row["running"] for row in server.get("/status")))
 
 
+def test_t5_answers_completions_under_a_grammar_and_holds_no_chat(client):
+    choice = {"structured_outputs": {"choice": ["positive", "negative"]}}
+    for review, due in (("I loved it, a great film.", "positive"), ("I hated it, an awful film.", "negative")):
+        prompt = f"Is this review positive or negative? {review}"
+        assert client.completions.create(model=names.FLAN, prompt=prompt, extra_body=choice).choices[0].text == due
+    with pytest.raises(openai.BadRequestError, match="no braces"):
+        client.completions.create(model=names.FLAN, prompt="a", extra_body={"response_format": {"type": "json_object"}})
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(model=names.FLAN, messages=[{"role": "user", "content": "a"}])
+
+
 def test_dimensions_shortens_an_embedding_and_keeps_its_length(client):
     reference = sentence_transformers.SentenceTransformer(names.EMBEDDER, device="cpu")
     (found,) = client.embeddings.create(model=names.EMBEDDER, input="river", dimensions=64).data
@@ -148,7 +159,8 @@ def test_an_empty_document_is_ranked_with_the_rest(server):
     )
 
 
-def test_a_models_own_beams_are_searched(tmp_path):
+@pytest.mark.parametrize("runnable", [TextToText, Seq2Seq])
+def test_a_models_own_beams_are_searched(tmp_path, runnable):
     prompt = "translate English to German: The house is wonderful, but the garden needs a lot of work."
     tokenizer = transformers.AutoTokenizer.from_pretrained(names.FLAN)
     network = transformers.AutoModelForSeq2SeqLM.from_pretrained(names.FLAN)
@@ -160,5 +172,5 @@ def test_a_models_own_beams_are_searched(tmp_path):
     network.generation_config.num_beams = 4
     for part in (network, tokenizer):
         part.save_pretrained(tmp_path)
-    with bentobelt.Runner(Seq2Seq, init={"model": bentobelt.Model("m", str(tmp_path), "seq2seq")}) as runner:
+    with bentobelt.Runner(runnable, init={"model": bentobelt.Model("m", str(tmp_path), "seq2seq")}) as runner:
         assert "".join(runner.stream.stream(prompt, 24)) == searched != greedy

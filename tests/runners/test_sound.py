@@ -41,7 +41,7 @@ def encoded(kind, rate=48000, gains=(1, 1), pitch=440, seconds=1.0):
 def read(tmp_path):
     def read(data, name="unnamed"):
         (tmp_path / name).write_bytes(data)
-        return sound.read_sound(tmp_path / name, RATE)
+        return np.concatenate(list(sound.read_sound(tmp_path / name)))
 
     return read
 

@@ -13,20 +13,24 @@ import openai
 import PIL.Image
 import PIL.ImageDraw
 import pytest
+import scipy.io.wavfile
 import torch
 import transformers
 
 import bentobelt
 from benchmarks import servers
 from bentobelt.checkpoints.model import find
+from bentobelt.generation.speech import reading
+from bentobelt.generation.speech.prompter import SpeechPrompter
 from runners import images, sound
 from runners.image_files import read_image
-from runners.speech import Transcription
+from runners.speech import Whisper, transcription_for
 from tests import names, tiny
 
 pytestmark = pytest.mark.slow
 
 TEXTS = ["the name", "of the user is", "and the assistant says: " * 3]
+SPOKEN = Path(__file__).with_name("spoken.ogg")  # by Piper's voice ljspeech, which is in the public domain
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
 
@@ -91,6 +95,16 @@ def encoded(ending, codec, rate, seconds=1.0):
         frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]), "fltp", "stereo")
         frame.sample_rate = rate
         media.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def spoken():
+    return np.concatenate(list(sound.read_sound(SPOKEN)))
+
+
+def wav_of(samples):
+    file = io.BytesIO()
+    scipy.io.wavfile.write(file, 16000, samples)
     return file.getvalue()
 
 
@@ -172,26 +186,79 @@ def test_detr_loads_without_timm_and_finds_what_it_does_with_it(tmp_path):
     assert found == [{"label": "frisbee", "score": pytest.approx(0.998596, abs=1e-5), "box": pytest.approx(box, abs=1)}]
 
 
-def test_a_sound_file_of_25_mb_is_let_in(tasks):
-    wav = encoded("wav", "pcm_s16le", 8000)
-    for size, status in ((25 * 2**20, 200), (32 * 2**20, 413)):
-        reply = tasks.post("/v1/audio/transcriptions", files={"file": ("a.wav", wav.ljust(size, b"\0"))})
-        assert reply.status_code == status
-    assert "max_upload_bytes" in reply.text
+def test_a_recording_may_be_larger_than_other_uploads(tasks):
+    wav = encoded("wav", "pcm_s16le", 8000).ljust(33 * 2**20, b"\0")
+    assert tasks.post("/v1/audio/transcriptions", files={"file": ("a.wav", wav)}).status_code == 200
+    refusal = tasks.post("/label", files={"images": ("a.png", wav)})
+    assert (refusal.status_code, "max_upload_bytes" in refusal.text) == (413, True)
 
 
 def test_speech_is_transcribed_as_by_transformers(transcriptions):
-    file = Path(__file__).with_name("spoken.ogg")  # by Piper's voice ljspeech, which is in the public domain
     reference = transformers.pipeline("automatic-speech-recognition", names.WHISPER, device="cpu")
-    expected = reference(sound.read_sound(file, 16000), generate_kwargs={"language": "en", "task": "transcribe"})
+    expected = reference(spoken(), generate_kwargs={"language": "en", "num_beams": 1})
     requests = [{"language": "en"}, {"response_format": "srt"}, {"response_format": "verbose_json"}]
     plain, subtitles, verbose = at_once(
-        lambda each: transcriptions.create(model=names.WHISPER, file=file, **each), requests
+        lambda each: transcriptions.create(model=names.WHISPER, file=SPOKEN, **each), requests
     )
     assert plain.text == expected["text"].strip()
     assert "nice today" in plain.text
-    assert subtitles.startswith("1\n00:00:00,000 --> 00:00:0")
+    assert subtitles.startswith("1\n00:00:00,")
     assert (verbose.language, verbose.segments[0].text) == ("english", verbose.text)
+
+
+def test_each_part_of_a_long_recording_is_timed_and_streamed_and_the_same_under_load(transcriptions):
+    pause = np.zeros(35 * 16000, np.float32)
+    file = ("a.wav", wav_of(np.concatenate([pause, spoken(), pause, spoken() / 2])))
+    starts = [35, 70 + len(spoken()) / 16000]
+
+    def timed(_):
+        fields = {"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
+        return transcriptions.create(model=names.WHISPER, file=file, **fields)
+
+    first, *others = at_once(timed, range(3))
+    assert others == [first, first] == [timed(0)] * 2
+    segments = [openai.types.audio.TranscriptionSegment.model_validate(each.model_dump()) for each in first.segments]
+    assert [each.start for each in segments] == pytest.approx(starts, abs=0.3)
+    assert all("nice today" in each.text and -1 < each.avg_logprob < 0 < each.no_speech_prob < 0.2 for each in segments)
+    assert " ".join(each.word for each in first.words) == first.text
+    times = [time for each in first.words for time in (each.start, each.end)]
+    assert times == sorted(times)
+    assert (times[0], times[-1]) == pytest.approx((35, segments[-1].end), abs=0.4)
+    *deltas, done = transcriptions.create(model=names.WHISPER, file=file, stream=True)
+    assert len(deltas) == 2
+    assert "".join(each.delta for each in deltas) == done.text == first.text
+
+
+def test_silence_has_no_words_and_english_is_its_own_translation(tasks):
+    silent = tasks.post("/v1/audio/transcriptions", files={"file": wav_of(np.zeros(80_000, np.float32))})
+    assert silent.json()["text"] == ""
+    assert "nice today" in tasks.post("/v1/audio/translations", files={"file": SPOKEN.read_bytes()}).json()["text"]
+
+
+def test_a_text_that_loops_is_decoded_again_at_a_higher_temperature(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_COMPRESSION", 0.1)
+    monkeypatch.setattr(reading, "TEMPERATURES", (0.0, 0.2))
+    temperatures = []
+    transcript = SpeechPrompter.transcript
+    monkeypatch.setattr(SpeechPrompter, "transcript", lambda *a: temperatures.append(a[3]) or transcript(*a))
+    with bentobelt.Runner(Whisper, init={"model": find(names.WHISPER)}) as runner:
+        assert "nice today" in runner.transcribe.run([SPOKEN])[0]["text"]
+    assert temperatures == [0, 0.2]
+
+
+def test_a_ctc_model_times_its_words_from_the_recordings_start(tmp_path):
+    config = transformers.Wav2Vec2Config(vocab_size=5, conv_dim=[8] * 7, num_conv_pos_embedding_groups=2, **SMALL)
+    torch.manual_seed(0)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3, "<unk>": 4}))
+    transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    (tmp_path / "a.wav").write_bytes(wav_of(np.concatenate([np.zeros(160_000, np.float32), spoken()])))
+    model = find(str(tmp_path))
+    with bentobelt.Runner(transcription_for(model), init={"model": model}) as runner:
+        (found,) = runner.transcribe.run([tmp_path / "a.wav"], words=True)
+    assert 9 < found["words"][0]["start"] < found["words"][-1]["end"] <= found["seconds"]
+    assert " ".join(each["word"] for each in found["words"]) == found["text"]
 
 
 def test_a_bad_request_to_transcribe_names_its_cause(transcriptions, tmp_path):
@@ -211,4 +278,4 @@ def test_a_bad_request_to_transcribe_names_its_cause(transcriptions, tmp_path):
 def test_a_missing_decoder_is_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(bentobelt.StartupError, match=r"module av.*\[audio\]"):
-        Transcription(bentobelt.Model("m", "nowhere", "transcription"))
+        Whisper(bentobelt.Model("m", "nowhere", "transcription"))

@@ -39,6 +39,7 @@ class BlockTable:
 class Allocation:
     tables: list[BlockTable]  # one for each group
     computed: int = 0  # the sequence's tokens that need not be computed again
+    source_length: int = 0  # its sequence's
 
 
 class CacheManager:
@@ -51,7 +52,8 @@ class CacheManager:
     group with a window holds blocks only for that window, and for the next `chunk` tokens. While there is room, it also
     pins the window at its fork, since the next request with that prefix would miss without it.
 
-    A model with recurrent layers has `state_slots`. It can start only where there is a snapshot of their state.
+    A model with recurrent layers has `state_slots`. It can start only where there is a snapshot of their state. An
+    encoder-decoder's sequence can skip its source only if all the blocks of that are filled.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class CacheManager:
         self._windows = windows
         self._sharing = sharing
         self._digests: defaultdict[Sequence, list[bytes]] = defaultdict(list)
-        self._awaited: dict[Sequence, tuple[Sequence, int]] = {}  # whose snapshot each waits for, and at what position
+        self._awaited: dict[Sequence, tuple[Sequence, int]] = {}  # whom each waits for, and up to what position
         self.states = StateManager(state_slots, pool.block_size, self._digest) if state_slots else None
 
     def add(self, sequence: Sequence) -> None:
@@ -78,7 +80,7 @@ class CacheManager:
 
     def find_prefix(self, sequence: Sequence) -> Allocation:
         """The blocks that it could share."""
-        allocation = Allocation([BlockTable(group) for group in self.groups])
+        allocation = Allocation([BlockTable(group) for group in self.groups], source_length=sequence.source_length)
         for table in allocation.tables:
             if not table.group.window:
                 table.blocks = self._shareable(sequence, table, 0)
@@ -100,9 +102,28 @@ class CacheManager:
             self.states.start(sequence, allocation.computed, fork=allocation.tables[0].end * self.block_size)
         self.grow(sequence)
 
-    def awaits_snapshot(self, sequence: Sequence) -> bool:
-        """Whether a running sequence has yet to compute the end of its prefix, and so to leave a snapshot there."""
-        if not self.states:
+    def fork(self, parent: Sequence, child: Sequence) -> tuple[int, int] | None:
+        """Give it what its parent has computed, in a cache of one table. A page must be free.
+
+        They share the full blocks. If there is another, it is returned with the child's own, which must become a copy.
+        """
+        own = self.allocations[parent]
+        (table,) = own.tables
+        full, rest = divmod(own.computed, self.block_size)
+        blocks = table.blocks[:full]
+        for block in blocks:
+            self.pool.share(block)
+        self._digests[child] = self._digests[parent][:full]
+        self.allocations[child] = Allocation([BlockTable(table.group, blocks=blocks)], own.computed, own.source_length)
+        if not rest:
+            return None
+        blocks.append(self.pool.take(1))
+        self.pool.filled[blocks[full]] = rest
+        return table.blocks[full], blocks[full]
+
+    def awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is yet to leave what it could start from: a snapshot, or its encoded source."""
+        if not (self.states or sequence.source_length):
             return False
         if sequence in self._awaited:  # which saves looking its prefix up at each step
             other, fork = self._awaited[sequence]
@@ -111,6 +132,8 @@ class CacheManager:
             del self._awaited[sequence]
         prefix = self.find_prefix(sequence)
         table = prefix.tables[0]
+        if sequence.source_length:
+            del table.blocks[sequence.source_length // self.block_size :]
         fork = table.end * self.block_size
         if not table.blocks or fork <= prefix.computed:
             return False
@@ -167,6 +190,9 @@ class CacheManager:
 
     def fill_after(self, sequence: Sequence, start: int, stop: int) -> dict[int, int]:
         """For each block that these tokens are written to, the tokens that it then holds at least."""
+        if stop < sequence.source_length:
+            return {}
+        start = 0 if start < sequence.source_length else start
         size = self.block_size
         last, offset = divmod(stop - 1, size)
         fills = {}

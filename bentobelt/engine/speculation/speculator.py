@@ -59,6 +59,7 @@ class Speculator:
         if break_even > MAX_BREAK_EVEN:
             return []
         drafting = [states[chunk.sequence_id] for chunk in plan.chunks[:MAX_DRAFTING]]
+        drafting = [state for state in drafting if not state.request.beams]
         later_tokens = 0.0  # expected of these matches, after this step's
         for state in drafting:
             self._match_suffix(state, break_even)
@@ -109,7 +110,8 @@ class Speculator:
         tallies = self._tallies[request.sampling.temperature < GREEDY_BELOW]
         tallies.fade(ANY_TOKEN, SECOND_THOUGHTS)
         chances = Chances(tallies)
-        return _Guessing(chances, SuffixDrafter(request.prompt, request.prediction, chances))
+        prompt = state.sequence.tokens[: state.sequence.prompt_length]
+        return _Guessing(chances, SuffixDrafter(prompt, request.prediction, chances))
 
     def _put_forward(self, draft: Draft, state: RequestState) -> None:
         draft.cut(len(state.checkable(draft.tokens)))

@@ -73,7 +73,7 @@ class RemoteEngine:
         assert thread is not None
         self._watching = thread.spawn(watch())
 
-    def step(self) -> Report | None:
+    def step(self, max_seconds: float = math.inf) -> Report | None:
         """The oldest report that is unread. Raises if the process has failed, ended or got stuck."""
         self._caught_up.set()
         if self.reports.has_news:

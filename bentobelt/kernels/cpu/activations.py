@@ -5,7 +5,7 @@ from typing import Any
 
 from bentobelt.graph.nodes import QUICK_GELU_SLOPE
 from bentobelt.kernels.cpu.isa import kernel
-from bentobelt.kernels.cpu.records import GELU, GELU_TANH, QUICK_GELU, RELU2, SIGMOID, SILU
+from bentobelt.kernels.cpu.records import GELU, GELU_TANH, QUICK_GELU, RELU, RELU2, SIGMOID, SILU
 from bentobelt.kernels.cpu.scalars import exp, f32, floats
 
 # GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
@@ -28,6 +28,9 @@ def activate(op: Any, first: int, last: int) -> None:
 def apply(activation: int, x: Any, count: int) -> None:
     if activation == GELU:
         _gelu(x, count)
+    elif activation == RELU:
+        for i in range(count):
+            x[i] = f32(0) if x[i] < 0 else x[i]
     elif activation == RELU2:
         for i in range(count):
             x[i] *= f32(0) if x[i] < 0 else x[i]

@@ -64,6 +64,22 @@ def _first_visible(op: Any, position: int) -> int:
 
 
 @kernel
+def _end(op: Any, run: Any) -> Any:
+    """Of the positions that a run sees."""
+    return run.position + (1 if op.is_cross else run.rows)
+
+
+@kernel
+def add_position_bias(op: Any, head: int, address: int, low: int, high: int, own: int) -> None:
+    """To scores[low:high], which are yet to be scaled, of the query whose own score has the index `own`."""
+    bias = floats(op.position_bias + head * (2 * op.reach + 1) * FLOAT_BYTES)
+    scores = floats(address + low * FLOAT_BYTES)
+    inverse = f32(1) / op.scale
+    for i in range(high - low):
+        scores[i] += bias[min(max(low + i - own + op.reach, 0), 2 * op.reach)] * inverse
+
+
+@kernel
 def _apply_scales(address: int, blocks: Blocks, low: int, high: int) -> None:
     """Multiply scores[low:high] by their tokens' scales. Any other token's could be stale, and so NaN."""
     for index in range(low // WIDTH, padded(high) // WIDTH):
@@ -234,14 +250,16 @@ def _weigh(op: Any, run: Any, work: Work, heads: Heads, table: int) -> None:
     table += work.origin // WIDTH * INT_BYTES
     keys = _blocks(op, op.keys, op.dim, kv_head, table)
     values = keys if op.is_latent else _blocks(op, op.values, padded(op.value_dim), kv_head, table)
-    end = run.position + run.rows - work.origin
+    end = _end(op, run) - work.origin
     for query in range(run.rows * group):
         scores = work.scores + query * work.scores_stride
-        position = run.position + query // group
+        position = run.position + (0 if op.is_cross else query // group)
         low = _first_visible(op, position) - work.origin
         high = position + 1 - work.origin
         if op.kind == INT8:
             _apply_scales(scores, keys, low, high)
+        if op.position_bias:
+            add_position_bias(op, first_head + query % group, scores, low, high, high - 1)
         floats(work.totals)[query] = softmax(op, first_head + query % group, scores, low, high, end)
         if op.kind == INT8:
             _apply_scales(scores, values, low, high)
@@ -278,7 +296,7 @@ def _gather(op: Any, runs: int, run_count: int, heads: Heads, scratch: int) -> A
             for i in range(group * op.dim):
                 target[i] = source[i]
             count += group
-        end = max(end, run.position + run.rows)
+        end = max(end, _end(op, run))
     origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
     mixed = queries + padded(count * op.dim) * FLOAT_BYTES
     totals = mixed + count * padded(op.value_dim) * FLOAT_BYTES
@@ -300,7 +318,7 @@ def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Hea
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
         table = tables + run.table_start * INT_BYTES
-        _score(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
+        _score(op, run.rows * group, own, kv_head, table, own_start, _end(op, run))
         _weigh(op, run, own, heads, table)
         own = _work_from(op, own, run.rows * group)
 
@@ -310,7 +328,7 @@ def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Hea
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
         table = tables + run.table_start * INT_BYTES
-        _mix(op, run.rows * group, own, kv_head, table, own_start, run.position + run.rows)
+        _mix(op, run.rows * group, own, kv_head, table, own_start, _end(op, run))
         _write_out(op, run, own, heads)
         own = _work_from(op, own, run.rows * group)
 
@@ -339,7 +357,7 @@ def attend(op: Any, first: int, last: int, scratch: int) -> None:
         runs = step.runs + (op.table * step.run_count + prefix_group.first_run) * RUN_BYTES
         together = np.int64(prefix_group.runs)
         shared = np.int64(prefix_group.shared_blocks * WIDTH)
-        if not _sees_first_block(op, runs, together):  # a window has moved on
+        if op.is_cross or not _sees_first_block(op, runs, together):  # a window may have moved on
             together = np.int64(1)
             shared = np.int64(0)
         for member in range(0, prefix_group.runs, together):

@@ -14,19 +14,19 @@ from torch import Tensor
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache
 from bentobelt.kernels.adapters import SiteWeights, pack, stacked
-from bentobelt.kernels.batch import Padding, Span
+from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cache_layout import CacheLayout
-from bentobelt.kernels.cpu import encoding, instructions, lowrank, records, sampling
+from bentobelt.kernels.cpu import instructions, lowrank, records, sampling
 from bentobelt.kernels.cpu.buffers import Instruction, Rows, padded_width
+from bentobelt.kernels.cpu.encoder import CpuEncoder
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, WIDTH, round_up
 from bentobelt.kernels.cpu.kv import CpuCache
 from bentobelt.kernels.cpu.lowering import Lowering
 from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.steps import CurrentStep
-from bentobelt.kernels.cpu.texts import pieces
 from bentobelt.kernels.cpu.weights import KINDS, CpuPacker, Matrix
 from bentobelt.kernels.cpu.workspace import Executable, Workspace
-from bentobelt.kernels.interface import AttentionOptions, Capacity, Encode, Forward, LoadedProgram, StepRows
+from bentobelt.kernels.interface import AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.lowrank import Update
 
 CROWDED_FLOATS = 512  # rows that are a multiple of this apart fall into the same few sets of the L1 cache
@@ -76,33 +76,15 @@ class CpuBackend(CpuPacker):
 
         return forward
 
-    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
-        lowered = Lowering(loaded, None, {})
-        result = Rows(lowered.result.width)
-        scatter = Instruction(records.COPY, result, {"x": lowered.result, "scatters": 1})
-        executable = Executable(self._workspace, [*lowered.instructions, scatter], [lowered.states, result])
-        attending = [each for each in loaded.program.values if isinstance(each, nodes.AttendWithin)]
-        dim = max(each.width // each.heads for each in attending)
-        step = self._workspace.step[0]
+    def compile_encoder(self, loaded: LoadedProgram) -> Encoder:
+        return CpuEncoder(self._workspace, loaded.program, Lowering(loaded, self.cache if loaded.layers else None, {}))
 
-        def encode(states: Tensor, padding: Padding, position_bias: Tensor | None) -> Tensor:
-            positions = states.shape[1]
-            bias = None if position_bias is None else position_bias.float().contiguous()
-            is_bias_wrong = bias is not None and bias.shape != (attending[0].heads, positions, positions)
-            if states.shape != (*padding.is_seen.shape, lowered.states.width) or is_bias_wrong:
-                raise ValueError(f"states of the shape {list(states.shape)}, or their mask or bias, do not fit a layer")
-            x = states.float().flatten(0, 1).contiguous()
-            out = torch.from_numpy(np.zeros((len(x), result.width), np.float32))  # torch's own would wake its threads
-            fields = {"position_bias": 0 if bias is None else bias.data_ptr(), "bias_side": positions}
-            self._workspace.reserve(0, encoding.scratch_floats(positions, dim))
-            for piece in pieces(padding):
-                step["selected_rows"] = piece.rows.ctypes.data
-                step["prefix_group_count"] = len(piece.runs)
-                step["runs"] = piece.runs.ctypes.data
-                executable.run(len(piece.rows), {lowered.states: x, result: out}, **fields)
-            return out.view(*states.shape[:2], result.width)
+    def copy_page(self, source: int, target: int) -> None:
+        pages = self.cache.pages().numpy()  # torch's own copy would wake its threads
+        pages[target] = pages[source]
 
-        return encode
+    def cached_keys(self, layer: int, blocks: Sequence[int]) -> Tensor:
+        return self.cache.keys(layer, blocks)
 
     def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Tensor:
         def sites() -> Iterator[SiteWeights]:
@@ -163,7 +145,8 @@ class CpuBackend(CpuPacker):
         executable, outside = self._attentions[layer, heads]
         out = _empty(rows, heads * value_dim)
         sinks = None if options.sinks is None else options.sinks.float().reshape(heads).contiguous()
-        fields = vars(options) | {"sinks": 0 if sinks is None else sinks.data_ptr()}
+        fields = {name: getattr(options, name) for name in ("scale", "softcap", "chunk_size")}
+        fields["sinks"] = 0 if sinks is None else sinks.data_ptr()
         executable.run(rows, dict(zip(outside, [*tensors, out], strict=True)), **fields)
         return out.view(rows, heads, value_dim).to(queries.dtype)
 

@@ -44,11 +44,14 @@ def _read_column(op: Any, panel: int, column: int, out: Any) -> None:
 
 @kernel
 def copy(op: Any, first: int, last: int) -> None:
-    """A task is a row, which may come from one of the step's selected rows, or go to one."""
-    selected = ints(step_at(op.step).selected_rows)
+    """A task is a row, which may come from one of the step's selected rows, or from a table of positions."""
+    step = step_at(op.step)
     for row in range(first, last):
-        x = floats(op.x + (selected[row] if op.gathers else row) * op.x_stride)
-        out = floats(op.out + (selected[row] if op.scatters else row) * op.out_stride)
+        source = ints(step.selected_rows)[row] if op.gathers else row
+        if op.position_count:
+            source = min(ints(step.positions)[row], op.position_count - 1)
+        x = floats(op.x + source * op.x_stride)
+        out = floats(op.out + row * op.out_stride)
         for i in range(op.width):
             out[i] = x[i]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bentobelt.kernels.cpu.attention import scores_stride, softmax
+from bentobelt.kernels.cpu.attention import add_position_bias, scores_stride, softmax
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, TALL, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.records import RUN_BYTES, run_at, step_at
 from bentobelt.kernels.cpu.scalars import f32, floats, ints
@@ -44,71 +44,90 @@ def _lay_out_values(op: Any, source: int, length: int, values: int) -> None:
 
 
 @kernel
-def _add_position_bias(op: Any, head: int, first_row: int, query: int, length: int, address: int) -> None:
-    """By the tokens' places in the padded batch, since a mask may leave holes."""
+def _add_bias_with_holes(op: Any, head: int, run: Any, row: int, address: int) -> None:
+    """By the rows' positions, which a mask has left out of order."""
     scores = floats(address)
-    places = ints(step_at(op.step).selected_rows + first_row * INT_BYTES)
-    start = places[0] - places[0] % op.bias_side  # of the text
-    bias = floats(op.position_bias + (head * op.bias_side + places[query] - start) * op.bias_side * FLOAT_BYTES)
-    for i in range(length):
-        scores[i] += bias[places[i] - start] / op.scale
+    positions = step_at(op.step).positions
+    of_keys = ints(positions + run.table_start * INT_BYTES)
+    bias = floats(op.position_bias + head * (2 * op.reach + 1) * FLOAT_BYTES)
+    shift = op.reach - ints(positions)[row]
+    for i in range(run.position):
+        scores[i] += bias[min(max(of_keys[i] + shift, 0), 2 * op.reach)] / op.scale
 
 
 @kernel
-def _attend_to_nothing(op: Any, first_row: int, rows: int, head: int) -> None:
-    for row in range(first_row, first_row + rows):
-        result = floats(op.out + row * op.out_stride + head * op.dim * FLOAT_BYTES)
-        for i in range(op.dim):
-            result[i] = 0
+def _visible(op: Any, index: int, length: int) -> Any:
+    """From which of a text's rows to which the one of this index sees."""
+    high = index + 1 if op.is_causal else index + op.window if op.window else length
+    return max(0, index + 1 - op.window) if op.window else 0, min(high, length)
 
 
 @kernel
-def _attend_for_head(op: Any, first_row: int, rows: int, length: int, head: int, scratch: int) -> None:
+def _attend_for_head(op: Any, run: Any, head: int, keys: int, values: int, scratch: int) -> None:
     kind = np.int64(FLOAT32)  # for a constant, Numba would compile `multiply` a second time
+    length = np.int64(run.position)
     head_bytes = op.dim * FLOAT_BYTES
-    queries = op.x + first_row * op.x_stride + head * head_bytes
-    panel_bytes = padded(length) * padded(op.dim) * FLOAT_BYTES
-    keys = scratch
-    values = keys + panel_bytes
-    _lay_out_keys(op, op.new_keys + first_row * op.new_keys_stride + head * head_bytes, length, keys)
-    _lay_out_values(op, op.new_values + first_row * op.new_values_stride + head * head_bytes, length, values)
-    sums = Output(values + panel_bytes, padded(op.dim) * FLOAT_BYTES, REPLACE)
+    sums = Output(scratch, padded(op.dim) * FLOAT_BYTES, REPLACE)
     totals = sums.address + QUERIES * sums.stride
     scores = Input(totals + padded(QUERIES) * FLOAT_BYTES, scores_stride(length))
+    last_position = ints(step_at(op.step).positions + run.table_start * INT_BYTES)[length - 1]
 
-    for first in range(0, rows, QUERIES):
-        count = min(QUERIES, rows - first)
-        for block in range(padded(length) // WIDTH):
-            panel = whole_panel(op, keys + block * op.dim * LINE_BYTES, op.dim, ahead=0)
-            out = Output(scores.address + block * LINE_BYTES, scores.stride, REPLACE)
-            multiply(kind, count, Input(queries + first * op.x_stride, op.x_stride), panel, out)
+    for first in range(run.first_row, run.first_row + run.rows, QUERIES):
+        count = min(QUERIES, run.first_row + run.rows - first)
+        index = first - run.table_start  # in its text
+        start = _visible(op, index, length)[0] // WIDTH * WIDTH
+        stop = _visible(op, index + count - 1, length)[1]
+        queries = Input(op.x + first * op.x_stride + head * head_bytes, op.x_stride)
+        for position in range(start, stop, WIDTH):
+            panel = whole_panel(op, keys + position * head_bytes, op.dim, ahead=op.dim * LINE_BYTES)
+            out = Output(scores.address + (position - start) * FLOAT_BYTES, scores.stride, REPLACE)
+            multiply(kind, count, queries, panel, out)
         for query in range(count):
             own = scores.address + query * scores.stride
-            if op.position_bias:
-                _add_position_bias(op, head, first_row, first + query, length, own)
-            floats(totals)[query] = softmax(op, head, own, np.int64(0), length, length)
+            low, high = _visible(op, index + query, length)
+            if op.position_bias and (last_position >= length or index + query >= length):
+                _add_bias_with_holes(op, head, run, first + query, own)
+            elif op.position_bias:
+                add_position_bias(op, head, own, low - start, high - start, index + query - start)
+            floats(totals)[query] = softmax(op, head, own, low - start, high - start, stop - start)
         for block in range(padded(op.dim) // WIDTH):
-            panel = whole_panel(op, values + block * length * LINE_BYTES, length, ahead=0)
+            panel = whole_panel(op, values + (block * length + start) * LINE_BYTES, stop - start, ahead=0)
             multiply(kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
         for query in range(count):
             mixed = floats(sums.address + query * sums.stride)
-            result = floats(op.out + (first_row + first + query) * op.out_stride + head * head_bytes)
+            result = floats(op.out + (first + query) * op.out_stride + head * head_bytes)
             share = f32(1) / floats(totals)[query]
             for i in range(op.dim):
                 result[i] = mixed[i] * share
 
 
 @kernel
-def attend_within(op: Any, first: int, last: int, scratch: int) -> None:
-    """Every row of a run sees the first `position` rows of that run. x is the queries.
+def _attend_to_nothing(op: Any, run: Any, head: int) -> None:
+    for row in range(run.first_row, run.first_row + run.rows):
+        result = floats(op.out + row * op.out_stride + head * op.dim * FLOAT_BYTES)
+        for i in range(op.dim):
+            result[i] = 0
 
-    A task is a run and a head. Scores sum in order of dim, and outputs in order of position.
+
+@kernel
+def attend_within(op: Any, first: int, last: int, scratch: int) -> None:
+    """A run is some rows of a text. That starts at the row `table_start`, and its first `position` rows are seen.
+
+    x is the queries. A task is a run and a kv_head. Scores sum in order of dim, and outputs in order of position.
     """
     runs = step_at(op.step).runs
+    group = op.heads // op.kv_heads
     for task in range(first, last):
-        index, head = divmod(task, op.heads)
+        index, kv_head = divmod(task, op.kv_heads)
         run = run_at(runs + index * RUN_BYTES)
-        if run.position:
-            _attend_for_head(op, np.int64(run.first_row), np.int64(run.rows), np.int64(run.position), head, scratch)
-        else:
-            _attend_to_nothing(op, np.int64(run.first_row), np.int64(run.rows), head)
+        length = np.int64(run.position)
+        column = kv_head * op.dim * FLOAT_BYTES
+        panel_bytes = padded(length) * padded(op.dim) * FLOAT_BYTES
+        values = scratch + panel_bytes
+        _lay_out_keys(op, op.new_keys + run.table_start * op.new_keys_stride + column, length, scratch)
+        _lay_out_values(op, op.new_values + run.table_start * op.new_values_stride + column, length, values)
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            if length:
+                _attend_for_head(op, run, head, scratch, values, values + panel_bytes)
+            else:
+                _attend_to_nothing(op, run, head)

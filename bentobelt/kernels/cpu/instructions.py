@@ -43,6 +43,14 @@ def attend(cache: CpuCache, layer: int, inputs: Sequence[Rows], more: Fields) ->
     ]
 
 
+def attend_across(cache: CpuCache, layer: int, queries: Rows, more: Fields) -> list[Instruction]:
+    return attend(cache, layer, [queries], more | {"is_cross": 1, "table": len(cache.layout.windows)})
+
+
+def store(cache: CpuCache, layer: int, keys: Rows, values: Rows) -> Instruction:
+    return Instruction(records.STORE, Rows(0), cache.fields(layer, heads=0) | {"new_keys": keys, "new_values": values})
+
+
 def expert_linear(x: Rows, pairs: Rows, top_k: int, matrix: Matrix) -> list[Instruction]:
     """As `linear`, for a stack. `pairs` are what SORT has made of the routing."""
     instructions = []

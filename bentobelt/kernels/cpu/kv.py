@@ -51,6 +51,17 @@ class CpuCache:
             "values": keys[cache.kv_heads * _head_bytes(self._kind, cache.key_dim) * WIDTH :],
         }
 
+    def pages(self) -> torch.Tensor:
+        """[pages, bytes]"""
+        return self.memory[:-SPARE_BYTES].view(-1, self.layout.page_token_bytes * WIDTH)
+
+    def keys(self, layer: int, blocks: Sequence[int]) -> torch.Tensor:
+        cache, _, offset = self.layout.layers[layer]
+        dtype = next(each for each in (torch.float32, torch.bfloat16, torch.float16) if KINDS[each] == self._kind)
+        own = self.pages()[:, offset * WIDTH :][:, : cache.kv_heads * _head_bytes(self._kind, cache.key_dim) * WIDTH]
+        panels = own[list(blocks)].view(dtype).view(-1, cache.kv_heads, cache.key_dim, WIDTH)
+        return panels.permute(0, 3, 1, 2).flatten(0, 1).float()
+
     def scratch_floats(self, layer: int, heads: int) -> int:
         cache = self.layout.layers[layer].cache
         group = min(heads // cache.kv_heads, attention.MAX_GROUP)

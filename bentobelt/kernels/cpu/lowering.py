@@ -15,25 +15,27 @@ from bentobelt.kernels.cpu.rotary import RotaryTables
 from bentobelt.kernels.cpu.weights import Matrix
 from bentobelt.kernels.interface import LoadedProgram
 
+MAX_TEXT = 2**17  # tokens, for an encoder
+
 
 class Lowering:
-    """An encoder's has no `cache`. Its Input is gathered from `states`."""
+    """An encoder may have no `cache`. Any Input is copied from `given`."""
 
     def __init__(
         self, loaded: LoadedProgram, cache: CpuCache | None, sites: Mapping[Matrix, instructions.Sites]
     ) -> None:
         self.instructions: list[Instruction] = []
-        self.states = Rows(0)
+        self.given = Rows(0)
         self._loaded = loaded
         self._cache = cache
         self._sites = sites
-        self.rotary = RotaryTables(loaded.program.rotaries, cache.capacity.context if cache else 0)
+        self.rotary = RotaryTables(loaded.program.rotaries, cache.capacity.context if cache else MAX_TEXT)
         self._slot_bytes = loaded.program.state_size * FLOAT_BYTES
         self._states = pages(max(1, self._slot_bytes * cache.capacity.state_slots if cache else 0), huge=True)
         self._pairs: dict[Value, Rows] = {}  # by routing, in the order of their experts
         self._rows: dict[Value, Rows] = {}
         for value in loaded.program.values:
-            self._rows[value] = self._lower(value, [self._rows[x] for x in value.inputs])
+            self._rows[value] = self._lower(value, [self._rows[x] for x in value.operands])
         self.result = self._rows[loaded.program.values[-1]]
         if self.result.within:
             self.result = self._emit(records.COPY, self.result)
@@ -44,8 +46,12 @@ class Lowering:
             case nodes.Embed(scale=scale):
                 return self._extend(instructions.embed(loaded.matrices[value], scale))
             case nodes.Input():
-                self.states = Rows(value.width)
-                return self._emit(records.COPY, self.states, gathers=1)
+                self.given = Rows(value.width)
+                return self._emit(records.COPY, self.given)
+            case nodes.Positions(table=table, offset=offset):
+                rows = loaded.parameters[table][offset:]
+                fields: Fields = {"x": rows, "x_stride": value.width * FLOAT_BYTES, "position_count": len(rows)}
+                return self._extend(Instruction(records.COPY, Rows(value.width), fields))
         x, *others = inputs
         match value:
             case nodes.Linear():
@@ -76,8 +82,12 @@ class Lowering:
                 return self._emit(records.LAYER_NORM, x, weights=weight, bias=bias, eps=norm.eps)
             case nodes.Attend():
                 return self._attend(value, inputs)
-            case nodes.AttendWithin(heads=heads, scale=scale):
-                fields: Fields = {"heads": heads, "kv_heads": heads, "dim": value.width // heads, "scale": scale}
+            case nodes.Store():
+                assert self._cache
+                return self._extend(instructions.store(self._cache, loaded.layers[value], *inputs))
+            case nodes.AttendWithin(head_dim=dim):
+                fields = {"heads": x.width // dim, "kv_heads": others[0].width // dim, "dim": dim, "scale": value.scale}
+                fields |= {"window": value.window, "is_causal": value.is_causal, **self._position_bias(value.bias)}
                 return self._emit(records.ATTEND_WITHIN, x, new_keys=others[0], new_values=others[1], **fields)
             case nodes.Rope(head_dim=dim, rotary=rotary):
                 return self._emit(records.ROPE, x, dim=dim, rotary=self.rotary.tables[rotary], rotary_dim=rotary.dim)
@@ -88,6 +98,8 @@ class Lowering:
             case nodes.Scale(by=by):
                 factors = loaded.parameters[by].expand(value.width).contiguous()
                 return self._in_place(records.MULTIPLY, value, x=factors)
+            case nodes.Shift(by=by):
+                return self._in_place(records.ADD, value, x=loaded.parameters[by], scale=1)
             case nodes.Clamp(low=low, high=high, shift=shift):
                 return self._in_place(records.CLAMP, value, low=low, high=high, shift=shift)
             case nodes.Activate(function=function):
@@ -105,8 +117,14 @@ class Lowering:
             fields |= {"rotary": self.rotary.tables[value.rotary], "rotary_dim": value.rotary.dim}
         for name, norm in zip(("query_norm_weight", "key_norm_weight"), value.norms, strict=False):
             fields |= {name: self._loaded.norms[norm].weight, "eps": norm.eps}
-        layer = self._loaded.program.layers[value]
-        return self._extend(*instructions.attend(self._cache, layer, inputs, fields))
+        layer = self._loaded.layers[value]
+        if value.is_cross:
+            return self._extend(*instructions.attend_across(self._cache, layer, inputs[0], fields))
+        return self._extend(*instructions.attend(self._cache, layer, inputs, fields | self._position_bias(value.bias)))
+
+    def _position_bias(self, parameter: nodes.Parameter | None) -> Fields:
+        bias = self._parameter(parameter)
+        return {} if bias is None else {"position_bias": bias, "reach": bias.shape[1] // 2}
 
     def _route(self, value: nodes.Route, logits: Rows) -> Rows:
         sizes: Fields = {"experts": value.experts, "top_k": value.top_k}

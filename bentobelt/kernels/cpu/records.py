@@ -12,13 +12,14 @@ END, EMBED, COPY, NORM, TO_HALVES, TO_BYTES, LINEAR, STORE, ATTEND = range(9)
 SAMPLE, ADD, SOFTCAP, LAYER_NORM, ACTIVATE, ATTEND_WITHIN, SHRINK, MULTIPLY, ROPE = range(9, 18)
 CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN = range(18, 26)
 
-SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU2, SOFTMAX = range(1, 8)
+SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU, RELU2, SOFTMAX = range(1, 9)
 ACTIVATIONS = {
     "silu": SILU,
     "gelu_tanh": GELU_TANH,
     "gelu": GELU,
     "quick_gelu": QUICK_GELU,
     "sigmoid": SIGMOID,
+    "relu": RELU,
     "relu2": RELU2,
     "softmax": SOFTMAX,  # only for a router
 }
@@ -107,12 +108,13 @@ OP = np.dtype(
         ("page_bytes", "i8"),
         ("keys", "i8"),  # in the cache's first page
         ("values", "i8"),
-        # Copies, from or to the step's `selected_rows`
-        ("gathers", "i8"),
-        ("scatters", "i8"),
-        # Encoders
-        ("position_bias", "i8"),  # [heads, bias_side, bias_side]
-        ("bias_side", "i8"),
+        ("is_cross", "i8"),
+        ("is_causal", "i8"),  # in an encoder
+        ("position_bias", "i8"),  # as in `ops.attend`
+        ("reach", "i8"),
+        # Copies
+        ("gathers", "i8"),  # from the step's `selected_rows`
+        ("position_count", "i8"),  # unless 0, from a table of this many, by position
         # Sampling
         ("draws", "i8"),
         ("masks", "i8"),
@@ -134,7 +136,7 @@ STEP = np.dtype(
         ("tokens", "i8"),
         ("positions", "i8"),
         ("slots", "i8"),
-        ("selected_rows", "i8"),  # those that need logits; for an encoder, its tokens' rows in the padded batch
+        ("selected_rows", "i8"),  # those that need logits
         ("runs", "i8"),
         ("prefix_groups", "i8"),
         ("tables", "i8"),

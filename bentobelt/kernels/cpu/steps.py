@@ -25,19 +25,19 @@ class CurrentStep:
         self._segments: list[NDArray[np.void]] = []
         self._step = workspace.step[0]
         self._threads = workspace.thread_pool.threads
-        self._windows = layout.windows
+        self._layout = layout
         self._kv_heads = min((layer.cache.kv_heads for layer in layout.layers), default=1)
         self._capacity = capacity
 
     def begin(self, spans: Sequence[Span]) -> None:
-        packed = PackedStep.pack(spans, self._windows, WIDTH, RUN_LENGTH)
+        packed = PackedStep.pack(spans, self._layout, WIDTH, RUN_LENGTH)
         self.last_position = int(packed.positions.max())
         capacity = self._capacity
         lacks_slots = capacity.state_slots and packed.highest_state_slot >= capacity.state_slots
         if self.last_position >= capacity.context or len(packed.tokens) > capacity.step_tokens or lacks_slots:
             raise ValueError(f"a step is over its capacity: {self._capacity}")  # the kernels check no bounds
         self.packed = packed
-        self.attending = prefix_groups.arrange(packed, self._windows[0], self._kv_heads, self._threads)
+        self.attending = prefix_groups.arrange(packed, self._layout.windows[0], self._kv_heads, self._threads)
         step = self._step
         step["logit_row_count"] = len(packed.logit_rows)
         step["run_count"] = packed.runs.shape[1]

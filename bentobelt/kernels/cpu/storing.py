@@ -153,7 +153,7 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
         keys = op.new_keys + row * op.new_keys_stride
         values = op.new_values + row * op.new_values_stride
         position = np.int64(ints(step.positions)[row])
-        slot = np.int64(ints(step.slots)[op.table * step.row_count + row])
+        slot = np.int64(ints(step.slots)[op.table * step.row_count + row] if op.new_keys else 0)
         for head in range(op.heads):
             place = (head // group * step.row_count + row) * group + head % group
             query = op.out + place * head_bytes

@@ -19,6 +19,7 @@ def paged_attention(
     runs: tl.tensor,
     tables: tl.tensor,
     sinks: tl.tensor,
+    bias: tl.tensor,
     scale: float,
     softcap: float,
     window: int,
@@ -38,6 +39,8 @@ def paged_attention(
     TILE_POSITIONS: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
+    REACH: tl.constexpr,
+    CROSS: tl.constexpr,
     INT8: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
@@ -45,7 +48,8 @@ def paged_attention(
 
     queries and out are [rows, heads, dim]; the rest is a `LayerCache`, whose pages are PAGE_STRIDE keys apart. The
     WIDTHs are the dims rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a
-    running softmax. `window` and `chunk_size` are larger than any position when they do not apply.
+    running softmax. `window` and `chunk_size` are larger than any position when they do not apply. A `bias`
+    of this REACH is as in `ops.attend`. With CROSS, all of a run's rows see up to its position.
 
     With SPLIT, a program takes only one of `splits` parts of the positions. It leaves its weighted sum of values
     in partial_sums [rows, heads, splits, dim], and its top score and total in partial_weights, for `join_splits`.
@@ -67,7 +71,7 @@ def paged_attention(
         key_dims = tl.arange(0, KEY_WIDTH)
         value_dims = tl.arange(0, VALUE_WIDTH)
         query = tl.load(queries + place[:, None] * KEY_DIM + key_dims[None, :], key_dims[None, :] < KEY_DIM, other=0.0)
-        own = (position + token).to(tl.int32)
+        own = (position + token * (0 if CROSS else 1)).to(tl.int32)
         first_visible = tl.maximum(own - window + 1, own - own % chunk_size)
         first_block = tl.min(first_visible, 0) // BLOCK_SIZE
         last_block = tl.max(own, 0) // BLOCK_SIZE
@@ -94,6 +98,9 @@ def paged_attention(
             if INT8:
                 key = (key * tl.load(key_scales + of_scale, exists, other=0.0)[None, :]).to(query.dtype)
             scores = tl.dot(query, key, input_precision="ieee") * scale
+            if REACH:
+                distance = tl.minimum(tl.maximum(seen[None, :] - own[:, None], -REACH), REACH)
+                scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which `tl` lacks
             visible = exists[None, :] & (seen[None, :] <= own[:, None]) & (seen[None, :] >= first_visible[:, None])

@@ -87,7 +87,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
-        cache = self.caches[loaded.program.layers[value]]
+        cache = self.caches[loaded.layers[value]]
         kv_heads, dim, *_ = value.cache
         options = attention_options(value, loaded)
         if len(inputs) == 1:
@@ -189,9 +189,10 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             out=out,
             partial_sums=partial_sums,
             partial_weights=partial_weights,
-            runs=self.indices.runs[cache.table],
+            runs=self.indices.runs[-1 if options.is_cross else cache.table],
             tables=self.indices.tables,
             sinks=or_unread(options.sinks, out),
+            bias=or_unread(options.bias, out),
             scale=float(options.scale),
             softcap=float(options.softcap),
             window=cache.window or ENDLESS,
@@ -211,6 +212,8 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             TILE_POSITIONS=tile_positions,
             CAPPED=bool(options.softcap),
             SINKS=options.sinks is not None,
+            REACH=0 if options.bias is None else options.bias.shape[1] // 2,
+            CROSS=options.is_cross,
             INT8=cache.key_scales is not None,
             SPLIT=splits > 1,
             num_stages=2 if head_bytes <= 2 * WIDE_HEAD_BYTES else 1,

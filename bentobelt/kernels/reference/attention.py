@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bentobelt.graph.nodes import AttendWithin
+from bentobelt.kernels.batch import Texts
 from bentobelt.kernels.interface import AttentionOptions
 
 
@@ -17,7 +19,7 @@ def rotated(heads: Tensor, turns: Tensor) -> Tensor:
 def causal(
     queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, window: int, options: AttentionOptions
 ) -> Tensor:
-    """Keys and values are at the positions `seen`, and the queries at the last of those.
+    """Keys and values are at the positions `seen`, and the queries at the last of those, unless they see all.
 
     In the sums, r is a row, h a kv_head, g a head in its group, t a position and d the dim.
     """
@@ -25,7 +27,9 @@ def causal(
     scores = torch.einsum("rhgd,thd->hgrt", queries.unflatten(1, (kv_heads, -1)), keys) * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    own = seen[-len(queries) :, None]
+    own = seen[-1:, None] if options.is_cross else seen[-len(queries) :, None]
+    if options.bias is not None:
+        scores += by_distance(options.bias, seen - own).unflatten(0, (kv_heads, -1))
     hidden = seen > own
     if window:
         hidden |= seen <= own - window
@@ -39,8 +43,29 @@ def causal(
     return torch.einsum("hgrt,thd->rhgd", weights, values).flatten(1, 2)
 
 
-def within_texts(qkv: list[Tensor], heads: int, scale: float, bias: Tensor) -> Tensor:
-    """On the rows of a padded batch. `bias` is [texts, heads or 1, queries or 1, keys]."""
-    q, k, v = (each.reshape(len(bias), bias.shape[3], heads, -1).transpose(1, 2) for each in qkv)
-    attended = functional.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale)
-    return attended.transpose(1, 2).reshape(qkv[0].shape)
+def by_distance(bias: Tensor, distances: Tensor) -> Tensor:
+    reach = bias.shape[1] // 2
+    return bias[:, distances.clamp(-reach, reach) + reach]
+
+
+def within_texts(
+    value: AttendWithin, qkv: list[Tensor], texts: Texts, positions: Tensor, bias: Tensor | None
+) -> Tensor:
+    """A text at a time."""
+    results = []
+    pieces = (each.split(list(texts.lengths)) for each in (*qkv, positions))
+    for *own, places, seen in zip(*pieces, texts.seen or texts.lengths, strict=True):
+        q, k, v = (each.unflatten(1, (-1, value.head_dim)).transpose(0, 1)[None] for each in own)
+        mask = None
+        if bias is not None or value.window or value.is_causal:
+            distances = places[:seen] - places[:, None]
+            mask = q.new_zeros(distances.shape) if bias is None else by_distance(bias, distances).to(q.dtype)
+            if value.window:
+                mask.masked_fill_(distances.abs() >= value.window, -torch.inf)
+            if value.is_causal:
+                mask.masked_fill_(distances > 0, -torch.inf)
+        attended = functional.scaled_dot_product_attention(
+            q, k[:, :, :seen], v[:, :, :seen], mask, scale=value.scale, enable_gqa=q.shape != k.shape
+        )
+        results.append(attended[0].transpose(0, 1).flatten(1))
+    return torch.cat(results)

@@ -13,12 +13,13 @@ from torch.nn import functional
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Rotary, Value
 from bentobelt.kernels.adapters import ANY_ROWS, Segments
-from bentobelt.kernels.batch import PackedStep, Padding, Run, Shape, Span
+from bentobelt.kernels.batch import PackedStep, Run, Shape, Span
 from bentobelt.kernels.cache_layout import CacheLayout
-from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encode, Forward, LoadedProgram, StepRows
+from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference import attention, experts, recurrent
 from bentobelt.kernels.reference.adapters import DenseAdapter, add_updates
 from bentobelt.kernels.reference.cache import LayerCache, token_bytes
+from bentobelt.kernels.reference.encoder import ReferenceEncoder
 from bentobelt.kernels.reference.matrices import Matrix
 from bentobelt.kernels.reference.products import ACTIVATIONS, TorchProducts
 from bentobelt.kernels.transfers import to_device
@@ -63,7 +64,7 @@ class ReferenceBackend(TorchProducts):
         self.shape: Shape
         self.segments = Segments([], [])
         self._runs: list[list[list[int]]] = []
-        self._given: tuple[Tensor, Tensor]  # to an encoder: its states, and what is added to its scores
+        self._pages: Tensor
         self._fed: Tensor | None = None
 
     @property
@@ -79,7 +80,7 @@ class ReferenceBackend(TorchProducts):
             caches, partial(token_bytes, dtype=self.dtype, int8=int8), capacity.frees_windows
         )
         page_bytes = self.layout.page_token_bytes * self.block_size
-        pages = torch.empty(self.spare_page + 1, page_bytes, dtype=torch.uint8, device=self.device)
+        pages = self._pages = torch.empty(self.spare_page + 1, page_bytes, dtype=torch.uint8, device=self.device)
         self.caches = [LayerCache.within(pages, each, self.block_size, self.dtype, int8) for each in self.layout.layers]
         return self.layout
 
@@ -100,15 +101,14 @@ class ReferenceBackend(TorchProducts):
     def capture_graphs(self) -> None:
         """It has none."""
 
-    def compile_encoder(self, loaded: LoadedProgram) -> Encode:
-        def encode(states: Tensor, padding: Padding, position_bias: Tensor | None) -> Tensor:
-            is_hidden = torch.tensor(~padding.is_seen, device=self.device)
-            bias = torch.where(is_hidden, -torch.inf, 0)[:, None, None]
-            self._given = (states.flatten(0, 1), bias if position_bias is None else bias + position_bias)
-            out = self._run(loaded).reshape(states.shape)
-            return out.masked_fill(is_hidden[..., None], 0) if padding.skips_masked else out
+    def compile_encoder(self, loaded: LoadedProgram) -> Encoder:
+        return ReferenceEncoder(self, loaded)
 
-        return encode
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages[target] = self._pages[source]
+
+    def cached_keys(self, layer: int, blocks: Sequence[int]) -> Tensor:
+        return self.caches[layer].keys[to_device(np.array(blocks, np.int64), self.device)].flatten(0, 1).float()
 
     def adapter(self, updates: Mapping[Matrix, Sequence[Update]]) -> Adapter:
         return DenseAdapter(updates, self.dtype, self.device)
@@ -119,7 +119,7 @@ class ReferenceBackend(TorchProducts):
 
     def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> StepRows:
         """The step's indices go to the device in one piece."""
-        packed = self.packed = PackedStep.pack(spans, self.layout.windows, self.block_size, self.run_length)
+        packed = self.packed = PackedStep.pack(spans, self.layout, self.block_size, self.run_length)
         self.shape = into.shape if into else packed.shape
         self._runs = packed.runs.tolist()
         if into:
@@ -143,9 +143,9 @@ class ReferenceBackend(TorchProducts):
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
-        for run in map(Run._make, self._runs[cache.table]):
+        for run in map(Run._make, self._runs[-1 if options.is_cross else cache.table]):
             first = max(0, run.position + 1 - cache.window) if cache.window else 0
-            seen = torch.arange(first, run.position + run.rows, device=self.device)
+            seen = torch.arange(first, run.position + (1 if options.is_cross else run.rows), device=self.device)
             blocks = self.indices.tables[run.table_start + seen // self.block_size]
             keys, values = cache.read(blocks, seen % self.block_size)
             rows = slice(run.first_row, run.first_row + run.rows)
@@ -154,7 +154,7 @@ class ReferenceBackend(TorchProducts):
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
         queries, *new = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
-        cache = self.caches[loaded.program.layers[value]]
+        cache = self.caches[loaded.layers[value]]
         cache.write(self.indices.slots[cache.table], *new)
         return self.paged_attention(queries, cache, attention_options(value, loaded))
 
@@ -175,17 +175,20 @@ class ReferenceBackend(TorchProducts):
         program = loaded.program
         alive: dict[Value, Tensor] = {}
         for value in program.values:
-            alive[value] = self._compute(value, loaded, [alive[x] for x in value.inputs])
+            inputs = [alive[x] for x in value.operands]
+            alive[value] = self.compute(value, loaded, inputs, self.indices.tokens, self.indices.positions)
             for dead in [each for each in alive if program.last_readers.get(each) is value]:
                 del alive[dead]
         return alive[program.values[-1]]
 
-    def _compute(self, value: Value, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
+    def compute(
+        self, value: Value, loaded: LoadedProgram, inputs: list[Tensor], tokens: Tensor, positions: Tensor
+    ) -> Tensor:
         match value:
             case nodes.Embed(scale=scale):
-                return (self.lookup(self.indices.tokens, loaded.matrices[value]) * scale).to(self.dtype)
-            case nodes.Input():
-                return self._given[0].to(self.dtype, copy=True)
+                return (self.lookup(tokens, loaded.matrices[value]) * scale).to(self.dtype)
+            case nodes.Positions(table=table, offset=offset):
+                return loaded.parameters[table][positions.clamp(max=value.count - 1) + offset].to(self.dtype)
         x, *others = inputs
         match value:
             case nodes.Linear():
@@ -206,6 +209,8 @@ class ReferenceBackend(TorchProducts):
                 return torch.cat([each.unflatten(1, (heads, -1)) for each in inputs], 2).flatten(1)
             case nodes.Scale(by=by):
                 return (x * loaded.parameters[by]).to(x.dtype)
+            case nodes.Shift(by=by):
+                return (x + loaded.parameters[by]).to(x.dtype)
             case nodes.Clamp(low=low, high=high, shift=shift):
                 return (x.float().clamp(low, high) + shift).to(x.dtype)
             case nodes.Slice(start=start):
@@ -215,7 +220,7 @@ class ReferenceBackend(TorchProducts):
             case nodes.Attend():
                 return self.attend_in_program(value, loaded, inputs).flatten(1)
             case nodes.Rope(head_dim=dim, rotary=rotary):
-                turns = self.rotary_tables[rotary][self.indices.positions]
+                turns = self.rotary_tables[rotary][positions]
                 return attention.rotated(x.unflatten(1, (-1, dim)), turns).flatten(1)
             case nodes.Add(scale=scale):
                 return torch.add(x, others[0], alpha=scale)
@@ -229,8 +234,6 @@ class ReferenceBackend(TorchProducts):
                 return functional.layer_norm(x.float(), [norm.size], *loaded.norms[norm], norm.eps).to(x.dtype)
             case nodes.LogitRows():
                 return x.index_select(0, self.indices.logit_rows)
-            case nodes.AttendWithin(heads=heads, scale=scale):
-                return attention.within_texts(inputs, heads, scale, self._given[1])
         raise NotImplementedError(f"the reference backend has no {type(value).__name__}")
 
     def _linear(self, value: Value, loaded: LoadedProgram, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -247,4 +250,5 @@ class ReferenceBackend(TorchProducts):
 
 
 def attention_options(value: nodes.Attend, loaded: LoadedProgram) -> AttentionOptions:
-    return AttentionOptions(value.scale, value.softcap, sinks=loaded.parameters[value.sinks] if value.sinks else None)
+    sinks, bias = (loaded.parameters[each] if each else None for each in (value.sinks, value.bias))
+    return AttentionOptions(value.scale, value.softcap, sinks=sinks, bias=bias, is_cross=value.is_cross)

@@ -34,7 +34,7 @@ class LayerCache(NamedTuple):
     @classmethod
     def within(cls, pages: Tensor, place: LayerPlace, block_size: int, dtype: torch.dtype, int8: bool) -> "LayerCache":
         """`pages` are [pages, bytes]."""
-        kv_heads, _, value_dim, window, is_latent = place.cache
+        kv_heads, _, value_dim, window, is_latent, _ = place.cache
         dims = _kept_dims(place.cache)
         parts = [(torch.int8 if int8 else dtype, dim) for dim in dims] + [(torch.float32, 1)] * len(dims) * int8
         views = []

@@ -18,6 +18,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
     "sigmoid": torch.sigmoid,
+    "relu": functional.relu,
     "relu2": lambda x: x.relu().square(),
 }
 

@@ -168,6 +168,7 @@ class SteppedLane:
         self._thread = thread
         self._on_failure = on_failure
         self._woken = asyncio.Event()
+        self._streams = 0
         self._task: asyncio.Task[None]
         thread.post(self._start)
 
@@ -194,11 +195,14 @@ class SteppedLane:
             self._thread.wake_soon(call.put(item))
 
         self._woken.set()
+        self._streams += call.method.streams
         error = await _outcome(self._instance, call, self._thread, put)
+        self._streams -= call.method.streams
         self._thread.wake_soon(call.end(error))
         self._woken.set()
 
     async def _run(self) -> None:
+        pacing = self._thread.pacing
         try:
             while True:
                 # A call that came or was cancelled during the last step must act before the next. In one turn of the
@@ -206,8 +210,12 @@ class SteppedLane:
                 await asyncio.sleep(0)
                 await self._thread.turn()
                 self._woken.clear()
+                self._instance._step_seconds = pacing.step_seconds(self, self._streams)
                 rest_seconds = self._instance.step()
                 if rest_seconds:
+                    pacing.rest(self)
                     await rest(self._woken, rest_seconds)
         except (Exception, SystemExit) as error:
             self._on_failure(as_failure(error))
+        finally:
+            pacing.rest(self)

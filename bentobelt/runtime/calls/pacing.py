@@ -8,7 +8,7 @@ from adaptive_batching.cost import SHARED_GAP
 
 
 class Pacing:
-    """While a stream is open on a thread, all the batches between two of its items get a part of the target gap."""
+    """While a stream is open on a thread, all other work between two of its items gets a part of the target gap."""
 
     def __init__(self, target_gap: float) -> None:
         self._target_gap = target_gap
@@ -29,6 +29,13 @@ class Pacing:
         if not self._streams:
             return math.inf
         return SHARED_GAP * self._target_gap / len(self._busy_slots)
+
+    def step_seconds(self, lane: Hashable, own_streams: int) -> float:
+        """As `batch_seconds`, for an engine, which itself sees to the gaps of its own streams."""
+        if self._streams > own_streams:
+            return self.batch_seconds(lane)
+        self.rest(lane)
+        return math.inf
 
     def rest(self, slot: Hashable) -> None:
         self._busy_slots.discard(slot)

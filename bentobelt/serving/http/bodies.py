@@ -26,7 +26,9 @@ NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 BODIES_IN_BUDGET = 8  # of the largest size
 FREE_BYTES = 2**16  # a body this small is never refused for the sake of others
 UPLOADS = ("multipart/", "image/", "audio/", "video/", "application/octet-stream", "application/vnd.bentoml+pickle")
-MAX_UPLOAD_BYTES = 32 * 2**20  # OpenAI takes sound files of 25 MB
+MAX_UPLOAD_BYTES = 32 * 2**20
+RECORDINGS = "/v1/audio/"  # routes that read an upload a piece at a time
+MAX_RECORDING_BYTES = 512 * 2**20  # three hours of MP3 at its best, or of WAV at 16 kHz
 UPLOADS_IN_BUDGET = 5
 BLANK = rb"[\s\0\xef\xbb\xbf\xfe\xff]*+"  # what may come before JSON, in any encoding
 JSON_START = re.compile(BLANK + rb"[\[{]")  # of an array or object
@@ -128,16 +130,20 @@ class BodyLimits:
             upload_limit = Limit(settings.max_upload_bytes or MAX_UPLOAD_BYTES, "max_upload_bytes")
         self._bodies = Budget(self._limit, BODIES_IN_BUDGET)
         self._uploads = self._bodies if upload_limit is self._limit else Budget(upload_limit, UPLOADS_IN_BUDGET)
+        self._recordings = self._uploads
+        if settings.max_upload_bytes is None and self._uploads is not self._bodies:
+            self._recordings = Budget(Limit(MAX_RECORDING_BYTES, "max_upload_bytes"), UPLOADS_IN_BUDGET)
 
     @contextmanager
-    def within(self, headers: Headers, receive: Receive) -> Iterator[Receive]:
+    def within(self, path: str, headers: Headers, receive: Receive) -> Iterator[Receive]:
         """It raises TooLarge or Overloaded, at once for a declared length, and else as the body arrives.
 
         Routes parse JSON whatever type its sender claims, so its limit goes by what the body holds.
         """
         length = headers.get("content-length", "")
         declared = int(length) if length.isdigit() else 0
-        budget = self._uploads if _is_upload(headers) else self._bodies
+        uploads = self._recordings if path.startswith(RECORDINGS) else self._uploads
+        budget = uploads if _is_upload(headers) else self._bodies
         limit = budget.limit
         received = 0
         is_blank = True
@@ -151,7 +157,7 @@ class BodyLimits:
             message = await receive()
             if piece := message.get("body"):
                 received += len(piece)
-                if is_blank and JSON_START.match(piece):
+                if is_blank and (JSON_START.match(piece) or received > len(piece) + self._limit.size):
                     limit = min(limit, self._limit)
                     is_blank = False
                 is_blank = is_blank and not OTHER_START.match(piece)

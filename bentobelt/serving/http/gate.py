@@ -103,7 +103,7 @@ class Gate:
     ) -> None:
         exchange.key = self._identify(scope, headers, exchange.usage)
         timeout = self._settings.timeout_s
-        with self._bodies.within(headers, receive) as limited, closing(Body(headers)) as body:
+        with self._bodies.within(scope["path"], headers, receive) as limited, closing(Body(headers)) as body:
             with anyio.move_on_after(timeout) as deadline:
                 await body.fill(limited)
             if deadline.cancelled_caught:

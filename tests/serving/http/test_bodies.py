@@ -76,7 +76,7 @@ def test_json_that_claims_to_be_an_upload_has_the_limit_of_json():
 
     async def read(*pieces):
         headers = Headers({"content-type": "application/octet-stream"})
-        with limits.within(headers, sender(*pieces)) as receive:
+        with limits.within("/", headers, sender(*pieces)) as receive:
             await Body(headers).fill(receive)
 
     anyio.run(read, b"  ", b"a", b"[" * 500)

@@ -23,7 +23,7 @@ class ClassGate(Gate):
     ) -> None:
         exchange.key = self._identify(scope, headers, exchange.usage)
         exchange.cancel_if_client_leaves = functools.partial(tasks.start_soon, _abort_on_leaving, receive, exchange)
-        with self._bodies.within(headers, receive) as limited:
+        with self._bodies.within(scope["path"], headers, receive) as limited:
             await self._admit(scope, exchange)
             try:
                 await self._app(
