@@ -17,7 +17,7 @@ def seq2seq_for(model: bentobelt.Model) -> type[bentobelt.Runnable]:
 
 class TextToText(bentobelt.TextToTextModel):
     @bentobelt.method(self_scheduled=True)
-    async def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1)] | None = None) -> AsyncIterator[str]:
+    async def stream(self, prompt: Text, max_tokens: Annotated[int, Field(ge=1)] = 256) -> AsyncIterator[str]:
         """The model's answer, a word at a time. If its files ask for beams, it is known only at the end."""
         async with aclosing(self.stream_text(prompt, max_tokens=max_tokens)) as texts:
             async for text in texts:

@@ -60,11 +60,11 @@ CONSTANTS = {
     "SPLITS": 8,
 }
 FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS", "SPLIT", "COUNTS")
-FLAGS += ("LATENT", "SILU", "DELTA")
+FLAGS += ("LATENT", "SILU", "DELTA", "CROSS")
 TILES = ("TILE_QUERIES", "TILE_ROWS", "TILE_OUTPUTS")
 CASES = {
-    "*bf16": CONSTANTS | dict.fromkeys(FLAGS, False) | dict.fromkeys(TILES, 64) | {"LEVELS": "e4m3"},
-    "*fp16": CONSTANTS | dict.fromkeys(FLAGS, True) | dict.fromkeys(TILES, 16) | {"LEVELS": "table"},
+    "*bf16": CONSTANTS | dict.fromkeys(FLAGS, False) | dict.fromkeys(TILES, 64) | {"LEVELS": "e4m3", "REACH": 0},
+    "*fp16": CONSTANTS | dict.fromkeys(FLAGS, True) | dict.fromkeys(TILES, 16) | {"LEVELS": "table", "REACH": 128},
 }
 
 
