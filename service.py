@@ -7,7 +7,7 @@ from runners.classification import Classification, ZeroShotClassification
 from runners.embedding import Embedding
 from runners.entities import TokenClassification
 from runners.images import ImageClassification, ObjectDetection
-from runners.reranking import Reranking
+from runners.judging import reranking_for
 from runners.seq2seq import seq2seq_for
 from runners.speech import transcription_for
 from runners.text_generation import TextGeneration
@@ -16,7 +16,7 @@ from runners.text_generation import TextGeneration
 RUNNABLES: dict[str, Any] = {
     "generation": TextGeneration,
     "embedding": Embedding,
-    "reranking": Reranking,
+    "reranking": reranking_for,
     "classification": Classification,
     "seq2seq": seq2seq_for,
     "token-classification": TokenClassification,

@@ -87,10 +87,7 @@ class Embedding(Encoder):
         ]
 
     def chat_tokens(self, prompt: str, text: str) -> list[Any]:
-        def message(role: str, content: str) -> dict[str, Any]:
-            parts = [{"type": "text", "text": content}]
-            return {"role": role, "content": content if self.message_format == "flat" else parts}
-
+        message = self.files.message
         messages = [message("system", prompt), message("user", text)] if prompt else [message("user", text)]
         rendered = self.tokenizer.apply_chat_template(messages, tokenize=False, **self.files.template_options)
         rendered = rendered.lower() if self.files.lowercase else rendered

@@ -34,15 +34,17 @@ class Encoder(bentobelt.Runnable):
 
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
         dtype = self.settings.dtype
-        is_on_cpu = self.device.type == "cpu"
-        stored = "float32" if is_on_cpu else _dtype_on_gpu(dtype)
-        self.tokenizer, self.network, self.longest = load(self, model, kind, stored)
+        stored = "float32" if self.device.type == "cpu" else _dtype_on_gpu(dtype)
+        self.tokenizer, network, self.longest = load(self, model, kind, stored)
+        self.network = self.prepare(network)
         # A decoder finds a row's end by this token.
         self.pad_token = getattr(self.network.config.get_text_config(), "pad_token_id", None)
-        self.takes_batches = True
         (self.sample,) = encode(self.tokenizer, [SAMPLE])
-        if is_on_cpu:
-            self.takes_batches = follow_dtype(self, self.network, self.read_sample).packs_batches
+        self.network, self.takes_batches = follow_dtype(self, self.network, self.read_sample)
+
+    def prepare(self, network: Any) -> Any:
+        """What to run of the network that was loaded."""
+        return network
 
     def read_sample(self) -> None:
         self.network(**padded([self.cut(self.sample)], self.pad_token, self.device))
@@ -72,7 +74,12 @@ class Encoder(bentobelt.Runnable):
         """This output of the network for each row, apart, so that nothing made of it depends on the batch."""
         size = MAX_BATCH if self.takes_batches and self.pad_token is not None else 1
         for start in range(0, len(rows), size):
-            yield from self.network(**padded(rows[start : start + size], self.pad_token, self.device))[name].float()
+            batch = rows[start : start + size]
+            if hasattr(self.network, "states"):  # a whole encoder with no head, which needs no padding
+                inputs = {key: [row.inputs[key] for row in batch] for key in batch[0].inputs}
+                yield from self.network.states(inputs["input_ids"], inputs.get("token_type_ids"))
+            else:
+                yield from self.network(**padded(batch, self.pad_token, self.device))[name].float()
 
 
 def _dtype_on_gpu(dtype: str) -> str:

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 import bentobelt
 from runners.image_files import read_image
-from runners.pretrained import load_network, load_part, require
+from runners.pretrained import follow_dtype, load_network, load_part, require
 from runners.timm_resnets import without_timm
 
 Size = tuple[int, int]  # an image's own height and width
@@ -42,7 +42,8 @@ class Vision(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
         require("PIL", "images", model)
         self.processor = load_part(self, model, "AutoImageProcessor")
-        self.network = load_network(self, model, kind, **without_timm(load_part(self, model, "AutoConfig")))
+        network = load_network(self, model, kind, **without_timm(load_part(self, model, "AutoConfig")))
+        self.network, _ = follow_dtype(self, network)
 
     def prepared(self, file: Path) -> Prepared | bentobelt.InvalidRequest:
         """At the model's size, so that only one image is ever held at its own."""

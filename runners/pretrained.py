@@ -56,13 +56,19 @@ def load_network(
     return network.to(runnable.device).eval()
 
 
-def follow_dtype(runnable: bentobelt.Runnable, network: Any, sample: Callable[[], object] | None = None) -> Any:
-    """On a CPU, put its linear layers on the tuned kernels at the setting `dtype`. Returns `accelerate`'s report."""
+def follow_dtype(
+    runnable: bentobelt.Runnable, network: Any, sample: Callable[[], object] | None = None
+) -> tuple[Any, bool]:
+    """On a CPU, the network on the tuned kernels at the setting `dtype`. Also says whether it takes padded batches."""
+    import torch
+
     if runnable.device.type != "cpu":
-        return None
+        return network, True
     dtype = "int8" if runnable.settings.dtype == "int4" else runnable.settings.dtype
     runnable.precision = "16 bits" if dtype == "auto" else dtype
-    return bentobelt.accelerate(network, dtype, sample, skip_masked=True)
+    holder = torch.nn.Sequential(network)  # so that the network itself can be replaced
+    report = bentobelt.accelerate(holder, dtype, sample, skip_masked=True, whole_encoders=True)
+    return holder[0], report.packs_batches
 
 
 def load(

@@ -61,11 +61,27 @@ class SentenceFiles:
     def refusal(self, what: str) -> bentobelt.StartupError:
         return bentobelt.StartupError(f"cannot serve {self._model.name!r}: it needs {what}, which its runner lacks")
 
+    def message(self, role: str, content: str) -> dict[str, Any]:
+        parts = [{"type": "text", "text": content}]
+        return {"role": role, "content": content if self.message_format in (None, "flat") else parts}
+
+    @property
+    def is_language_model(self) -> bool:
+        return str(next(iter(self._read("config.json").get("architectures") or []), "")).endswith("ForCausalLM")
+
+    def answer_tokens(self) -> list[int]:
+        """For yes and perhaps no, if a pair's score comes from a language model's logits."""
+        if [kind for kind, _ in self.modules] != ["Transformer", "LogitScore"]:
+            return []
+        config = self._read(f"{self.modules[1][1]}/config.json")
+        if config.get("true_token_id") is None:
+            raise self.refusal("a LogitScore module with no true_token_id")
+        return [config[key] for key in ("true_token_id", "false_token_id") if config.get(key) is not None]
+
     def pooling(self) -> tuple[Callable[[Any, Any], Any], bool]:
         """The function, and whether it is to see the prompt's tokens too."""
         if not self.modules:  # as sentence-transformers treats a bare model
-            architecture = next(iter(self._read("config.json").get("architectures") or []), "")
-            return POOLINGS["lasttoken" if architecture.endswith("ForCausalLM") else "mean"], True
+            return POOLINGS["lasttoken" if self.is_language_model else "mean"], True
         if [kind for kind, _ in self.modules[:2]] != ["Transformer", "Pooling"]:
             raise self.refusal(f"the modules {[kind for kind, _ in self.modules]}")
         config = self._read(f"{self.modules[1][1]}/config.json")

@@ -30,6 +30,7 @@ class RerankBody(Body):
     return_documents: bool = True
     max_tokens_per_doc: StrictInt | None = Field(None, ge=1)
     truncate: bool | None = None
+    instruction: str | None = Field(None, max_length=4096)
     priority: Hint = None
 
 
@@ -51,8 +52,9 @@ async def rerank(runner: Runner, body: RerankBody) -> Response:
     pairs = [(body.query, text) for text in texts]
     limit = body.max_tokens_per_doc
     can_cut = rows.takes(runner, "score", "max_tokens_per_doc")
+    options = {"truncate": body.truncate, "instruction": body.instruction}
     scored = await rows.call(
-        runner, "score", "documents", pairs, truncate=body.truncate, max_tokens_per_doc=limit if can_cut else None
+        runner, "score", "documents", pairs, **options, max_tokens_per_doc=limit if can_cut else None
     )
     longest = max(rows.token_counts(scored), default=0)
     if limit and not can_cut and longest > limit:

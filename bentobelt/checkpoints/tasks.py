@@ -1,6 +1,7 @@
 """Telling from its config what a model is for."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
@@ -49,8 +50,10 @@ def recognize(checkpoint: Checkpoint, config: dict[str, Any]) -> Task:
     if head == "SequenceClassification":
         has_one_label = len(config.get("id2label") or ()) == 1
         return "reranking" if has_one_label else "classification"
-    if checkpoint.file("modules.json"):
-        return "embedding"
+    if modules := checkpoint.file("modules.json"):
+        return "reranking" if b"LogitScore" in modules.read_bytes() else "embedding"
+    if architecture == "Qwen3ForCausalLM" and "reranker" in Path(checkpoint.location).name.lower():
+        return "reranking"  # only its name tells it from a chat model
     if head == "TokenClassification":
         return "token-classification"
     if head and not head.startswith(GENERATING_HEADS + ENCODER_HEADS) and not generates_by_own_code:

@@ -1,8 +1,10 @@
-"""A layer of BERT and its kin: attention within a text, then an MLP. Each is added to its input, and then normed."""
+"""BERT and its kin. A layer is attention within a text, then an MLP. Each is added to its input, and then normed."""
 
 from typing import NamedTuple
 
-from bentobelt.graph import ops
+from bentobelt.errors import Unsupported
+from bentobelt.families.config import Config
+from bentobelt.graph import nodes, ops
 from bentobelt.graph.nodes import Value
 
 
@@ -21,6 +23,10 @@ class Names(NamedTuple):
     @property
     def qkv(self) -> list[str]:
         return [f"{self.attention}.{name}" for name in self.projections]
+
+    def under(self, layer: str) -> "Names":
+        """As the whole model has them."""
+        return Names._make(f"{layer}.{name}" if isinstance(name, str) else name for name in self)
 
 
 DISTILBERT = Names(
@@ -42,3 +48,22 @@ def layer(x: Value, names: Names, heads: int, head_dim: int, intermediate: int, 
     x = ops.layer_norm(ops.add(x, ops.linear(attended, names.attention_out, x.width)), names.attention_norm, eps)
     hidden = ops.activation(ops.linear(x, names.mlp_in, intermediate), "gelu")
     return ops.layer_norm(ops.add(x, ops.linear(hidden, names.mlp_out, x.width)), names.mlp_norm, eps)
+
+
+def model(config: Config) -> Value:
+    """From the sum of each token's embeddings."""
+    is_distilled = config.model_type == "distilbert"
+    activation = config.activation if is_distilled else config.hidden_act
+    if activation != "gelu" or getattr(config, "is_decoder", False):
+        raise Unsupported("it is a decoder, or its activation is not gelu")
+    eps = 1e-12 if is_distilled else config.layer_norm_eps
+    intermediate = config.hidden_dim if is_distilled else config.intermediate_size
+    heads = config.num_attention_heads
+    x = ops.layer_norm(nodes.Input((), config.hidden_size), "model.embeddings.LayerNorm", eps)
+    for index in range(config.num_hidden_layers):
+        if is_distilled:
+            names = DISTILBERT.under(f"model.transformer.layer.{index}")
+        else:
+            names = Names().under(f"encoder.layer.{index}")
+        x = layer(x, names, heads, x.width // heads, intermediate, eps)
+    return x

@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bentobelt.graph.nodes import Activation
+from bentobelt.graph.program import Program
 from bentobelt.hf.replacements import replace_modules
 from bentobelt.hf.replacements.linear import PackedLinear, is_altered, is_conv1d, is_linear, is_sensitive
 from bentobelt.hf.replacements.weight import PackedMatrix
 from bentobelt.kernels.cpu.backend import CpuBackend
 from bentobelt.kernels.cpu.weights import fastest
-from bentobelt.kernels.interface import Matrix
-from bentobelt.loading import encoder_layers
+from bentobelt.kernels.interface import LoadedProgram, Matrix
+from bentobelt.kernels.stored import StoredMatrix
+from bentobelt.loading import encoder_layers, encoder_models
 from bentobelt.loading.calibration import InputSizes
 from bentobelt.loading.encoder_layers import PackedLayer
+from bentobelt.loading.encoder_models import PackedModel
 from bentobelt.loading.rounding import BYTE, rounded
 from bentobelt.loading.tuned import load_program
 from bentobelt.quantized import Weight, as_floats
@@ -44,24 +48,30 @@ class Acceleration:
 
 
 def accelerate(
-    module: nn.Module, dtype: str = "auto", sample: Callable[[], object] | None = None, *, skip_masked: bool = False
+    module: nn.Module,
+    dtype: str = "auto",
+    sample: Callable[[], object] | None = None,
+    *,
+    skip_masked: bool = False,
+    whole_encoders: bool = False,
 ) -> Acceleration:
     """Put the module's linear layers on the CPU's tuned kernels, in place and for inference only.
 
     dtype: "auto" is 16 bits, and "int8" is 8. The others are as in the setting of that name.
     sample: for int8, a function that runs the module on some typical input, which makes the rounding more exact.
     skip_masked: compute nothing for a position that the attention mask hides, whose states are then zeros.
+    whole_encoders: replace a base model of transformers that has a family, within the module, by a `PackedModel`.
     """
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    replacer = _Replacer(dtype, _input_sizes(module, sample if dtype == "int8" else None), skip_masked)
+    replacer = _Replacer(dtype, _input_sizes(module, sample if dtype == "int8" else None), skip_masked, whole_encoders)
     replaced = replace_modules(module, replacer.replacement_for)
     if _has_matrices(module):
         replacer.left[""] = f"{type(module).__name__} (it is the module itself)"
     packed = [{isinstance(child, PackedLayer) for child in each.children()} for each in module.modules()]
-    report = Acceleration(
-        tuple(replaced), replacer.left, packs_batches={True} in packed and {True, False} not in packed
-    )
+    packs_layers = {True} in packed and {True, False} not in packed
+    packs_model = any(isinstance(each, PackedModel) for each in module.modules())
+    report = Acceleration(tuple(replaced), replacer.left, packs_batches=packs_layers or packs_model)
     logger.info("%s: %s", type(module).__name__, report)
     return report
 
@@ -83,7 +93,8 @@ class _LockedBackend(CpuBackend):
 
 
 class _Replacer:
-    def __init__(self, dtype: str, input_sizes: InputSizes, skip_masked: bool) -> None:
+    def __init__(self, dtype: str, input_sizes: InputSizes, skip_masked: bool, whole_encoders: bool) -> None:
+        self._takes_models = whole_encoders
         self.left: dict[str, str] = {}
         self._rounds = dtype == "int8"
         self._input_sizes = input_sizes
@@ -91,7 +102,7 @@ class _Replacer:
         self._masks = encoder_layers.Masks(skip_masked)
 
     def replacement_for(self, name: str, module: nn.Module) -> nn.Module:
-        if isinstance(module, PackedLinear | PackedLayer):
+        if isinstance(module, PackedLinear | PackedLayer | PackedModel):
             return module
         is_on_cpu = all(parameter.is_cpu for parameter in module.parameters())
         replacement = self._replacement(name, module) if is_on_cpu else None
@@ -105,13 +116,14 @@ class _Replacer:
 
     def _replacement(self, name: str, module: Any) -> nn.Module | None:
         backend = self._backend
+        if self._takes_models and (program := encoder_models.program_of(module)):
+            loaded = self._load(program, module, prefix="model.")
+            packed = PackedModel(module, backend.compile_encoder(loaded), backend.lock)
+            if packed.pooler is not None:
+                replace_modules(packed.pooler, self.replacement_for)
+            return packed
         if names := encoder_layers.names_of(module):
-            loaded = load_program(
-                encoder_layers.record(module, names),
-                module.state_dict(),
-                backend,
-                lambda stored: self._matrix(stored.read(), module.get_submodule(stored.name), True, stored.bias),
-            )
+            loaded = self._load(encoder_layers.record(module, names), module)
             original: type = type(module)
             packed_class = encoder_layers.packed_class(original)
             return packed_class(
@@ -123,11 +135,26 @@ class _Replacer:
             return PackedLinear(PackedMatrix(matrix, backend, weight, weight.device), module.bias, is_conv1d(module))
         return None
 
-    def _matrix(self, parts: list[Weight], first: nn.Module, may_round: bool, bias: Tensor | None = None) -> Matrix:
-        parts = [torch.cat([as_floats(part) for part in parts]).float()]
+    def _load(self, program: Program, module: nn.Module, prefix: str = "") -> LoadedProgram:
+        def make(stored: StoredMatrix) -> Matrix:
+            first = module.get_submodule(stored.name.removeprefix(prefix))
+            return self._matrix(stored.read(), first, not stored.is_table, stored.bias, stored.gate)
+
+        return load_program(program, module.state_dict(prefix=prefix), self._backend, make)
+
+    def _matrix(
+        self,
+        parts: list[Weight],
+        first: nn.Module,
+        may_round: bool,
+        bias: Tensor | None = None,
+        gate: Activation | None = None,
+    ) -> Matrix:
+        floats = [as_floats(part).float() for part in parts]
+        parts = [*floats] if gate or len(parts) == 1 else [torch.cat(floats)]
         if self._rounds and may_round:
             parts = [*rounded(parts, BYTE, self._input_sizes.of(first, min_rows=1))]
-        return self._backend.matrix(*parts, bias=bias)
+        return self._backend.matrix(*parts, bias=bias, gate=gate)
 
 
 def _refuse_state_dict(*_: object) -> None:

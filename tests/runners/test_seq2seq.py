@@ -47,7 +47,7 @@ def test_marian_is_served_with_its_own_tokenizer_and_beams_from_a_bin_file(tmp_p
     found = find(str(tmp_path))
     assert seq2seq_for(found) is TextToText
     with bentobelt.Runner(TextToText, init={"model": found}, settings=bentobelt.Settings(dtype="float32")) as runner:
-        assert "".join(runner.stream.stream(prompt)) == expected != ""
+        assert "".join(runner.stream.stream(prompt, 19)) == expected != ""
 
 
 def test_a_model_with_no_family_still_runs_through_transformers(tmp_path):

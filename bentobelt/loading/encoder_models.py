@@ -1,0 +1,112 @@
+"""The replacement for a whole base model of transformers, which runs its family's program on texts with no padding."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from bentobelt.errors import Unsupported
+from bentobelt.families import encoders
+from bentobelt.graph.program import Program
+from bentobelt.hf.replacements.linear import is_altered
+from bentobelt.kernels.batch import Texts
+from bentobelt.kernels.cpu.lowering import MAX_TEXT
+from bentobelt.kernels.interface import Encoder
+
+
+def program_of(model: Any) -> Program | None:
+    """None unless it is a base model that has a family, just as transformers made it."""
+    is_base = type(model).__module__.startswith("transformers.") and getattr(model, "base_model", None) is model
+    if not is_base or model.config.model_type not in encoders.MODEL_TYPES or any(map(is_altered, model.modules())):
+        return None
+    try:
+        return encoders.record(model.config)
+    except Unsupported:
+        return None
+
+
+class PackedModel(nn.Module):
+    """It gives the last hidden states, and the pooler's output. A position that the mask hides gets zeros."""
+
+    def __init__(self, original: Any, encoder: Encoder, lock: threading.Lock) -> None:
+        super().__init__()
+        self.config = original.config
+        self.pooler = getattr(original, "pooler", None)
+        self.embeddings = original.embeddings if self.config.model_type in encoders.BERTS else None
+        self._encoder = encoder
+        self._lock = lock
+
+    @property
+    def base_model(self) -> "PackedModel":
+        return self
+
+    def states(self, tokens: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> list[Tensor]:
+        """The last hidden states of each text, from its token ids and any token type ids. An empty one has zeros."""
+        lengths = [len(text) for text in tokens]
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        rows = self._encode(_joined(tokens), None if types is None else _joined(types), positions, lengths).numpy()
+        edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return [
+            torch.from_numpy(rows[start:stop]) if start < stop else torch.zeros(1, rows.shape[1])
+            for start, stop in edges
+        ]
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None, **more: Any
+    ) -> Any:
+        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+        for name, value in more.items():
+            if value is not None and value is not False and name != "return_dict":
+                raise ValueError(f"a whole accelerated encoder takes no {name}")
+        is_seen = np.ones(input_ids.shape, bool) if attention_mask is None else attention_mask.numpy() != 0
+        if is_seen.shape != input_ids.shape or (is_seen[:, 1:] > is_seen[:, :-1]).any():
+            raise ValueError("a whole accelerated encoder takes a mask of padding on the right, and no other")
+        types = None if token_type_ids is None else token_type_ids.numpy()[is_seen]
+        positions = is_seen.nonzero()[1].astype(np.int32)
+        rows = self._encode(input_ids.numpy()[is_seen], types, positions, is_seen.sum(1).tolist())
+        padded = np.zeros((*is_seen.shape, rows.shape[1]), np.float32)  # torch's copies would wake its threads
+        padded[is_seen] = rows.numpy()
+        states: Any = torch.from_numpy(padded)
+        pooled = None if self.pooler is None else self.pooler(states)
+        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=states, pooler_output=pooled)
+
+    def _encode(
+        self, tokens: NDArray[Any], types: NDArray[Any] | None, positions: NDArray[np.int32], lengths: list[int]
+    ) -> Tensor:
+        if not len(tokens):
+            return torch.zeros(0, self.config.hidden_size)
+        if tokens.min() < 0 or tokens.max() >= self.config.vocab_size:  # the kernels check no bounds
+            raise IndexError(f"a token is outside the vocabulary of {self.config.vocab_size}")
+        if max(lengths) > MAX_TEXT:
+            raise ValueError(f"a text has {max(lengths)} tokens, over the limit of {MAX_TEXT}")
+        rows = tokens.astype(np.int32) if self.embeddings is None else _embed(self.embeddings, tokens, types, positions)
+        with self._lock:
+            return self._encoder.encode(Texts(rows, [length for length in lengths if length], positions))
+
+
+def _joined(texts: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    return np.fromiter(itertools.chain.from_iterable(texts), np.int64)
+
+
+def _embed(tables: Any, tokens: NDArray[Any], types: NDArray[Any] | None, positions: NDArray[Any]) -> NDArray[Any]:
+    """The sum of BERT's embeddings, before its norm."""
+    padding = tables.position_embeddings.padding_idx
+    if padding is not None:  # RoBERTa numbers a text's other tokens from the one after that, and its padding as that
+        counts = np.cumsum(tokens != padding)
+        before = (counts - (tokens != padding))[np.arange(len(tokens)) - positions]
+        positions = padding + (counts - before) * (tokens != padding)
+    rows: NDArray[Any] = _weight(tables.word_embeddings)[tokens]
+    if hasattr(tables, "token_type_embeddings"):
+        rows += _weight(tables.token_type_embeddings)[types if types is not None and types.any() else 0]
+    rows += _weight(tables.position_embeddings)[positions]
+    return rows.astype(np.float32, copy=False)
+
+
+def _weight(table: nn.Embedding) -> NDArray[Any]:
+    return table.weight.detach().numpy()
