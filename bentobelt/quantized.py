@@ -12,6 +12,7 @@ from torch import Tensor
 
 BITS = (4, 5, 6, 8)
 MIN_GROUP = 16
+MAX_ROTATION = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +158,8 @@ class Quantized:
         if order is not None and not torch.equal(order.sort().values.cpu(), torch.arange(inputs)):
             return "has an order that does not name each column once"
         rotation = self.transform.rotation
-        if _shape(self.transform.balance) not in (None, (inputs,)) or inputs % rotation or rotation.bit_count() != 1:
+        divides = math.gcd(inputs, MAX_ROTATION) % rotation == 0
+        if _shape(self.transform.balance) not in (None, (inputs,)) or not divides:
             return "has a transform for another number of inputs"
         return None
 

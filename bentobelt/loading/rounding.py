@@ -13,9 +13,8 @@ from torch import Tensor
 
 from bentobelt.checkpoints.stacks import HEAD_STACKS
 from bentobelt.kernels.stored import StoredMatrix
-from bentobelt.quantized import Quantized, Transform, Weight, as_floats, rotate
+from bentobelt.quantized import MAX_ROTATION, Quantized, Transform, Weight, as_floats, rotate
 
-MAX_ROTATION = 256
 SLICE = 128  # outputs that are in float32 at once
 FLOOR = 0.05  # no column is taken for smaller than this share of the median, since the sample is short
 TINY = 1e-30

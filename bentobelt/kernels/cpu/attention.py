@@ -3,22 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
-from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, HALF_BYTES, INT_BYTES, WIDTH, kernel, round_up
+from bentobelt.kernels.cpu import lines
+from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.records import PREFIX_GROUP_BYTES, RUN_BYTES, prefix_group_at, run_at, step_at
-from bentobelt.kernels.cpu.scalars import (
-    exp,
-    f32,
-    floats,
-    ints,
-    peak,
-    tanh,
-)
+from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, tanh
 from bentobelt.kernels.cpu.storing import SCALES_BYTES, block_head_bytes, padded
 from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
-from bentobelt.kernels.cpu.vectors import I32, Vectors, from_ir
 
 MAX_GROUP = 32  # heads of queries in one task, whose scores are all held at once
 TRANSPOSED_POSITIONS = 8 * WIDTH  # of a latent cache, whose keys are turned into a panel of values at once
@@ -107,15 +98,12 @@ def softmax(op: Any, head: int, address: int, low: int, high: int, end: int) -> 
         for i in range(count):
             seen[i] = tanh(seen[i] * to_cap)
         scale = op.softcap
-    for i in range(start, low):
-        scores[i] = -np.inf
-    for i in range(high, padded(high)):
-        scores[i] = -np.inf
-    top = peak(seen, count)
-    total = f32(0)
-    for i in range(count):
-        seen[i] = exp((seen[i] - top) * scale)
-        total += seen[i]
+    first = address + start * FLOAT_BYTES
+    stop = first + count * FLOAT_BYTES
+    lines.hide_outside(first, low - start, WIDTH)
+    lines.hide_outside(stop - lines.LINE_BYTES, 0, high + WIDTH - padded(high))
+    top = lines.largest(first, stop)
+    total = lines.exponentiate(first, stop, top, scale)
     for i in range(start):
         scores[i] = 0
     for i in range(padded(high), end):
@@ -164,8 +152,8 @@ def _work_from(op: Any, work: Work, query: int) -> Work:
 
 
 @kernel
-def _blocks(op: Any, cache: int, lines: int, kv_head: int, table: int) -> Blocks:
-    size = block_head_bytes(op.kind, lines)
+def _blocks(op: Any, cache: int, line_count: int, kv_head: int, table: int) -> Blocks:
+    size = block_head_bytes(op.kind, line_count)
     return Blocks(cache + kv_head * size, table, op.page_bytes, size)
 
 
@@ -221,26 +209,9 @@ def _mix_latent(op: Any, count: int, work: Work, table: int, start: int, stop: i
         for column in range(0, op.value_dim, WIDTH):
             for offset in range(0, depth, WIDTH):
                 keys = op.keys + ints(table)[(first + offset) // WIDTH] * op.page_bytes + column * line
-                _transpose(line // WIDTH, keys, work.transposed + offset * line)
+                lines.transpose(line // WIDTH, keys, line, np.int64(WIDTH), work.transposed + offset * line)
             out = Output(work.mixed + column * FLOAT_BYTES, padded(op.value_dim) * FLOAT_BYTES, mode)
             multiply(op.kind, count, weights, whole_panel(op, work.transposed, depth, ahead=0), out)
-
-
-@from_ir(types.void, types.int64, types.int64, types.int64)
-def _transpose(b: Any, entry_bytes: Any, source: Any, target: Any) -> None:
-    """WIDTH lines of WIDTH entries. Each round zips the first half of the lines with the second."""
-    half = WIDTH // 2
-    zips = [
-        ir.VectorType(I32, WIDTH)([start + lane // 2 + lane % 2 * WIDTH for lane in range(WIDTH)])
-        for start in (0, half)
-    ]
-    for size in Vectors(b, half, ()).cases(entry_bytes, (1, HALF_BYTES, FLOAT_BYTES)):
-        pointer = ir.VectorType(ir.IntType(8 * size), WIDTH).as_pointer()
-        lines = [b.load(b.gep(b.inttoptr(source, pointer), [I32(i)]), align=1) for i in range(WIDTH)]
-        for _ in range(half.bit_length()):
-            lines = [b.shuffle_vector(lines[i], lines[half + i], order) for i in range(half) for order in zips]
-        for i, line in enumerate(lines):
-            b.store(line, b.gep(b.inttoptr(target, pointer), [I32(i)]), align=1)
 
 
 @kernel
@@ -271,11 +242,9 @@ def _write_out(op: Any, run: Any, work: Work, heads: Heads) -> None:
     for query in range(run.rows * group):
         row = run.first_row + query // group
         head = first_head + query % group
-        out = floats(op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES)
-        sums = floats(work.mixed + query * padded(op.value_dim) * FLOAT_BYTES)
-        share = f32(1) / floats(work.totals)[query]
-        for i in range(op.value_dim):
-            out[i] = sums[i] * share
+        out = op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES
+        sums = work.mixed + query * padded(op.value_dim) * FLOAT_BYTES
+        lines.copy_scaled(sums, op.value_dim, f32(1) / floats(work.totals)[query], out)
 
 
 @kernel

@@ -23,7 +23,7 @@ from bentobelt.machine import child_environment
 
 logger = logging.getLogger(__name__)
 
-SOURCES = ("kernels/cpu/*.py", "kernels/adapters.py", "kernels/batch.py")
+SOURCES = ("kernels/cpu/*.py", "kernels/adapters.py", "kernels/batch.py", "quantized.py")
 PROGRAM = f"import pickle, sys, {__name__} as compiling; compiling.through_folder(*pickle.load(sys.stdin.buffer))"
 
 

@@ -3,7 +3,9 @@
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.workspace import Executable, Workspace
 
 PIECE_ROWS = 384  # of whole texts, that go through together. More would not stay in the caches
+MAX_APART = 768  # rows of a piece that one thread may take alone
 MIN_PART = 96  # rows of a stage. Fewer would spend too long on laying out the keys
 MAX_PART = 1536
 
@@ -32,19 +35,43 @@ class CpuEncoder:
         self._lowered = lowered
         self._dim = max(each.head_dim for each in program.values if isinstance(each, nodes.AttendWithin))
         self._result = Rows(lowered.result.width)
-        keep = Instruction(records.COPY, self._result, {"x": lowered.result})
-        self._whole = Executable(workspace, [*lowered.instructions, keep], [lowered.given, self._result])
+        self._whole = self._executable(workspace)
         self._spare_memory: Memory = {}
 
     def encode(self, texts: Texts) -> Tensor:
         out = torch.from_numpy(np.empty((len(texts.rows), self._result.width), np.float32))
-        first = 0
-        for runs in _pieces(texts.lengths, texts.seen or texts.lengths):
-            self.run(self._whole, texts, first, runs, {self._result: out})
-            first += runs[-1][0] + runs[-1][1]
+        threads = self._workspace.thread_pool.threads
+        self._lowered.rotary.fill(max(texts.lengths, default=0))
+        pieces = sorted(_pieces(texts.lengths, texts.seen or texts.lengths), key=lambda piece: -piece.rows)
+
+        def work(executable: Executable, unread: Iterator[_Piece]) -> None:
+            for first, runs in unread:
+                self.run(executable, texts, first, runs, {self._result: out})
+
+        # Threads that each take pieces of their own wait for none, and share no rows between their caches.
+        apart = [piece for piece in pieces if piece.rows <= MAX_APART]
+        apart = apart[: len(apart) // threads * threads] if threads > 1 else []
+        if apart:
+            unread = iter(apart)
+            with ThreadPoolExecutor(threads - 1, "bentobelt-encoder") as pool:
+                others = [pool.submit(work, executable, unread) for executable in self._by_thread[1:]]
+                work(self._by_thread[0], unread)
+                for other in others:
+                    other.result()
+        taken = {piece.first for piece in apart}
+        work(self._whole, (piece for piece in pieces if piece.first not in taken))
         return out
 
+    @cached_property
+    def _by_thread(self) -> list[Executable]:
+        return [self._executable(each) for each in self._workspace.by_thread]
+
+    def _executable(self, workspace: Workspace) -> Executable:
+        keep = Instruction(records.COPY, self._result, {"x": self._lowered.result})
+        return Executable(workspace, [*self._lowered.instructions, keep], [self._lowered.given, self._result])
+
     def begin(self, text: Texts) -> "_Pass":
+        self._lowered.rotary.fill(len(text.rows))
         rows = len(text.rows) + TALL
         memory = self._spare_memory
         self._spare_memory = {}
@@ -68,10 +95,10 @@ class CpuEncoder:
         outside: Mapping[Rows, Tensor],
     ) -> None:
         """On the rows from `first` on, as many as the runs have. Those are as in `encoding.attend_within`."""
-        workspace = self._workspace
+        workspace = executable.workspace
         step = workspace.step[0]
         table = np.array(runs, np.int32)
-        longest = max(texts.lengths)
+        longest = max(seen for _, _, seen, _ in runs)
         step["runs"] = table.ctypes.data
         step["prefix_group_count"] = len(runs)
         for name, array in (("tokens", texts.rows), ("positions", texts.positions), ("slots", texts.slots)):
@@ -81,22 +108,32 @@ class CpuEncoder:
             tensors[self._lowered.given] = torch.from_numpy(texts.rows[first:])
         bias = texts.bias
         fields = {} if bias is None else {"position_bias": bias.data_ptr(), "reach": bias.shape[1] // 2}
-        self._lowered.rotary.fill(longest)
         workspace.reserve(0, encoding.scratch_floats(longest, self._dim))
         executable.run(runs[-1][0] + runs[-1][1], tensors, **fields)
 
 
-def _pieces(lengths: Sequence[int], seen: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
+class _Piece(NamedTuple):
+    first: int  # of its rows among those of all texts
+    runs: list[tuple[int, ...]]
+
+    @property
+    def rows(self) -> int:
+        return self.runs[-1][0] + self.runs[-1][1]
+
+
+def _pieces(lengths: Sequence[int], seen: Sequence[int]) -> Iterator[_Piece]:
     runs: list[tuple[int, ...]] = []
+    first = 0
     row = 0
     for length, own in zip(lengths, seen, strict=True):
         if runs and row + length > PIECE_ROWS:
-            yield runs
+            yield _Piece(first, runs)
+            first += row
             runs, row = [], 0
         runs.append((row, length, own, row))
         row += length
     if runs:
-        yield runs
+        yield _Piece(first, runs)
 
 
 class _Stages:

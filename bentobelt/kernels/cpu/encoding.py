@@ -6,13 +6,13 @@ import numpy as np
 
 from bentobelt.kernels.cpu.attention import add_position_bias, scores_stride, softmax
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, TALL, WIDTH, kernel, round_up
+from bentobelt.kernels.cpu.lines import LINE_BYTES, copy_scaled, transpose
 from bentobelt.kernels.cpu.records import RUN_BYTES, run_at, step_at
 from bentobelt.kernels.cpu.scalars import f32, floats, ints
 from bentobelt.kernels.cpu.storing import padded
 from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, Input, Output, multiply, whole_panel
 
 QUERIES = 2 * TALL  # that attend together
-LINE_BYTES = WIDTH * FLOAT_BYTES
 
 
 def scratch_floats(length: int, dim: int) -> int:
@@ -25,11 +25,16 @@ def scratch_floats(length: int, dim: int) -> int:
 @kernel
 def _lay_out_keys(op: Any, source: int, length: int, keys: int) -> None:
     """As a panel [dim, WIDTH] for each WIDTH positions. What follows the last gives scores that nothing reads."""
-    for position in range(length):
-        key = floats(source + position * op.new_keys_stride)
-        column = floats(keys + position // WIDTH * op.dim * LINE_BYTES + position % WIDTH * FLOAT_BYTES)
-        for i in range(op.dim):
-            column[i * WIDTH] = key[i]
+    whole = op.dim // WIDTH * WIDTH
+    for first in range(0, length, WIDTH):
+        rows = source + first * op.new_keys_stride
+        panel = keys + first * op.dim * FLOAT_BYTES
+        count = min(WIDTH, length - first)
+        for i in range(0, whole, WIDTH):
+            transpose(np.int64(FLOAT_BYTES), rows + i * FLOAT_BYTES, op.new_keys_stride, count, panel + i * LINE_BYTES)
+        for row in range(count):
+            for i in range(whole, op.dim):
+                floats(panel)[i * WIDTH + row] = floats(rows + row * op.new_keys_stride)[i]
 
 
 @kernel
@@ -37,10 +42,9 @@ def _lay_out_values(op: Any, source: int, length: int, values: int) -> None:
     """As a panel [length, WIDTH] for each WIDTH dims."""
     for start in range(0, op.dim, WIDTH):
         for position in range(length):
-            value = floats(source + position * op.new_values_stride + start * FLOAT_BYTES)
-            line = floats(values + (start // WIDTH * length + position) * LINE_BYTES)
-            for i in range(min(WIDTH, op.dim - start)):
-                line[i] = value[i]
+            value = source + position * op.new_values_stride + start * FLOAT_BYTES
+            line = values + (start // WIDTH * length + position) * LINE_BYTES
+            copy_scaled(value, min(WIDTH, op.dim - start), f32(1), line)
 
 
 @kernel
@@ -94,11 +98,8 @@ def _attend_for_head(op: Any, run: Any, head: int, keys: int, values: int, scrat
             panel = whole_panel(op, values + (block * length + start) * LINE_BYTES, stop - start, ahead=0)
             multiply(kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
         for query in range(count):
-            mixed = floats(sums.address + query * sums.stride)
-            result = floats(op.out + (first + query) * op.out_stride + head * head_bytes)
-            share = f32(1) / floats(totals)[query]
-            for i in range(op.dim):
-                result[i] = mixed[i] * share
+            result = op.out + (first + query) * op.out_stride + head * head_bytes
+            copy_scaled(sums.address + query * sums.stride, op.dim, f32(1) / floats(totals)[query], result)
 
 
 @kernel

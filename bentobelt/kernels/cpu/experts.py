@@ -13,6 +13,7 @@ from numba import types
 from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, INT_BYTES, WIDTH, kernel
 from bentobelt.kernels.cpu.linear import BAND, TILE_ROW_BYTES, add_bias, multiply_panel
+from bentobelt.kernels.cpu.lines import copy_line
 from bentobelt.kernels.cpu.records import EXPERT_BAND_BYTES, FACTORS_BYTES, expert_band_at
 from bentobelt.kernels.cpu.rounding import UNIT
 from bentobelt.kernels.cpu.scalars import floats, ints
@@ -95,7 +96,7 @@ def expert_linear(op: Any, rows: int, first: int, last: int, scratch: int) -> No
         panel = band.expert * panels + index
         multiply_panel(op, count, x, op.weights + panel * op.panel_bytes, product)
         if op.bias:
-            add_bias(product, floats(op.bias + panel * TILE_ROW_BYTES), count)
+            add_bias(product, op.bias + panel * TILE_ROW_BYTES, count)
         _scatter(op, pairs, count, index * WIDTH, scratch)
 
 
@@ -137,13 +138,13 @@ def _scatter(op: Any, pairs: Any, count: int, column: int, scratch: int) -> None
     gates = scratch + BAND_BYTES
     if op.activation:
         for member in range(count):
-            _copy_line(_result(op, pairs[member], column), gates + member * TILE_ROW_BYTES)
+            copy_line(_result(op, pairs[member], column), gates + member * TILE_ROW_BYTES)
         activations.gate(op.activation, floats(gates), floats(scratch), count * WIDTH)
     for member in range(count):
         line = scratch + member * TILE_ROW_BYTES
         out = _result(op, pairs[member], column)
         if columns == WIDTH:
-            _copy_line(line, out)
+            copy_line(line, out)
         else:
             for i in range(columns):
                 floats(out)[i] = floats(line)[i]
@@ -168,4 +169,3 @@ def _copier(size: int) -> Any:
 
 _copy_unit = _copier(UNIT)
 _copy_factors = _copier(FACTORS_BYTES)
-_copy_line = _copier(TILE_ROW_BYTES)

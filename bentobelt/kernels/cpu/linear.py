@@ -5,6 +5,7 @@ from typing import Any
 from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.calls import TileArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
+from bentobelt.kernels.cpu.lines import add_line, copy_line
 from bentobelt.kernels.cpu.lowrank import expand, prefetch_expansion
 from bentobelt.kernels.cpu.scalars import floats
 from bentobelt.kernels.cpu.tile import SCALED, Input, Output, multiply, whole_panel
@@ -49,7 +50,7 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         if op.shrunk:
             expand(op, row, count, index, product)
         if op.bias:
-            add_bias(product, floats(op.bias + index * TILE_ROW_BYTES), count)
+            add_bias(product, op.bias + index * TILE_ROW_BYTES, count)
         if op.activation:
             _gate(op.activation, out, scratch, count)
 
@@ -101,24 +102,17 @@ def _multiply_quantized(op: Any, rows: int, x: Input, panel: int, out: Output) -
 
 
 @kernel
-def add_bias(out: Output, bias: Any, rows: int) -> None:
+def add_bias(out: Output, bias: int, rows: int) -> None:
     for row in range(rows):
-        line = floats(out.address + row * out.stride)
-        for i in range(WIDTH):
-            line[i] += bias[i]
+        add_line(bias, out.address + row * out.stride)
 
 
 @kernel
 def _gate(activation: int, out: Output, scratch: int, rows: int) -> None:
     """out = activation(out) * scratch, by way of one contiguous array, whose length is a whole number of vectors."""
-    up = floats(scratch)
-    gate = floats(scratch + BAND * TILE_ROW_BYTES)
+    gates = scratch + BAND * TILE_ROW_BYTES
     for row in range(rows):
-        line = floats(out.address + row * out.stride)
-        for i in range(WIDTH):
-            gate[row * WIDTH + i] = line[i]
-    activations.gate(activation, gate, up, rows * WIDTH)
+        copy_line(out.address + row * out.stride, gates + row * TILE_ROW_BYTES)
+    activations.gate(activation, floats(gates), floats(scratch), rows * WIDTH)
     for row in range(rows):
-        line = floats(out.address + row * out.stride)
-        for i in range(WIDTH):
-            line[i] = up[row * WIDTH + i]
+        copy_line(scratch + row * TILE_ROW_BYTES, out.address + row * out.stride)

@@ -18,8 +18,9 @@ from numba.core import cgutils
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, kernel
 from bentobelt.kernels.cpu.records import FACTORS_BYTES, factors_at
 from bentobelt.kernels.cpu.scalars import f32, floats, longs, rank, shorts, to_bfloat16, unrank
-from bentobelt.kernels.cpu.tile import SCALED
-from bentobelt.kernels.cpu.vectors import F32, I8, I16, I32, broadcast, emit_call, from_ir
+from bentobelt.kernels.cpu.tile import IN_ORDER, SCALED
+from bentobelt.kernels.cpu.vectors import F32, I8, I16, I32, I64, Vectors, broadcast, emit_call, from_ir
+from bentobelt.quantized import MAX_ROTATION
 
 # The limits of a row of scaled int16. The length leaves room for rounding 400,000 entries.
 MAX_ENTRY = 32_767
@@ -31,6 +32,7 @@ UNIT = 16  # inputs that are handled as one vector
 UNIT_BYTES = UNIT * FLOAT_BYTES
 FLOATS = ir.VectorType(F32, UNIT)
 WORDS = ir.VectorType(I32, UNIT)
+ROTATIONS = [2**power for power in range(1, MAX_ROTATION.bit_length())]
 TO_INTEGER = 1.5 * 2**23  # added to a small float, this leaves it rounded in the low bits of the sum
 
 
@@ -97,11 +99,9 @@ def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
         for _ in range(steps):
             scale = unrank(_largest_rank(source, step_units)) / f32(MAX_BYTE) + f32(MIN_SCALE)
             inverse = f32(1) / scale
-            total = 0
-            for _ in range(step_units):
-                total += _round_unit(source, inverse, target, op.input_bytes)
-                source += UNIT_BYTES
-                target += op.tile_rows * unit_bytes
+            total = np.int64(_round(source, step_units, inverse, target, op.tile_rows * unit_bytes, op.input_bytes))
+            source += step_units * UNIT_BYTES
+            target += step_units * op.tile_rows * unit_bytes
             step = factors_at(factors)
             step.scale = scale
             step.sum = f32(total) * scale
@@ -116,12 +116,16 @@ def _transform(op: Any, x: Any, address: int) -> None:
     if op.order:
         for i in range(op.width):
             out[i] = x[longs(op.order)[i]]
+        _balance(op, out)
+    elif op.balance:
+        balance = floats(op.balance)
+        for i in range(op.width):
+            out[i] = x[i] * balance[i]
     else:
         for i in range(op.width):
             out[i] = x[i]
     for i in range(op.width, op.depth):
         out[i] = 0
-    _balance(op, out)
     _rotate(op, address)
 
 
@@ -148,16 +152,9 @@ def _rotate(op: Any, address: int) -> None:
     """The fast Hadamard transform: rounds of sums and differences, of pairs twice as far apart each time."""
     if op.rotation == 1:
         return
-    end = address + op.depth * FLOAT_BYTES
     shrink = f32(1) / np.sqrt(f32(op.rotation))
-    for unit in range(address, end, UNIT_BYTES):
-        _rotate_unit(unit, op.rotation, shrink)
-    apart = UNIT_BYTES
-    while apart < op.rotation * FLOAT_BYTES:
-        for start in range(address, end, 2 * apart):
-            for unit in range(start, start + apart, UNIT_BYTES):
-                _sum_and_difference(unit, unit + apart)
-        apart *= 2
+    for block in range(address, address + op.depth * FLOAT_BYTES, max(op.rotation, UNIT) * FLOAT_BYTES):
+        _rotate_block(block, op.rotation, shrink)
 
 
 def _at(b: Any, address: Any, kind: Any) -> Any:
@@ -169,24 +166,26 @@ def _reduce(b: Any, name: str, words: Any) -> Any:
 
 
 @from_ir(types.void, types.int64, types.int64, types.float32)
-def _rotate_unit(b: Any, address: Any, rotation: Any, shrink: Any) -> None:
-    """The rounds whose pairs lie within one unit."""
-    place = _at(b, address, FLOATS)
-    x = b.fmul(b.load(place, align=FLOAT_BYTES), broadcast(b, shrink, UNIT))
-    for apart in (1, 2, 4, 8):
-        partners = b.shuffle_vector(x, x, WORDS([lane ^ apart for lane in range(UNIT)]))
-        signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(UNIT)])
-        is_needed = b.icmp_signed(">", rotation, rotation.type(apart))
-        x = b.select(is_needed, b.fadd(b.fmul(x, signs), partners), x)
-    b.store(x, place, align=FLOAT_BYTES)
+def _rotate_block(b: Any, address: Any, rotation: Any, shrink: Any) -> None:
+    """`rotation` inputs, or a unit if that is more. They stay in registers for all the rounds."""
+    for size in Vectors(b, UNIT, ()).cases(rotation, ROTATIONS):
+        places = [b.gep(_at(b, address, FLOATS), [I64(unit)]) for unit in range(max(1, size // UNIT))]
+        units = [b.fmul(b.load(place, align=FLOAT_BYTES), broadcast(b, shrink, UNIT)) for place in places]
+        for apart in (2**power for power in range(size.bit_length() - 1)):
+            units = [_butterfly(b, units, index, apart) for index in range(len(units))]
+        for unit, place in zip(units, places, strict=True):
+            b.store(unit, place, align=FLOAT_BYTES)
 
 
-@from_ir(types.void, types.int64, types.int64)
-def _sum_and_difference(b: Any, first: Any, second: Any) -> None:
-    places = [_at(b, address, FLOATS) for address in (first, second)]
-    left, right = (b.load(place, align=FLOAT_BYTES) for place in places)
-    b.store(b.fadd(left, right), places[0], align=FLOAT_BYTES)
-    b.store(b.fsub(left, right), places[1], align=FLOAT_BYTES)
+def _butterfly(b: Any, units: list[Any], index: int, apart: int) -> Any:
+    """One unit of a round. Of two inputs so far apart, the first becomes their sum and the second their difference."""
+    x = units[index]
+    if apart >= UNIT:
+        partner = units[index ^ apart // UNIT]
+        return b.fsub(partner, x, flags=IN_ORDER) if index & apart // UNIT else b.fadd(x, partner, flags=IN_ORDER)
+    partners = b.shuffle_vector(x, x, WORDS([lane ^ apart for lane in range(UNIT)]))
+    signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(UNIT)])
+    return emit_call(b, f"llvm.fmuladd.v{UNIT}f32", FLOATS, x, signs, partners)
 
 
 @from_ir(types.int32, types.int64, types.int64)
@@ -200,18 +199,21 @@ def _largest_rank(b: Any, address: Any, units: Any) -> Any:
     return _reduce(b, "smax", b.load(top))
 
 
-@from_ir(types.int32, types.int64, types.float32, types.int64, types.int64)
-def _round_unit(b: Any, source: Any, inverse: Any, target: Any, input_bytes: Any) -> Any:
-    """Returns the sum of the integers that it writes."""
-    x = b.fmul(b.load(_at(b, source, FLOATS), align=FLOAT_BYTES), broadcast(b, inverse, UNIT))
+@from_ir(types.int32, types.int64, types.int64, types.float32, types.int64, types.int64, types.int64)
+def _round(b: Any, source: Any, units: Any, inverse: Any, target: Any, stride: Any, input_bytes: Any) -> Any:
+    """Writes each unit `stride` after the last, and returns the sum of the integers."""
     magic = FLOATS([TO_INTEGER] * UNIT)
-    words = b.sub(b.bitcast(b.fadd(x, magic), WORDS), b.bitcast(magic, WORDS))
-    with b.if_else(b.icmp_signed("==", input_bytes, input_bytes.type(1))) as (as_bytes, as_shorts):
-        with as_bytes:
-            narrowed = b.trunc(words, ir.VectorType(I8, UNIT))
-            b.store(narrowed, _at(b, target, narrowed.type), align=1)
-        with as_shorts:
-            evens_first = WORDS([four + lane for four in range(0, UNIT, 4) for lane in (0, 2, 1, 3)])
-            narrowed = b.trunc(b.shuffle_vector(words, words, evens_first), ir.VectorType(I16, UNIT))
-            b.store(narrowed, _at(b, target, narrowed.type), align=1)
-    return _reduce(b, "add", words)
+    evens_first = WORDS([four + lane for four in range(0, UNIT, 4) for lane in (0, 2, 1, 3)])
+    total = cgutils.alloca_once_value(b, WORDS(None))
+    for size in Vectors(b, UNIT, ()).cases(input_bytes, (1, 2)):
+        with cgutils.for_range(b, units) as unit:
+            x = b.load(b.gep(_at(b, source, FLOATS), [unit.index]), align=FLOAT_BYTES)
+            x = b.fmul(x, broadcast(b, inverse, UNIT))
+            words = b.sub(b.bitcast(b.fadd(x, magic), WORDS), b.bitcast(magic, WORDS))
+            b.store(b.add(b.load(total), words), total)
+            if size == 1:
+                narrowed = b.trunc(words, ir.VectorType(I8, UNIT))
+            else:
+                narrowed = b.trunc(b.shuffle_vector(words, words, evens_first), ir.VectorType(I16, UNIT))
+            b.store(narrowed, _at(b, b.add(target, b.mul(unit.index, stride)), narrowed.type), align=1)
+    return _reduce(b, "add", b.load(total))

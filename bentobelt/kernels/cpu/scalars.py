@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
 from bentobelt.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32
-from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, emit_call, emit_prefetch, from_ir
+from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, constant, emit_call, emit_prefetch, from_ir
 
 f32 = np.float32
 
@@ -61,24 +61,34 @@ def _flip(b: Any, word: Any) -> Any:
     return b.xor(word, b.lshr(ones_if_negative, I32(1)))
 
 
-def _exp(b: Any, x: Any) -> Any:
-    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below EXP_MIN; NaN stays NaN."""
-    clipped = b.select(b.fcmp_ordered(">", x, F32(EXP_MAX)), F32(EXP_MAX), x)
-    power = b.fmul(clipped, F32(float(1 / np.log(2))))
-    whole = emit_call(b, "llvm.rint.f32", F32, power)
+def emit_exp(b: Any, x: Any) -> Any:
+    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below EXP_MIN; NaN stays NaN.
+
+    `x` is a float, or a vector of them.
+    """
+    lanes = getattr(x.type, "count", 0)
+    words = ir.VectorType(I32, lanes) if lanes else I32
+    suffix = f"v{lanes}f32" if lanes else "f32"
+
+    def number(value: float, kind: Any = x.type) -> Any:
+        return constant(kind, value) if lanes else kind(value)
+
+    clipped = b.select(b.fcmp_ordered(">", x, number(EXP_MAX)), number(EXP_MAX), x)
+    power = b.fmul(clipped, number(float(1 / np.log(2))))
+    whole = emit_call(b, f"llvm.rint.{suffix}", x.type, power)
     fraction = b.fsub(power, whole)
-    exponent = b.fadd(whole, F32(TO_BIASED_EXPONENT))
+    exponent = b.fadd(whole, number(TO_BIASED_EXPONENT))
 
     coefficients = [1.0]  # ln(2)^k / k!
     for k in range(1, EXP_DEGREE + 1):
         coefficients.append(coefficients[-1] * float(np.log(2) / k))
-    series = F32(coefficients.pop())
+    series = number(coefficients.pop())
     for coefficient in reversed(coefficients):
-        series = emit_call(b, "llvm.fmuladd.f32", F32, series, fraction, F32(coefficient))
+        series = emit_call(b, f"llvm.fmuladd.{suffix}", x.type, series, fraction, number(coefficient))
 
-    two_to_whole = b.bitcast(b.shl(b.bitcast(exponent, I32), I32(MANTISSA_BITS)), F32)
+    two_to_whole = b.bitcast(b.shl(b.bitcast(exponent, words), number(MANTISSA_BITS, words)), x.type)
     result = b.fmul(series, two_to_whole)
-    return b.select(b.fcmp_ordered("<", x, F32(EXP_MIN)), F32(0.0), result)
+    return b.select(b.fcmp_ordered("<", x, number(EXP_MIN)), number(0.0), result)
 
 
 @from_ir(types.float32, types.float32)
@@ -88,12 +98,12 @@ def tanh(b: Any, x: Any) -> Any:
     series = F32(TANH_SERIES[-1])
     for coefficient in reversed(TANH_SERIES[:-1]):
         series = emit_call(b, "llvm.fmuladd.f32", F32, series, square, F32(coefficient))
-    shortfall = b.fdiv(F32(2.0), b.fadd(_exp(b, b.fadd(x, x)), F32(1.0)))
+    shortfall = b.fdiv(F32(2.0), b.fadd(emit_exp(b, b.fadd(x, x)), F32(1.0)))
     is_small = b.fcmp_ordered("<", square, F32(TANH_SERIES_LIMIT**2))
     return b.select(is_small, b.fmul(x, series), b.fsub(F32(1.0), shortfall))
 
 
-exp = from_ir(types.float32, types.float32)(_exp)
+exp = from_ir(types.float32, types.float32)(emit_exp)
 # An integer that sorts as the float does, with NaN beyond the infinities. Maxima of integers vectorize.
 rank = from_ir(types.int32, types.float32)(lambda b, x: _flip(b, b.bitcast(x, I32)))
 unrank = from_ir(types.float32, types.int32)(lambda b, x: b.bitcast(_flip(b, x), F32))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,6 +27,11 @@ class Workspace:
         self._rows = 0
         self._buffers: dict[Buffer, Tensor] = {}
 
+    @cached_property
+    def by_thread(self) -> list["Workspace"]:
+        """As many as it has threads, each with no thread but its caller's."""
+        return [Workspace(1) for _ in range(self.thread_pool.threads)]
+
     def reserve(self, rows: int, scratch_floats: int = 0) -> None:
         if rows > self._rows:
             self._rows = max(rows, 2 * self._rows)
@@ -47,7 +53,7 @@ class Executable:
     def __init__(
         self, workspace: Workspace, instructions: Sequence[Instruction], outside: Collection[Rows] = ()
     ) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
         self._instructions = instructions  # they keep alive all that the records point to
         self._scratch_floats = max(each.scratch_floats for each in instructions)
         self._version = -1
@@ -72,11 +78,11 @@ class Executable:
     def result(self) -> Tensor:
         """The buffer that its last instruction writes. The next run of any executable may overwrite it."""
         assert isinstance(self._result, Buffer)
-        return self._workspace.buffer(self._result)
+        return self.workspace.buffer(self._result)
 
     def run(self, rows: int, outside: Mapping[Rows, Tensor] | None = None, **fields: float) -> None:
         """`fields` are set in every instruction."""
-        workspace = self._workspace
+        workspace = self.workspace
         workspace.reserve(rows if self._buffers else 0, self._scratch_floats)
         if self._version != workspace.version:
             self._version = workspace.version
