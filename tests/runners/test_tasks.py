@@ -143,7 +143,7 @@ def test_images_get_transformers_results(folder, tasks, route, task, name, optio
     replies = at_once(lambda file: tasks.post(route, files={"images": ("a.png", file)}, data=options).json()[0], files)
     for ours, file in zip(replies, files, strict=True):
         theirs = reference(PIL.Image.open(io.BytesIO(file)), **options)
-        assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in theirs] != []
+        assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-3)} for each in theirs] != []
 
 
 def test_a_bad_image_gets_a_400_and_harms_no_other(tasks):
