@@ -1,5 +1,6 @@
 """What the runners of text share: loading at the setting `dtype`, the limit on a text, and padded batches."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
@@ -73,13 +74,19 @@ class Encoder(bentobelt.Runnable):
     def outputs(self, rows: Sequence[Row], name: str) -> Iterator[Any]:
         """This output of the network for each row, apart, so that nothing made of it depends on the batch."""
         size = MAX_BATCH if self.takes_batches and self.pad_token is not None else 1
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
+        for batch in self.batches(rows, size):
             if hasattr(self.network, "states"):  # a whole encoder with no head, which needs no padding
                 inputs = {key: [row.inputs[key] for row in batch] for key in batch[0].inputs}
                 yield from self.network.states(inputs["input_ids"], inputs.get("token_type_ids"))
             else:
                 yield from self.network(**padded(batch, self.pad_token, self.device))[name].float()
+
+    def batches(self, rows: Sequence[Row], size: int) -> Iterator[list[Row]]:
+        """BART's classifier fails unless its rows have equally many end tokens, and a text can spell one."""
+        end = self.tokenizer.eos_token_id if getattr(self.network.config, "is_encoder_decoder", False) else None
+        for _, alike in itertools.groupby(rows, lambda row: end is not None and row.inputs["input_ids"].count(end)):
+            while batch := list(itertools.islice(alike, size)):
+                yield batch
 
 
 def _dtype_on_gpu(dtype: str) -> str:

@@ -40,10 +40,12 @@ class Prepared(NamedTuple):
 
 class Vision(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
+        import torch
+
         require("PIL", "images", model)
         self.processor = load_part(self, model, "AutoImageProcessor")
         network = load_network(self, model, kind, **without_timm(load_part(self, model, "AutoConfig")))
-        self.network, _ = follow_dtype(self, network)
+        self.network, _ = follow_dtype(self, network.to(memory_format=torch.channels_last))  # for its convolutions
 
     def prepared(self, file: Path) -> Prepared | bentobelt.InvalidRequest:
         """At the model's size, so that only one image is ever held at its own."""

@@ -6,15 +6,17 @@ from functools import partial
 import torch
 
 from bentobelt.families.config import Config, activation_named
-from bentobelt.graph import ops
+from bentobelt.graph import nodes, ops
 from bentobelt.graph.nodes import Parameter, Value
 
 EPS = 1e-5
 POSITION_OFFSET = 2
 
 
-def layers(config: Config, x: Value, source: Value | None, pre_norm: bool = False, key_bias: bool = True) -> Value:
-    """The encoder's, or with a `source` the decoder's."""
+def layers(
+    config: Config, x: Value, source: Value | None, pre_norm: bool = False, key_bias: bool = True, caches: bool = True
+) -> Value:
+    """The encoder's, or with a `source` the decoder's. One that `caches` nothing has a row for each of the source's."""
     stack = "decoder" if source else "encoder"
     dim = x.width // getattr(config, f"{stack}_attention_heads")
 
@@ -29,13 +31,16 @@ def layers(config: Config, x: Value, source: Value | None, pre_norm: bool = Fals
 
     def self_attention(name: str, x: Value) -> Value:
         queries, keys, values = project(x, name, "qkv")
-        if source:
+        if source and caches:
             return ops.attend(queries, keys, values, dim, cache_name=name)
-        return ops.attend_within(queries, keys, values, dim)
+        return ops.attend_within(queries, keys, values, dim, causal=source is not None)
 
     def cross_attention(name: str, source: Value, own: Value, x: Value) -> Value:
         keys, values = project(source, name, "kv")
-        return ops.attend_across(project(x, name, "q")[0], keys, values, own)
+        (queries,) = project(x, name, "q")
+        return (
+            ops.attend_across(queries, keys, values, own) if caches else ops.attend_within(queries, keys, values, dim)
+        )
 
     def hidden(layer: str, x: Value) -> Value:
         wide = ops.linear(x, f"{layer}.fc1", getattr(config, f"{stack}_ffn_dim"))
@@ -76,3 +81,10 @@ def embed(config: Config, stack: str) -> Value:
 def model(config: Config) -> Value:
     source = layers(config, embed(config, "encoder"), None)
     return head(config, layers(config, embed(config, "decoder"), source))
+
+
+def states(config: Config) -> Value:
+    """As a classifier reads a text: the decoder gets it too, one token later. A row has both stacks' embeddings."""
+    for_encoder, for_decoder = ops.split(nodes.Input((), 2 * config.d_model), [config.d_model] * 2)
+    source = layers(config, ops.layer_norm(for_encoder, "encoder.layernorm_embedding", EPS), None)
+    return layers(config, ops.layer_norm(for_decoder, "decoder.layernorm_embedding", EPS), source, caches=False)

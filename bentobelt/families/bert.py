@@ -1,11 +1,12 @@
 """BERT and its kin. A layer is attention within a text, then an MLP. Each is added to its input, and then normed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from bentobelt.errors import Unsupported
 from bentobelt.families.config import Config
 from bentobelt.graph import nodes, ops
-from bentobelt.graph.nodes import Value
+from bentobelt.graph.nodes import Activation, Value
 
 
 class Names(NamedTuple):
@@ -19,6 +20,7 @@ class Names(NamedTuple):
     activation: str = "intermediate.intermediate_act_fn"
     mlp_out: str = "output.dense"
     mlp_norm: str = "output.LayerNorm"
+    pre_norm: bool = False  # each norm is of a block's input, and not of its sum with that
 
     @property
     def qkv(self) -> list[str]:
@@ -40,14 +42,35 @@ DISTILBERT = Names(
     mlp_norm="output_layer_norm",
 )
 MPNET = Names("attention.attn", ("q", "k", "v"), "attention.attn.o", "attention.LayerNorm")
+VIT = Names(
+    attention="attention",
+    projections=("q_proj", "k_proj", "v_proj"),
+    attention_out="attention.o_proj",
+    attention_norm="layernorm_before",
+    mlp_in="mlp.fc1",
+    activation="mlp.activation_fn",
+    mlp_out="mlp.fc2",
+    mlp_norm="layernorm_after",
+    pre_norm=True,
+)
 
 
-def layer(x: Value, names: Names, heads: int, head_dim: int, intermediate: int, eps: float) -> Value:
-    queries, keys, values = (ops.linear(x, name, heads * head_dim) for name in names.qkv)
-    attended = ops.attend_within(queries, keys, values, head_dim)
-    x = ops.layer_norm(ops.add(x, ops.linear(attended, names.attention_out, x.width)), names.attention_norm, eps)
-    hidden = ops.activation(ops.linear(x, names.mlp_in, intermediate), "gelu")
-    return ops.layer_norm(ops.add(x, ops.linear(hidden, names.mlp_out, x.width)), names.mlp_norm, eps)
+def layer(
+    x: Value, names: Names, heads: int, head_dim: int, intermediate: int, eps: float, activation: Activation = "gelu"
+) -> Value:
+    def attention(x: Value) -> Value:
+        queries, keys, values = (ops.linear(x, name, heads * head_dim) for name in names.qkv)
+        return ops.linear(ops.attend_within(queries, keys, values, head_dim), names.attention_out, x.width)
+
+    def mlp(x: Value) -> Value:
+        return ops.linear(ops.activation(ops.linear(x, names.mlp_in, intermediate), activation), names.mlp_out, x.width)
+
+    def residual(x: Value, block: Callable[[Value], Value], norm: str) -> Value:
+        if names.pre_norm:
+            return ops.add(x, block(ops.layer_norm(x, norm, eps)))
+        return ops.layer_norm(ops.add(x, block(x)), norm, eps)
+
+    return residual(residual(x, attention, names.attention_norm), mlp, names.mlp_norm)
 
 
 def model(config: Config) -> Value:

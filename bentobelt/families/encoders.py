@@ -3,7 +3,7 @@
 from collections import Counter
 from importlib import import_module
 
-from bentobelt.families import FAMILIES, bert, modernbert
+from bentobelt.families import FAMILIES, bart, bert, modernbert
 from bentobelt.families.config import Config
 from bentobelt.graph import nodes, ops
 from bentobelt.graph.nodes import Value
@@ -11,13 +11,15 @@ from bentobelt.graph.program import Program
 
 BERTS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
 DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
-MODEL_TYPES = (*BERTS, "modernbert", *DECODERS)
+MODEL_TYPES = (*BERTS, "bart", "modernbert", *DECODERS)
 
 
 def record(config: Config) -> Program:
     """Of one of MODEL_TYPES. Raises Unsupported if the config asks for what its family lacks."""
     if config.model_type in BERTS:
         return Program.of(bert.model(config))
+    if config.model_type == "bart":
+        return Program.of(bart.states(config))
     if config.model_type == "modernbert":
         return Program.of(modernbert.model(config))
     is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)

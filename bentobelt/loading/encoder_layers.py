@@ -25,6 +25,7 @@ LAYERS = {  # by transformers' folder and class
     "electra.ElectraLayer": bert.Names(),
     "mpnet.MPNetLayer": bert.MPNET,
     "roberta.RobertaLayer": bert.Names(),
+    "vit.ViTLayer": bert.VIT,
     "xlm_roberta.XLMRobertaLayer": bert.Names(),
 }
 HIDING_BIAS = -1000  # added to a score, this or less leaves a key no weight
@@ -48,7 +49,7 @@ def names_of(layer: nn.Module) -> bert.Names | None:
 
 def record(layer: nn.Module, names: bert.Names) -> Program:
     part: Any = layer.get_submodule
-    head_dim = part(names.attention).attention_head_size
+    head_dim = getattr(part(names.attention), "head_dim" if names is bert.VIT else "attention_head_size")
     out = part(names.attention_out)
     sizes = (out.in_features // head_dim, head_dim, part(names.mlp_in).out_features, part(names.mlp_norm).eps)
     return Program.of(bert.layer(nodes.Input((), out.out_features), names, *sizes))

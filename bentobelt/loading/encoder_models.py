@@ -22,6 +22,7 @@ from bentobelt.kernels.interface import Encoder
 def program_of(model: Any) -> Program | None:
     """None unless it is a base model that has a family, just as transformers made it."""
     is_base = type(model).__module__.startswith("transformers.") and getattr(model, "base_model", None) is model
+    is_base = is_base and type(model).__name__.endswith("Model")  # as BART's encoder alone is not
     if not is_base or model.config.model_type not in encoders.MODEL_TYPES or any(map(is_altered, model.modules())):
         return None
     try:
@@ -38,6 +39,10 @@ class PackedModel(nn.Module):
         self.config = original.config
         self.pooler = getattr(original, "pooler", None)
         self.embeddings = original.embeddings if self.config.model_type in encoders.BERTS else None
+        self.tables = None
+        if self.config.model_type == "bart":
+            stacks = (original.encoder, original.decoder)
+            self.tables = nn.ModuleList(table for each in stacks for table in (each.embed_tokens, each.embed_positions))
         self._encoder = encoder
         self._lock = lock
 
@@ -59,7 +64,7 @@ class PackedModel(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None, **more: Any
     ) -> Any:
-        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions, Seq2SeqModelOutput
 
         for name, value in more.items():
             if value is not None and value is not False and name != "return_dict":
@@ -73,6 +78,8 @@ class PackedModel(nn.Module):
         padded = np.zeros((*is_seen.shape, rows.shape[1]), np.float32)  # torch's copies would wake its threads
         padded[is_seen] = rows.numpy()
         states: Any = torch.from_numpy(padded)
+        if self.tables is not None:
+            return Seq2SeqModelOutput(last_hidden_state=states)
         pooled = None if self.pooler is None else self.pooler(states)
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=states, pooler_output=pooled)
 
@@ -85,7 +92,16 @@ class PackedModel(nn.Module):
             raise IndexError(f"a token is outside the vocabulary of {self.config.vocab_size}")
         if max(lengths) > MAX_TEXT:
             raise ValueError(f"a text has {max(lengths)} tokens, over the limit of {MAX_TEXT}")
-        rows = tokens.astype(np.int32) if self.embeddings is None else _embed(self.embeddings, tokens, types, positions)
+        rows: NDArray[Any] = tokens.astype(np.int32)
+        if self.embeddings is not None:
+            rows = _embed_as_bert(self.embeddings, tokens, types, positions)
+        elif self.tables is not None:
+            later = np.where(positions == 0, self.config.decoder_start_token_id, np.roll(tokens, 1))
+            halves = (
+                _embed_as_bart(self.tables[:2], tokens, positions),
+                _embed_as_bart(self.tables[2:], later, positions),
+            )
+            rows = np.concatenate(halves, 1, dtype=np.float32)
         with self._lock:
             return self._encoder.encode(Texts(rows, [length for length in lengths if length], positions))
 
@@ -94,7 +110,9 @@ def _joined(texts: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     return np.fromiter(itertools.chain.from_iterable(texts), np.int64)
 
 
-def _embed(tables: Any, tokens: NDArray[Any], types: NDArray[Any] | None, positions: NDArray[Any]) -> NDArray[Any]:
+def _embed_as_bert(
+    tables: Any, tokens: NDArray[Any], types: NDArray[Any] | None, positions: NDArray[Any]
+) -> NDArray[Any]:
     """The sum of BERT's embeddings, before its norm."""
     padding = tables.position_embeddings.padding_idx
     if padding is not None:  # RoBERTa numbers a text's other tokens from the one after that, and its padding as that
@@ -106,6 +124,11 @@ def _embed(tables: Any, tokens: NDArray[Any], types: NDArray[Any] | None, positi
         rows += _weight(tables.token_type_embeddings)[types if types is not None and types.any() else 0]
     rows += _weight(tables.position_embeddings)[positions]
     return rows.astype(np.float32, copy=False)
+
+
+def _embed_as_bart(tables: Any, tokens: NDArray[Any], positions: NDArray[Any]) -> Any:
+    words, places = tables
+    return _weight(words)[tokens] * np.float32(words.embed_scale) + _weight(places)[positions + places.offset]
 
 
 def _weight(table: nn.Embedding) -> NDArray[Any]:

@@ -165,3 +165,11 @@ def test_a_users_module_is_told_what_was_left_and_serves_several_threads(dtype, 
     assert error(found, [original(x) for x in inputs]) < bound
     with pytest.raises(ValueError, match="dtype must be one of"):
         bentobelt.accelerate(module, "int4")
+
+
+def test_vits_layers_are_replaced_whole():
+    model = encoder("vit", image_size=24, patch_size=4)
+    pixels = torch.randn(3, 3, 24, 24)
+    expected = model(pixels).last_hidden_state
+    assert bentobelt.accelerate(model, "float32").packs_batches
+    torch.testing.assert_close(model(pixels).last_hidden_state, expected, atol=1e-4, rtol=0)

@@ -14,6 +14,7 @@ WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atten
 GROUPED = {"num_key_value_heads": 2, "head_dim": 24}
 TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
 KINDS = {
+    "bart": {"encoder_ffn_dim": 104, "decoder_ffn_dim": 72, "decoder_layers": 2, "decoder_attention_heads": 5},
     "bert": {},
     "camembert": {},
     "distilbert": {"hidden_dim": 104},
@@ -70,17 +71,18 @@ def test_the_states_are_transformers(kind):
         torch.testing.assert_close(found, model(torch.tensor([text])).last_hidden_state[0], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "modernbert", "gemma3_text", "qwen3"])
+@pytest.mark.parametrize("kind", ["bart", "bert", "distilbert", "roberta", "modernbert", "gemma3_text", "qwen3"])
 def test_a_head_reads_them_as_transformers_does(kind):
     model = built(kind, transformers.AutoModelForSequenceClassification)
-    inputs = padded(texts_of(3, 40, 17))
+    model.config.eos_token_id = 0
+    inputs = padded([[*text, 0] for text in texts_of(3, 40, 17)])
     if kind == "bert":
         inputs["token_type_ids"] = inputs["input_ids"] % 2
     torch.testing.assert_close(packed(model, "float32")(**inputs).logits, model(**inputs).logits, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
-@pytest.mark.parametrize("kind", ["roberta", "modernbert", "gemma3_text/both ways", "qwen3"])
+@pytest.mark.parametrize("kind", ["bart", "roberta", "modernbert", "gemma3_text/both ways", "qwen3"])
 def test_a_texts_states_are_bit_equal_in_any_batch(kind, dtype):
     model = packed(built(kind), dtype)
     texts = texts_of(1, 2, 15, 32, 33, 100, 250, 300, 380, 800)
