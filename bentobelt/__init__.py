@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bentobelt.generation.speech.runnable import SpeechModel as SpeechModel
     from bentobelt.generation.speech.transcripts import Transcript as Transcript
     from bentobelt.generation.speech.windows import SpeechWindows as SpeechWindows
+    from bentobelt.image_files import read_image as read_image
     from bentobelt.loading.acceleration import accelerate as accelerate
     from bentobelt.runtime.calls.callbacks import stream_callbacks as stream_callbacks
     from bentobelt.runtime.calls.pipelines import fan_out as fan_out
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "accelerate": "bentobelt.loading.acceleration",
+    "read_image": "bentobelt.image_files",
     "Batching": "adaptive_batching",
     "openai_app": "bentobelt.api.app",
     "BentobeltError": "bentobelt.errors",

@@ -9,7 +9,6 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.image_files import read_image
 from runners.pretrained import follow_dtype, load_network, load_part, require
 from runners.timm_resnets import without_timm
 
@@ -50,7 +49,7 @@ class Vision(bentobelt.Runnable):
     def prepared(self, file: Path) -> Prepared | bentobelt.InvalidRequest:
         """At the model's size, so that only one image is ever held at its own."""
         try:
-            image = read_image(file)
+            image = bentobelt.read_image(file)
         except bentobelt.InvalidRequest as refusal:
             return refusal
         return Prepared(self.processor(images=image, return_tensors="pt"), (image.height, image.width))

@@ -7,6 +7,8 @@ from adaptive_batching.tokens.limits import MAX_PROMPT_LOGITS, MIN_CHUNK
 from adaptive_batching.tokens.plan import Work, attention_pairs
 from adaptive_batching.tokens.sequence import Sequence
 
+PATCHES_FOR_A_TOKEN = 8  # of an image, as they count against the tokens of a step
+
 
 class StepBudget:
     def __init__(self, tokens: int, seconds: float, cost: CostModel) -> None:
@@ -28,6 +30,24 @@ class StepBudget:
         self._guaranteed_tokens -= count
         if sequence.needs_prompt_logits:
             self._prompt_logits_left -= count
+
+    def spend_on_image(self, wanted: int, cost: CostModel) -> int:
+        """Returns how much of this work fits. Until its cost has been seen, a step with a deadline tries a little."""
+        (rate,) = cost.rates
+        affordable = (self._seconds_left - cost.fixed) / rate if rate else 0
+        if self._seconds_left == math.inf:
+            affordable = math.inf
+        guaranteed = MIN_CHUNK if self._guaranteed_tokens > 0 else 0
+        work = int(min(wanted, self.tokens_left * PATCHES_FOR_A_TOKEN, max(affordable, guaranteed)))
+        if work > 0:
+            self.tokens_left -= work // PATCHES_FOR_A_TOKEN
+            self._seconds_left -= cost.predict(work)
+            self._guaranteed_tokens = 0
+        return max(0, work)
+
+    def allows_whole(self, count: int) -> bool:
+        """Tokens that cannot be cut overrun the time, if they are the first that prompts get in this step."""
+        return count <= self.tokens_left and self._guaranteed_tokens == MIN_CHUNK
 
     def end_guarantee(self) -> None:
         """What is added from here on gets only the time that is really left."""

@@ -47,6 +47,19 @@ class Chunk(NamedTuple):
         return self._replace(tokens=self.tokens + self.drafts[:count], drafts=())
 
 
+ImageKey = tuple[bytes, bytes]  # a sequence's salt, and an image's digest
+
+
+class Encoding(NamedTuple):
+    """More work on one of a sequence's images. It comes before the step's chunks, which may count on it."""
+
+    sequence_id: int
+    image: int  # its index
+    key: ImageKey
+    work: int
+    share: float  # of all its work, that is done after this
+
+
 class Work(NamedTuple):
     """The amounts that a step's cost is learned from."""
 
@@ -59,6 +72,8 @@ class Work(NamedTuple):
 class Plan:
     chunks: tuple[Chunk, ...]
     preempted_ids: tuple[int, ...]  # sequences that have lost their blocks since the last plan
+    encodings: tuple[Encoding, ...] = ()
+    dropped_images: tuple[ImageKey, ...] = ()  # whose features, or unfinished passes, are no longer to be kept
 
     @cached_property
     def work(self) -> Work:

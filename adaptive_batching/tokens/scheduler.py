@@ -12,8 +12,9 @@ from adaptive_batching.tokens.builder import StepBuilder
 from adaptive_batching.tokens.bulk import BulkShare
 from adaptive_batching.tokens.cache.manager import CacheManager
 from adaptive_batching.tokens.drafts import DraftPrices, Offer
+from adaptive_batching.tokens.images import EncodedImages
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
-from adaptive_batching.tokens.plan import Chunk, Plan, Work
+from adaptive_batching.tokens.plan import Chunk, Encoding, ImageKey, Plan, Work
 from adaptive_batching.tokens.roofline import Roofline, Sparsity
 from adaptive_batching.tokens.sequence import PENDING, Caller, Sequence, Tier
 from adaptive_batching.tokens.stats import SchedulerStats, Totals
@@ -30,12 +31,16 @@ class Scheduler:
     To make the next plan while one still runs, call `run_ahead` first, and have the next one `amended` after `commit`.
     """
 
-    def __init__(self, limits: Limits, cache: CacheManager, sparsity: Sparsity | None = None) -> None:
+    def __init__(
+        self, limits: Limits, cache: CacheManager, sparsity: Sparsity | None = None, image_tokens: int = 0
+    ) -> None:
+        """`image_tokens` is for how many tokens the features of images are kept."""
         self.limits = limits
         self.cache = cache
         self.waiting = Waiting(limits)
         self.step_tokens = limits.step_tokens
         self.cost = CostModel(len(Work._fields))
+        self.images = EncodedImages(image_tokens)
         self.totals = Totals()
         self.is_isolating = False  # the latest plan is for one suspect, and may have no drafts
         self._sequences: dict[int, Sequence] = {}
@@ -59,6 +64,9 @@ class Scheduler:
         stored_tokens = sequence.prompt_length + max(0, sequence.max_tokens - 1)  # the last is never computed
         if self.cache.most_pages(stored_tokens) > self.cache.pool.count:
             raise ValueError("the sequence could never fit in the cache")
+        if self._least_step(sequence) > self.limits.step_tokens:
+            raise ValueError("an image of the sequence could never fit in a step")
+        self.step_tokens = max(self.step_tokens, self._least_step(sequence))
         self._sequences[sequence.id] = sequence
         self.cache.add(sequence)
         return self.waiting.add(sequence, now, len(self.running))
@@ -107,12 +115,14 @@ class Scheduler:
         """
         self.waiting.flush_if_due(now)
         self._admission.begin_step()
-        step = StepBuilder(self.cache, self._budget(shared_seconds, max_seconds))
+        with_images = [(each, self.cache.allocations[each].computed) for each in self.running if each.images]
+        dropped = self.images.drop_unneeded(with_images)
+        step = StepBuilder(self.cache, self._budget(shared_seconds, max_seconds), self.images)
         suspect = self._next_suspect()
         self.is_isolating = suspect is not None
         if suspect:
             step.add_prefills([suspect])
-            return self._plan(step)
+            return self._plan(step, dropped)
 
         self._bulk.review(self.running, self.waiting)
         decodes, prefills = self._decodes_and_prefills()
@@ -122,7 +132,10 @@ class Scheduler:
         self._continue_prefills(step, prefills)
         self._admission.admit(step, Tier.LIVE)
         self._give_the_rest_to_bulk(step)
-        return self._plan(step)
+        return self._plan(step, dropped)
+
+    def commit_encoding(self, encoding: Encoding, seconds: float) -> None:
+        self.images.advance(encoding, self._sequences[encoding.sequence_id].images[encoding.image], seconds)
 
     def break_even(self, plan: Plan, seconds_each: float = 0) -> float:
         """The chance that a draft token needs, to be worth a place in this step. From 1 on, none is.
@@ -131,7 +144,7 @@ class Scheduler:
         """
         sequences = [self._sequences[chunk.sequence_id] for chunk in plan.chunks]
         only_decodes = all(chunk.samples for chunk in plan.chunks) and all(each.generated for each in sequences)
-        if not only_decodes or self.is_isolating or self.cost.shapes < 2:
+        if not only_decodes or plan.encodings or self.is_isolating or self.cost.shapes < 2:
             return math.inf
         return self._prices(plan).break_even(seconds_each)
 
@@ -192,12 +205,17 @@ class Scheduler:
     def shrink(self, failed: Plan) -> bool:
         """Keep steps to half of this one for a while. False if it was as small as a step can be."""
         tokens = int(failed.work.tokens)
-        smallest = self.limits.max_running + MIN_CHUNK
+        smallest = max([self.limits.max_running + MIN_CHUNK, *map(self._least_step, self._sequences.values())])
         if tokens <= smallest:
             return False
         self.step_tokens = max(smallest, tokens // 2)
         self._steps_since_cut = 0
         return True
+
+    def _least_step(self, sequence: Sequence) -> int:
+        """The tokens that a step must have, for those of its images that cannot be cut."""
+        sizes = [image.stop - image.start for image in sequence.images if image.is_indivisible]
+        return self.limits.max_running + max(sizes) if sizes else 0
 
     def _prices(self, plan: Plan) -> DraftPrices:
         if self._roofline is None or self._seconds_since_fit >= SECONDS_TO_REFIT:
@@ -250,12 +268,13 @@ class Scheduler:
         else:
             self._admission.admit(step, Tier.BULK)
 
-    def _plan(self, step: StepBuilder) -> Plan:
+    def _plan(self, step: StepBuilder, dropped: tuple[ImageKey, ...]) -> Plan:
         preempted = self._admission.preempted
         self.totals.preemptions += len(preempted)
         if states := self.cache.states:
             states.plan_saves([(self._sequences[chunk.sequence_id], chunk.start, chunk.stop) for chunk in step.chunks])
-        return Plan(self._with_states(step.chunks), tuple(sequence.id for sequence in preempted))
+        preempted_ids = tuple(sequence.id for sequence in preempted)
+        return Plan(self._with_states(step.chunks), preempted_ids, tuple(step.encodings), dropped)
 
     def _with_states(self, chunks: list[Chunk]) -> tuple[Chunk, ...]:
         states = self.cache.states

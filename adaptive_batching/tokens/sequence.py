@@ -20,6 +20,16 @@ class Caller(NamedTuple):
     user: str = ""
 
 
+class Image(NamedTuple):
+    """An image in a prompt, or one crop of it. It is encoded before any of its positions is computed."""
+
+    start: int
+    stop: int
+    digest: bytes
+    work: int  # of encoding it, in patches of a small image
+    is_indivisible: bool = False  # its tokens see each other both ways, so no chunk may end among them
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """Only the scheduler's `commit` and `run_ahead` write to it. Its blocks are in the `CacheManager`."""
@@ -35,6 +45,7 @@ class Sequence:
     wants_prompt_logits: bool = False
     end_tokens: Container[int] = ()  # they end messages, after which other prompts are likely to differ
     source_length: int = 0  # whole blocks at the start of its prompt, which an encoder fills only when it has read all
+    images: tuple[Image, ...] = ()  # in order
     slots: int = 1  # that it counts for among `max_running`, since it may fork into so many
 
     id: int = field(init=False, default_factory=lambda: next(_ids))

@@ -12,6 +12,7 @@ from bentobelt.checkpoints.gguf import names
 from bentobelt.checkpoints.gguf.files import GgufFiles
 from bentobelt.checkpoints.pretrained import PretrainedFiles
 from bentobelt.checkpoints.repository import read_json
+from bentobelt.checkpoints.vision import VisionFiles
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError
 
@@ -53,6 +54,10 @@ class Checkpoint:
     def pretrained(self, weights: bool = False) -> dict[str, Any]:
         """Arguments for `from_pretrained`, once the small files, and the weights if asked for, are here."""
         return self._files.pretrained(weights)
+
+    def vision(self) -> VisionFiles | None:
+        """None if it has no vision tower. Raises Unsupported for one whose files cannot be used."""
+        return self._files.vision()
 
     def quantization(self) -> Quantization | None:
         """None for floats, and for a format that only transformers reads."""

@@ -7,12 +7,13 @@ from typing import Any
 from bentobelt.checkpoints.weights import LazyWeights, Weights
 
 MODEL_TYPES = (  # given only text, these do just what their text models do
-    *("gemma3", "gemma4", "gemma4_unified", "mistral3", "muse_glimmer"),
+    *("gemma3", "gemma4", "gemma4_unified", "idefics3", "mistral3", "muse_glimmer", "smolvlm"),
     *("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
 )
 PREFIXES = {  # of a weight's name in such a checkpoint, and in the text model's own
     "language_model.": "",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
 }
 
 

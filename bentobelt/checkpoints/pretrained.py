@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from bentobelt.checkpoints.repository import Repository, Snapshot, locate, read_json
 from bentobelt.checkpoints.safetensors.schemes import Scheme, read_scheme
+from bentobelt.checkpoints.vision import VisionFiles
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.errors import StartupError, brief
 
@@ -25,6 +26,7 @@ OPTIONAL_FILES = (
     "generation_config.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "normalizer.json")  # for images and sound
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older models that see images have the template that knows of those
 VOCABULARY_FILES = (
     "vocab.txt",
     "vocab.json",
@@ -69,6 +71,8 @@ class PretrainedFiles:
         names = ["config.json", *OPTIONAL_FILES]
         if not self.file("tokenizer.json"):
             names += VOCABULARY_FILES
+        if self._read_json("config.json").get("vision_config"):
+            names.append(PROCESSOR_TEMPLATE)
         files = [file for name in names if (file := self.file(name))]
         return files + list(self.path.glob("additional_chat_templates/*.jinja"))
 
@@ -86,6 +90,13 @@ class PretrainedFiles:
         if isinstance(self.repository, Snapshot):
             arguments |= {"revision": self.repository.commit, "local_files_only": self.repository.starts_offline}
         return arguments
+
+    def vision(self) -> VisionFiles | None:
+        config = self._read_json("config.json")
+        if not config.get("vision_config"):
+            return None
+        joined = (self._read_json("processor_config.json") or {}).get("image_processor")
+        return VisionFiles(config, joined or self._read_json("preprocessor_config.json") or {}, self.open_weights)
 
     def quantization(self) -> Quantization | None:
         scheme = self._scheme()

@@ -1,5 +1,7 @@
 """The conversation that every dialect's request becomes."""
 
+import re
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,6 +10,17 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_SECRET = secrets.token_hex(16)  # so that no caller can write a mark
+IMAGE_MARK = re.compile(f"\ufffc{_SECRET}[0-9a-f]{{16}}")
+
+
+@dataclass(frozen=True)
+class Image:
+    """Its `mark` stands for it in a message's text, and so moves with that text."""
+
+    source: str = field(repr=False)  # a URL, which may hold its data
+    is_low_detail: bool = False
+    mark: str = field(default_factory=lambda: f"\ufffc{_SECRET}{secrets.token_hex(8)}", compare=False)
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     name: str | None = None
+    images: tuple[Image, ...] = ()  # a user's, or a tool's
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,11 @@ class Conversation:
             count += len(message.text) + len(message.reasoning)
             count += sum(len(str(call.arguments)) for call in message.calls)
         return count
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """By their marks."""
+        return {image.mark: image for message in self.messages for image in message.images}
 
     @property
     def shown_tools(self) -> tuple[Tool, ...]:

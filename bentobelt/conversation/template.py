@@ -1,17 +1,19 @@
 """From a conversation to a prompt, by the model's chat template."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
-from bentobelt.conversation import listing, repairs, spelling
+from bentobelt.conversation import images, listing, repairs, spelling
 from bentobelt.conversation.fitting import Fitter
+from bentobelt.conversation.images import Placeholder
 from bentobelt.conversation.learning import reasoning, samples
 from bentobelt.conversation.learning.samples import Render, Sampler
 from bentobelt.conversation.learning.turns import Learned, learn
 from bentobelt.conversation.markers import Markers
-from bentobelt.conversation.messages import Conversation, Ending, Json, Message, Thinking, Tool
+from bentobelt.conversation.messages import Conversation, Ending, Image, Json, Message, Thinking, Tool
 from bentobelt.conversation.shielding import Shield
 from bentobelt.conversation.syntax import TAG, Stage
 from bentobelt.errors import InvalidRequest, brief
@@ -39,19 +41,28 @@ class Prompt:
     learned: Learned
     stage: Stage
     reasoning_budget: int | None
+    images: tuple[Image, ...] = ()  # for each of which the text has a placeholder
 
 
 class ChatTemplate:
     """It learns twice, since many templates write a turn differently once there are tools. Any thread may use it.
 
-    `markers` are not changed after this is made. Unless it `shields`, callers' text may spell control tokens.
+    `markers` are not changed after this is made. Unless it `shields`, callers' text may spell control tokens,
+    but for the `placeholder`, which a conversation with images needs.
     """
 
     def __init__(
-        self, source: Source, tokenizer: Tokenizer, markers: Markers, end_tokens: Collection[int], shields: bool = True
+        self,
+        source: Source,
+        tokenizer: Tokenizer,
+        markers: Markers,
+        end_tokens: Collection[int],
+        shields: bool = True,
+        placeholder: Placeholder | None = None,
     ) -> None:
         self._source = source
         self._markers = markers
+        self._placeholder = placeholder
         added = tokenizer.get_added_tokens_decoder()
         ends = {markers.mark(added[token].content) for token in end_tokens if token in added}
         declared = reasoning.from_response_template(source.response_template)
@@ -60,7 +71,7 @@ class ChatTemplate:
         self.with_tools = learn(Sampler(source.render, markers, ends, samples.TOOLS), declared, texts)
         self._plain_fitter = self._fitter(self.plain, ())
         self._tools_fitter = self._fitter(self.with_tools, samples.TOOLS)
-        self.shield = self._shield(tokenizer) if shields else Shield(tokenizer, {}, ())
+        self.shield = self._shield(tokenizer) if shields else Shield(tokenizer, self._for_images(tokenizer), ())
 
     def describe(self) -> str:
         """For the log."""
@@ -76,7 +87,7 @@ class ChatTemplate:
         conversation = _with_something_to_continue(conversation)
         learned = self.with_tools if conversation.shown_tools else self.plain
         try:
-            text = self._text(conversation, learned)
+            text, marks = self._text(conversation, learned)
         except Exception as error:
             reason = self.shield.plain(brief(error))
             raise InvalidRequest(f"the model's chat template refuses these messages: {reason}", "messages") from None
@@ -85,19 +96,40 @@ class ChatTemplate:
             stage = self._stage_within(conversation.messages[-1], learned)
         else:
             stage = self._stage_after(text, learned)
-        return Prompt(text, learned, stage, _budget(conversation.thinking, learned))
+        by_mark = conversation.images
+        return Prompt(text, learned, stage, _budget(conversation.thinking, learned), tuple(by_mark[m] for m in marks))
 
-    def _text(self, conversation: Conversation, learned: Learned) -> str:
+    def _text(self, conversation: Conversation, learned: Learned) -> tuple[str, list[str]]:
+        """With the marks of its images, in order."""
         tools = tuple(map(self.shield.tool, conversation.shown_tools))
         messages = self._messages(conversation, tools, learned)
         variables = _thinking_variables(conversation.thinking, learned) | self.shield.data(dict(conversation.variables))
         variables["add_generation_prompt"] = conversation.ending is Ending.NEW_TURN
+        plain = [learned.spelling.message(each) for each in messages]
+        marks = images.marks_in(messages)
+        placeholder = self._placeholder
+        if placeholder is None or not marks:
+            return self._render_with_tools(learned, plain, tools, variables), []
+        with suppress(Exception):  # a template that is for text alone may fail on parts, or pass them over
+            as_parts = [images.spelled(each, placeholder, as_parts=True) for each in plain]
+            text = self._render_with_tools(learned, as_parts, tools, variables)
+            if text.count(placeholder.token) == len(marks):
+                return text, marks
+        as_text = [images.spelled(each, placeholder, as_parts=False) for each in plain]
+        text = self._render_with_tools(learned, as_text, tools, variables)
+        if text.count(placeholder.token) != len(marks):
+            raise ValueError(
+                f"they have {len(marks)} images, and the prompt has {text.count(placeholder.token)} places"
+            )
+        return text, marks
+
+    def _render_with_tools(self, learned: Learned, plain: list[Json], tools: tuple[Tool, ...], variables: Json) -> str:
         try:
-            return self._render(learned, messages, tools, variables)
+            return self._render(learned, plain, tools, variables)
         except Exception:
             if not tools:
                 raise
-        return self._render(learned, messages, tuple(map(listing.described_in_words, tools)), variables)
+        return self._render(learned, plain, tuple(map(listing.described_in_words, tools)), variables)
 
     def _messages(self, conversation: Conversation, tools: tuple[Tool, ...], learned: Learned) -> list[Message]:
         messages = repairs.link_results([self.shield.message(message) for message in conversation.messages])
@@ -110,13 +142,14 @@ class ChatTemplate:
         fitter = self._tools_fitter if tools else self._plain_fitter
         return fitter.fit(messages, conversation.ending is Ending.NEW_TURN)
 
-    def _render(self, learned: Learned, messages: list[Message], tools: tuple[Tool, ...], variables: Json) -> str:
+    def _render(self, learned: Learned, plain: list[Json], tools: tuple[Tool, ...], variables: Json) -> str:
         listed = None if learned.why_generic else spelling.listing(tools)
-        return self._source.render([learned.spelling.message(each) for each in messages], tools=listed, **variables)
+        return self._source.render(plain, tools=listed, **variables)
 
     def _fitter(self, learned: Learned, tools: tuple[Tool, ...]) -> Fitter:
         def render(messages: list[Message], new_turn: bool) -> str:
-            return self._render(learned, messages, tools, {"add_generation_prompt": new_turn})
+            plain = [learned.spelling.message(each) for each in messages]
+            return self._render(learned, plain, tools, {"add_generation_prompt": new_turn})
 
         lists_tools = bool(tools) and learned.lists_tools and not learned.why_generic
         return Fitter(render, samples.PURPOSE if lists_tools else "")
@@ -125,7 +158,7 @@ class ChatTemplate:
         """The system and the assistant may write the syntax's ordinary tags, as instructions and histories do."""
         marks = self._markers.marks
         call_forms = "".join(self.with_tools.syntax.calls.forms)
-        control = {}
+        control = self._for_images(tokenizer)
         allowed = {self._markers.spell(form) for form in self.plain.syntax.reasoning or () if TAG.fullmatch(form)}
         for number, token in tokenizer.get_added_tokens_decoder().items():
             is_tag = bool(token.content.strip()) and not token.content.isalnum()
@@ -135,6 +168,11 @@ class ChatTemplate:
             if number in marks and marks[number] in call_forms and not token.special:
                 allowed.add(token.content)
         return Shield(tokenizer, control, allowed)
+
+    def _for_images(self, tokenizer: Tokenizer) -> dict[str, int]:
+        token = self._placeholder.token if self._placeholder else ""
+        number = tokenizer.token_to_id(token)
+        return {token: -1 if number is None else number} if token else {}
 
     def _stage_after(self, prompt: str, learned: Learned) -> Stage:
         """A prompt may have opened the reasoning, or closed it, or opened the text."""

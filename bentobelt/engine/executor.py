@@ -1,6 +1,6 @@
 """Running a plan on the model. It changes no request, so a plan that fails can be dropped.
 
-Nothing here waits for the device but `Execution.result`.
+Nothing here waits for the device but `Execution.result` and the encoding of an image.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from adaptive_batching.tokens.plan import Chunk, Plan
+from adaptive_batching.tokens.plan import Chunk, Encoding, Plan
 from adaptive_batching.tokens.sequence import PENDING
 from bentobelt.decoding import sampling
 from bentobelt.decoding.beams import BeamParams
@@ -80,6 +80,18 @@ class Executor:
         self._model = model
         self._clock = clock
 
+    def encode(self, encoding: Encoding, state: RequestState) -> float:
+        """It waits for the device, and returns the seconds that that took."""
+        assert self._model.images
+        assert state.request.images
+        start = self._fence()
+        self._model.images.advance(
+            encoding.key, state.request.images.placed[encoding.image].crop.pixels, encoding.share
+        )
+        end = self._fence()
+        end.wait()
+        return end.seconds_since(start)
+
     @torch.inference_mode()
     def forward(self, plan: Plan, before: Execution | None, states: Mapping[int, RequestState]) -> ForwardPass:
         """A token that is pending goes from the step `before` into this one, without leaving the device."""
@@ -90,7 +102,8 @@ class Executor:
             tokens = chunk.tokens + chunk.drafts
             if before and tokens[-1] == PENDING:
                 tokens = (*tokens[:-1], fed_token(before.rows[chunk.sequence_id].start))
-            spans.append(_span(chunk, tokens, chunk.start, states[chunk.sequence_id]))
+            state = states[chunk.sequence_id]
+            spans.append(self._with_images(_span(chunk, tokens, chunk.start, state), state))
             rows[chunk.sequence_id] = range(row, row + chunk.logit_count)
             row += chunk.logit_count
         if before and before.tokens is not None and self._model.feed:
@@ -125,6 +138,12 @@ class Executor:
                 execution.cross_scores[chunk.sequence_id] = transfers.to_host(scores)
         execution.end = self._fence()
         return execution
+
+    def _with_images(self, span: Span, state: RequestState) -> Span:
+        encoder = self._model.images
+        if state.request.images is None or encoder is None:
+            return span
+        return state.request.images.add_to(span, lambda digest: encoder.features[state.sequence.salt, digest])
 
     def _draw(self, execution: Execution, draws: "_Draws", logits: torch.Tensor) -> None:
         execution.scored_rows = list(draws.top_counts)

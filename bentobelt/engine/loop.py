@@ -57,7 +57,7 @@ class Engine:
         cache = CacheManager(
             pool, decoder.windows, limits.step_tokens, decoder.shares_blocks, model.capacity.state_slots
         )
-        self.scheduler = Scheduler(limits, cache, model.sparsity)
+        self.scheduler = Scheduler(limits, cache, model.sparsity, model.images.kept_tokens if model.images else 0)
         self._model = model
         self._executor = Executor(model, clock)
         self._speculator = speculator
@@ -77,7 +77,7 @@ class Engine:
         plan = self.scheduler.schedule(started, started - self._last_step_ended, max_seconds)
         for sequence_id in plan.preempted_ids:
             self._drop_computed(sequence_id)
-        if plan.chunks:
+        if self._encode_images(plan) and plan.chunks:
             self._launch(plan, started)
         else:
             self._finish_step()
@@ -172,6 +172,20 @@ class Engine:
         while self._state_of_request:
             for output in self.step().outputs:
                 output.checked()
+
+    def _encode_images(self, plan: Plan) -> bool:
+        """False if one fails. So does its request, and the plan is dropped: other chunks may count on its blocks."""
+        if self._model.images:
+            self._model.images.drop(plan.dropped_images)
+        for encoding in plan.encodings:
+            state = self._state_of_sequence[encoding.sequence_id]
+            try:
+                self.scheduler.commit_encoding(encoding, self._executor.encode(encoding, state))
+            except Exception as error:
+                self.scheduler.images.forget(encoding.key)
+                self._fail(state, error)
+                return False
+        return True
 
     def _launch(self, plan: Plan, started: float) -> None:
         """Its forward pass starts before the last step is waited for. Only its sampling needs that step's tokens."""

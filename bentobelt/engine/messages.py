@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bentobelt.decoding.logprobs import Logprob
     from bentobelt.decoding.rules import Rules
     from bentobelt.decoding.sampling import SamplingParams
+    from bentobelt.engine.images import PromptImages
     from bentobelt.kernels.batch import EncoderInput
 
 
@@ -53,6 +54,7 @@ class Request:
     salt: bytes = b""
     adapter: str | None = None  # its name
     source: "EncoderInput | None" = None  # of an encoder-decoder. The prompt is then its decoder's
+    images: "PromptImages | None" = None
     rules: "Rules | None" = None
     forces_end: bool = False  # by its rules, at `max_tokens`
     beams: "BeamParams | None" = None

@@ -193,6 +193,7 @@ def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter, b
         tokens=[*stand_ins, *request.prompt, *forced],
         prompt_length=len(stand_ins) + len(request.prompt),
         source_length=len(stand_ins),
+        images=request.images.for_scheduler() if request.images else (),
         slots=request.beams.width if request.beams else 1,
         max_tokens=request.max_tokens,
         min_tokens=request.min_tokens if can_end_early else request.max_tokens,

@@ -8,8 +8,9 @@ import torch
 from adaptive_batching.tokens.limits import Limits
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.engine.loop import Engine
-from bentobelt.generation.defaults import read_defaults
+from bentobelt.generation.defaults import Defaults, read_defaults
 from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_bytes
+from bentobelt.generation.images.prompts import ImagePrompter
 from bentobelt.generation.prompter import Prompter
 from bentobelt.generation.template_files import check_renders, read_templates
 from bentobelt.generation.text_to_text import TextToTextPrompter
@@ -59,7 +60,7 @@ class EngineBuilder:
         tokenizer = self._with_template(loader.tokenizer)
         drafting = Drafting(self.settings, options, tokenizer)
         loaded = loader.load(self._cache_bytes(loader.weight_bytes, options))
-        prompter = kind(tokenizer, defaults, loaded.facts, self._shields)
+        prompter = self._prompter(kind, tokenizer, defaults, loaded.facts)
         if prompter.chat:
             logger.info("%s writes %s", self.name, prompter.chat.template.describe())
         engine = Engine(loaded, prompter.tokenizer, self.limits, speculator=drafting.speculator(loaded))
@@ -73,11 +74,17 @@ class EngineBuilder:
         """Like the one that `build` has made elsewhere."""
         tokenizer = self._with_template(load_tokenizer(self.checkpoint, self.settings.trust_remote_code))
         kind = _kind_of_prompter(facts.encoder)
-        return kind(tokenizer, read_defaults(self.checkpoint, kind.DEFAULTS), facts, self._shields)
+        return self._prompter(kind, tokenizer, read_defaults(self.checkpoint, kind.DEFAULTS), facts)
 
-    @property
-    def _shields(self) -> bool:
-        return not self.settings.special_tokens_in_messages
+    def _prompter(
+        self, kind: type[Prompter], tokenizer: PreparedTokenizer, defaults: Defaults, facts: ModelFacts
+    ) -> Prompter:
+        shields = not self.settings.special_tokens_in_messages
+        if facts.tower is None:
+            return kind(tokenizer, defaults, facts, shields)
+        room = self.limits.step_tokens - self.limits.max_running
+        images = ImagePrompter(facts.tower, self.settings.max_image_tokens, room, self.settings.image_hosts)
+        return kind(tokenizer, defaults, facts, shields, images)
 
     def _bytes_beside_weights(self, options: LoadOptions) -> int:
         return self.adapter_bytes + draft_bytes(self.settings, options)
@@ -118,6 +125,7 @@ def load_options(settings: Settings, limits: Limits, device: torch.device, threa
         context=settings.max_context,
         step_tokens=limits.step_tokens,
         sequences=limits.max_running,
+        image_tokens=settings.max_image_tokens if settings.images == "auto" else 0,
         frees_windows=not settings.draft_model,
         memory_share=MAIN_SHARE if settings.draft_model else 1,
     )

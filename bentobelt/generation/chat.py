@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bentobelt.conversation.grammars.loosening import ANY_OBJECT, Loosener
 from bentobelt.conversation.grammars.turn import turn_grammar
+from bentobelt.conversation.images import Placeholder
 from bentobelt.conversation.markers import Markers, starts_with_mark
 from bentobelt.conversation.messages import Conversation, Ending
 from bentobelt.conversation.reading.turn import TurnCues, TurnReader
@@ -26,7 +27,12 @@ class Chat:
     """What is known of how one model converses. Any thread may use it."""
 
     def __init__(
-        self, tokenizer: PreparedTokenizer, formats: Formats, end_tokens: Collection[int], shields: bool
+        self,
+        tokenizer: PreparedTokenizer,
+        formats: Formats,
+        end_tokens: Collection[int],
+        shields: bool,
+        placeholder: Placeholder | None = None,
     ) -> None:
         self.formats = formats
         self.tokenizer = tokenizer.backend
@@ -41,7 +47,7 @@ class Chat:
         self.markers = Markers(markers, special)
         reserved = {"messages", "conversations", *config.template_arguments, *config.special_tokens}
         source = Source(tokenizer.render_chat, list(config.templates.values()), reserved, config.response_template)
-        self.template = ChatTemplate(source, self.tokenizer, self.markers, end_tokens, shields)
+        self.template = ChatTemplate(source, self.tokenizer, self.markers, end_tokens, shields, placeholder)
         self.loosener = Loosener(self.template.with_tools.syntax.calls.arguments, self.markers, self._problem)
 
     @property
@@ -50,10 +56,10 @@ class Chat:
         learned = (self.template.plain, self.template.with_tools)
         return {each.end_token for each in learned if each.end_token is not None}
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if not is_text(prompt.text):
+    def encode(self, shielded: str) -> list[int]:
+        if not is_text(shielded):
             raise InvalidRequest("messages is not valid Unicode", "messages")
-        return self.template.shield.encode(prompt.text)
+        return self.template.shield.encode(shielded)
 
     def tokens_of(self, form: str) -> list[int]:
         """In the middle of a text, where a tokenizer puts no space before it."""

@@ -5,18 +5,22 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictInt, ValidationInfo, field_validator, model_validator
 
 from bentobelt.conversation import messages as neutral
-from bentobelt.conversation.messages import Conversation, Effort, Ending, Thinking, ToolChoice
+from bentobelt.conversation.messages import Conversation, Effort, Ending, Image, Thinking, ToolChoice
 from bentobelt.generation.options import Alternatives, Name, Options
 from bentobelt.generation.turn_fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     NO_PARAMETERS,
+    ONLY_IMAGES,
     Attachment,
+    Detail,
+    ImagePart,
     TemplateVariables,
     ToolName,
     by_type,
     call,
     check_tools,
+    message_of,
     text_of,
 )
 from bentobelt.generation.validation import Fields, Hint
@@ -35,9 +39,28 @@ class RefusalPart(Fields):
 
 
 Content = str | Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
-ATTACHMENTS = dict.fromkeys(("image_url", "input_audio", "file"), Attachment)
+
+
+class ImageUrl(Fields):
+    url: str
+    detail: Detail = "auto"
+
+
+class ImageUrlPart(ImagePart):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+    cache_control: Hint = None
+    prompt_cache_breakpoint: Hint = None
+
+    def image(self) -> Image:
+        given = ImageUrl(url=self.image_url) if isinstance(self.image_url, str) else self.image_url
+        return Image(given.url, given.detail == "low")
+
+
+ATTACHMENTS = dict.fromkeys(("input_audio", "audio_url", "video_url", "file"), Attachment)
 MessagePart = Annotated[
-    TextPart | RefusalPart | Attachment, by_type({"text": TextPart, "refusal": RefusalPart, **ATTACHMENTS})
+    TextPart | RefusalPart | ImageUrlPart | Attachment,
+    by_type({"text": TextPart, "refusal": RefusalPart, "image_url": ImageUrlPart, **ATTACHMENTS}),
 ]
 
 
@@ -68,9 +91,9 @@ class Message(Fields):
     cache_control: Hint = None
 
     def neutral(self) -> neutral.Message:
-        return neutral.Message(
-            role="system" if self.role == "developer" else self.role,
-            text=text_of(self.content or self.refusal),
+        return message_of(
+            "system" if self.role == "developer" else self.role,
+            self.content or self.refusal,
             reasoning=self.reasoning or self.reasoning_content,
             calls=tuple(call(each.id, each.function.name, each.function.arguments) for each in self.tool_calls),
             call_id=self.tool_call_id if self.role == "tool" else None,
@@ -79,10 +102,10 @@ class Message(Fields):
 
     @field_validator("content")
     @classmethod
-    def _is_text(cls, content: Any, info: ValidationInfo) -> Any:
+    def _is_text_or_image(cls, content: Any, info: ValidationInfo) -> Any:
         attached = [part.type for part in content if isinstance(part, Attachment)] if isinstance(content, list) else []
         if attached and info.data.get("role") != "tool":
-            raise ValueError(f"the type {attached[0]!r} is not supported: this model reads only text")
+            raise ValueError(f"the type {attached[0]!r} is not supported: {ONLY_IMAGES}")
         return content
 
     @model_validator(mode="after")

@@ -23,7 +23,7 @@ class Drafting:
 
     def __init__(self, settings: Settings, options: LoadOptions, tokenizer: PreparedTokenizer) -> None:
         self._is_on = settings.speculation == "auto"
-        self._options = options
+        self._options = options = replace(options, image_tokens=0)
         self._checkpoint = _draft_checkpoint(settings)
         self.held_bytes = 0  # by the draft model, once it is loaded
         if self._checkpoint:
@@ -59,7 +59,7 @@ def draft_bytes(settings: Settings, options: LoadOptions) -> int:
     checkpoint = _draft_checkpoint(settings)
     if checkpoint is None:
         return 0
-    loader = Loader(checkpoint, options)
+    loader = Loader(checkpoint, replace(options, image_tokens=0))
     return loader.weight_bytes + (STATE_SLOTS * loader.cache_size.state_bytes if loader.cache_size else 0)
 
 

@@ -7,15 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
+from bentobelt.conversation.images import without_images
 from bentobelt.conversation.messages import Conversation, Ending
+from bentobelt.conversation.template import Prompt
 from bentobelt.decoding.grammar import Guide, GuideRecipe
 from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.decoding.text import Detokenizer
+from bentobelt.engine.images import PromptImages
 from bentobelt.engine.messages import Request
 from bentobelt.errors import InvalidRequest, PromptTooLong
 from bentobelt.generation.chat import Chat, NewReader, Turn
 from bentobelt.generation.defaults import Defaults
 from bentobelt.generation.formats import Formats, format_recipe
+from bentobelt.generation.images.prompts import ImagePrompter
 from bentobelt.generation.options import Options, TextOptions
 from bentobelt.loading.loader import ModelFacts
 from bentobelt.loading.tokenizer import PreparedTokenizer
@@ -29,7 +33,14 @@ class Prompter:
 
     DEFAULTS: ClassVar[type[Defaults]] = Defaults
 
-    def __init__(self, tokenizer: PreparedTokenizer, defaults: Defaults, model: ModelFacts, shields: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: PreparedTokenizer,
+        defaults: Defaults,
+        model: ModelFacts,
+        shields: bool,
+        images: ImagePrompter | None = None,
+    ) -> None:
         """Unless it `shields`, a control token that a message spells is read as that token."""
         self.tokenizer = tokenizer.backend
         self.context = model.context
@@ -41,7 +52,13 @@ class Prompter:
         self._end_tokens = self._in_vocabulary(_end_tokens(tokenizer, defaults, model))
         self._banned_tokens = self._in_vocabulary(defaults.suppress_tokens)
         self._formats = Formats(self.tokenizer, model.vocabulary, self._end_tokens)
-        self.chat = Chat(tokenizer, self._formats, self._end_tokens, shields) if tokenizer.config.templates else None
+        self._images = images
+        self._why_no_images = f", since {model.why_no_images}" if model.why_no_images else ""
+        self.chat = None
+        if tokenizer.config.templates:
+            self.chat = Chat(
+                tokenizer, self._formats, self._end_tokens, shields, images.placeholder if images else None
+            )
         self._chat_end_tokens = self._end_tokens
         if self.chat and (more := self._in_vocabulary(self.chat.end_tokens)):
             self._chat_end_tokens |= more
@@ -116,8 +133,8 @@ class Prompter:
         return self._choices(request, options, format_recipe(options))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
-        chat = self._chat_for(conversation)
-        return chat.encode(chat.template.write(conversation))
+        _, tokens, _ = self._write(self._chat_for(conversation), conversation, salt=None)
+        return tokens
 
     def chat_requests(
         self,
@@ -129,8 +146,7 @@ class Prompter:
     ) -> list[Request]:
         """As `text_requests`, for a turn of a conversation. A limit that is a cap is cut to what the context leaves."""
         chat = self._chat_for(conversation)
-        prompt = chat.template.write(conversation)
-        tokens = chat.encode(prompt)
+        prompt, tokens, images = self._write(chat, conversation, _salt(key, options))
         limit = options.token_limit
         if limit_is_cap and limit:
             limit = max(1, min(limit, self.context - len(tokens)))
@@ -144,8 +160,19 @@ class Prompter:
             continues_prompt=options.structured_outputs is not None or conversation.ending is Ending.CONTINUED,
             prediction=self._prediction(options.predicted_text),
             reasoning_limit=turn.reasoning_limit(),
+            images=images,
         )
         return self._choices(request, options, turn.guide_recipe(), turn.readers())
+
+    def _write(
+        self, chat: Chat, conversation: Conversation, salt: bytes | None
+    ) -> tuple[Prompt, list[int], PromptImages | None]:
+        if self._images is None and conversation.images:
+            conversation = without_images(conversation, self._why_no_images)
+        prompt = chat.template.write(conversation)
+        if self._images and prompt.images:
+            return prompt, *self._images.encode(prompt.text, prompt.images, chat.encode, self.context, salt)
+        return prompt, chat.encode(prompt.text), None
 
     def _chat_for(self, conversation: Conversation) -> Chat:
         if self.chat is None:
@@ -203,7 +230,7 @@ class Prompter:
             banned_tokens=self._banned_tokens,
             caller=(key, options.user),
             bulk=options.service_tier == "flex",
-            salt=json.dumps([key, options.cache_salt]).encode(),
+            salt=_salt(key, options),
         )
 
     def _sampling(self, options: Options) -> SamplingParams:
@@ -252,6 +279,10 @@ class Prompter:
     def _check_tokens(self, tokens: Sequence[int], param: str) -> None:
         if tokens and (min(tokens) < 0 or max(tokens) >= self._vocabulary):
             raise InvalidRequest(f"{param} has a token outside the vocabulary of {self._vocabulary}", param)
+
+
+def _salt(key: str, options: Options) -> bytes:
+    return json.dumps([key, options.cache_salt]).encode()
 
 
 def _end_tokens(tokenizer: PreparedTokenizer, defaults: Defaults, model: ModelFacts) -> list[int]:

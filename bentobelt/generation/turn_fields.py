@@ -3,19 +3,23 @@
 import itertools
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import from_json
 
-from bentobelt.conversation.messages import Call, Json, Message, ToolChoice
+from bentobelt.conversation.messages import Call, Image, Json, Message, Role, ToolChoice
+from bentobelt.errors import InvalidRequest
 from bentobelt.generation.options import Name
 from bentobelt.generation.validation import Fields, Hint
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
+Detail = Literal["auto", "low", "high", "original"]
+ONLY_IMAGES = "video, sound and files are not read, only text and images"
 NO_PARAMETERS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 TemplateVariables = Annotated[dict[Name, bool | int | Name], Field(max_length=16)]
@@ -45,7 +49,7 @@ class VendorsOwn(BaseModel):
 
 
 class Attachment(BaseModel):
-    """An image or a file in a tool's result. An agent cannot take it back, so a refusal would end its conversation."""
+    """A file or a sound in a tool's result. An agent cannot take it back, so a refusal would end its conversation."""
 
     model_config = ConfigDict(extra="ignore", frozen=True)
 
@@ -53,8 +57,12 @@ class Attachment(BaseModel):
 
     @property
     def text(self) -> str:
-        what = "an image" if "image" in self.type else "a file"
-        return f"[The tool returned {what}, which is left out: this model reads only text.]"
+        return "[The tool returned a file, which is left out: this model cannot read it.]"
+
+
+class ImagePart(Fields, ABC):
+    @abstractmethod
+    def image(self) -> Image: ...
 
 
 def by_type(
@@ -78,6 +86,24 @@ def by_type(
 
 def text_of(content: str | Sequence[HasText]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def message_of(role: Role, content: str | Sequence[HasText | ImagePart], **fields: Any) -> Message:
+    """Lines part its texts from each other, and nothing parts them from its images."""
+    if isinstance(content, str):
+        return Message(role, content, **fields)
+    texts = []
+    images: list[Image] = []
+    for is_image, run in itertools.groupby(content, lambda part: isinstance(part, ImagePart)):
+        parts: list[Any] = list(run)
+        new = [part.image() for part in parts] if is_image else []
+        texts += [image.mark for image in new] if is_image else [text_of(parts)]
+        images += new
+    if images and role not in ("user", "tool"):
+        raise InvalidRequest(
+            f"only a user's message or a tool's result can have an image, not the {role}'s", "messages"
+        )
+    return Message(role, "".join(texts), images=tuple(images), **fields)
 
 
 def call(call_id: str, name: str, arguments: str | Json) -> Call:

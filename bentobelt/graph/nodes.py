@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "sigmoid", "relu", "relu2"]
 QUICK_GELU_SLOPE = 1.702  # it is x * sigmoid(QUICK_GELU_SLOPE * x)
@@ -24,6 +26,8 @@ class Module(NamedTuple):
     order: tuple[int, ...] = ()  # if any, output i is the stored matrix's row order[i]
     lacks_bias: bool = False  # by design, though the matrices that it is joined with may have one
     taps: int = 0  # unless 0, it is stored as a convolution, and its inputs are this many frames side by side
+    stored_shape: tuple[int, ...] = ()  # of its inputs, if it is stored as a convolution over a patch
+    is_transposed: bool = False  # it is stored as [inputs, outputs]
 
 
 class Parameter(NamedTuple):
@@ -50,6 +54,7 @@ class Rotary(NamedTuple):
     attention_factor: float = 1.0  # multiplies the cosines and sines
     growth: float = 0.0  # and so does 1 + growth * log(1 + position // period)
     period: int = 1
+    axes: tuple[int, ...] = ()  # for M-RoPE: which of an image token's three positions each frequency takes
 
     @property
     def dim(self) -> int:
@@ -62,6 +67,10 @@ class Rotary(NamedTuple):
         angles = torch.outer(positions.float(), torch.tensor(self.frequencies, dtype=torch.float32))
         factors = self.attention_factor * (1 + self.growth * (positions // self.period).float().log1p())
         return torch.cat([angles.cos(), angles.sin_()], 1).mul_(factors[:, None])
+
+    def picks(self, positions: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The indices in its table of the turns [rows, dim] for M-RoPE's positions [rows, 3]."""
+        return positions[:, list(self.axes * 2)].astype(np.int64), np.arange(self.dim)
 
 
 class KVCache(NamedTuple):
@@ -152,6 +161,20 @@ class Clamp(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class ClampBy(Value):
+    low: Parameter  # each is one number
+    high: Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class InsertImages(Value):
+    """The rows of an image's tokens become its features, from this column on. Other rows stay as they are."""
+
+    column: int
+    adds: bool  # the features are added to those rows instead
+
+
+@dataclass(frozen=True, eq=False)
 class Join(Value):
     """Each head of the first input, followed by that of the second."""
 
@@ -238,6 +261,13 @@ class Rope(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class RopeBy(Value):
+    """The second input has each row's cosines and then its sines: for one head, or for a few that repeat."""
+
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False)
 class Attend(Value):
     """Every row's key and value are stored before any row attends, so the sequences of a step may share new blocks.
 
@@ -253,6 +283,7 @@ class Attend(Value):
     norms: tuple[Norm, ...] = ()  # once fused: of each head of the queries, and of the keys
     rotary: Rotary | None = None  # once fused: it turns both, after those norms
     bias: Parameter | None = None  # as in `ops.attend`
+    sees_whole_images: bool = False  # an image's token sees the later ones of that image too
 
     @property
     def is_cross(self) -> bool:

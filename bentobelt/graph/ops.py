@@ -42,6 +42,17 @@ def conv(x: Value, name: str, outputs: int, taps: int) -> Value:
     return nodes.Linear((x,), outputs, (Module(name, outputs, x.width, is_exact=True, taps=taps),))
 
 
+def patch_conv(x: Value, name: str, outputs: int, shape: Sequence[int]) -> Value:
+    """A convolution whose stride is its size, from a row that holds one patch of this shape."""
+    module = Module(name, outputs, x.width, is_exact=True, stored_shape=tuple(shape))
+    return nodes.Linear((x,), outputs, (module,))
+
+
+def transposed_linear(x: Value, name: str, outputs: int) -> Value:
+    """Its matrix is stored as [inputs, outputs]."""
+    return nodes.Linear((x,), outputs, (Module(name, outputs, x.width, is_transposed=True),))
+
+
 def linear_by_head(x: Value, name: str, heads: int, parts: Sequence[Sequence[int]], exact: bool = False) -> list[Value]:
     """For a matrix whose rows are stored head by head. Each of `parts` lists rows of a head, and gives them for all."""
     size = sum(map(len, parts))
@@ -93,6 +104,11 @@ def clamp(x: Value, low: float = -math.inf, high: float = math.inf, shift: float
     return nodes.Clamp((x,), x.width, low, high, shift)
 
 
+def clamp_by(x: Value, low: str, high: str) -> Value:
+    """Between the checkpoint's two numbers of these whole names."""
+    return nodes.ClampBy((x,), x.width, Parameter(low, ()), Parameter(high, ()))
+
+
 def join(x: Value, y: Value, heads: int = 1) -> Value:
     """Each head of `x`, followed by that of `y`."""
     _count_heads(x, heads)
@@ -123,6 +139,13 @@ def rope(x: Value, head_dim: int, rotary: Rotary) -> Value:
     if not 0 < rotary.dim <= head_dim:
         raise Unsupported(f"its rotary embedding is for {rotary.dim} dims, in heads of {head_dim}")
     return nodes.Rope((x,), x.width, head_dim, rotary)
+
+
+def rope_by(x: Value, head_dim: int, turns: Value) -> Value:
+    """As `rope`, by each row's own angles: `turns` has their cosines and sines, for one head or for several in turn."""
+    _count_heads(x, turns.width)
+    _count_heads(turns, head_dim)
+    return nodes.RopeBy((x, turns), x.width, head_dim)
 
 
 def attend(

@@ -11,7 +11,7 @@ from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Module, Norm, Parameter, Rotary, Value
 
-NEED_ALL_ROWS = (nodes.Embed, nodes.Positions, nodes.Rope, nodes.Attend, nodes.Recurrent)
+NEED_ALL_ROWS = (nodes.Embed, nodes.Positions, nodes.Rope, nodes.Attend, nodes.Recurrent, nodes.InsertImages)
 
 
 class WeightCounts(NamedTuple):

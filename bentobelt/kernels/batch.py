@@ -32,6 +32,14 @@ class EncoderInput:
         return (len(self.rows) + block_size - 1) // block_size
 
 
+class ImageRows(NamedTuple):
+    """Those of a span's tokens, or of a step's, that stand for parts of images."""
+
+    rows: NDArray[np.int32]
+    features: Sequence[Any]  # tensors on the device, which together have a row for each
+    image_ends: NDArray[np.int32]  # the position after the last token of each one's image
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence.
 
@@ -47,6 +55,8 @@ class Span(NamedTuple):
     adapter: Any = None  # from the decoder's `adapter`
     states: StateSlots = StateSlots()
     source: EncoderInput | None = None
+    images: ImageRows | None = None
+    rope_positions: NDArray[np.int32] | None = None  # [tokens, 3] for M-RoPE, if an image has made them differ
 
 
 def block_tables(decoder: Any, blocks: Sequence[int], start: int = 0) -> list[list[int]]:
@@ -94,18 +104,48 @@ RUN_FIELDS = len(Run._fields)
 SPAN_FIELDS = len(SpanRows._fields)
 
 
+class StepImages(NamedTuple):
+    """With M-RoPE, the table of RoPE has spare rows after the context. Each of `rows` gets one of those in turn."""
+
+    rows: NDArray[np.int32]  # as in `ImageRows`
+    features: Sequence[Any]
+    rope_positions: NDArray[np.int32] | None  # [rows, 3]
+    sees_until: NDArray[np.int32]  # for all of the step's rows: the position after its own, or after its image
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "StepImages | None":
+        if not any(span.images for span in spans):
+            return None
+        rows, rope_positions, sees_until = [], [], []
+        features: list[Any] = []
+        first_row = 0
+        for span in spans:
+            sees_until.append(span.start + 1 + np.arange(len(span.tokens), dtype=np.int32))
+            if span.images:
+                rows.append(first_row + span.images.rows)
+                features += span.images.features
+                # Where an image is cut, no layer sees it whole. The kernels must still not read past the span.
+                sees_until[-1][span.images.rows] = span.images.image_ends.clip(max=span.start + len(span.tokens))
+                if span.rope_positions is not None:
+                    rope_positions.append(span.rope_positions[span.images.rows])
+            first_row += len(span.tokens)
+        joined = np.concatenate(rope_positions) if rope_positions else None
+        return cls(np.concatenate(rows, dtype=np.int32), features, joined, np.concatenate(sees_until))
+
+
 @dataclass(frozen=True, slots=True)
 class PackedStep:
     """The spans as index arrays, with a row for each token."""
 
     tokens: NDArray[np.int32]
-    positions: NDArray[np.int32]
+    positions: NDArray[np.int32]  # its row in the tables of RoPE, or of absolute positions
     slots: NDArray[np.int32]  # [tables, rows], where each token's key and value go: block * block_size + offset
     logit_rows: NDArray[np.int32]  # the rows that need logits
     runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]. Cross attention has one more table, the last
     spans: NDArray[np.int32]  # [spans, SPAN_FIELDS]
     saves: NDArray[np.int32]  # the slot for the state after each row, or NO_SLOT
     tables: NDArray[np.int32]  # every span's blocks, then one spare entry for prefetching
+    images: "StepImages | None" = None
 
     @property
     def shape(self) -> Shape:
@@ -129,7 +169,9 @@ class PackedStep:
         )
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], layout: CacheLayout, block_size: int, run_length: int) -> "PackedStep":
+    def pack(
+        cls, spans: Sequence[Span], layout: CacheLayout, block_size: int, run_length: int, context: int = 0
+    ) -> "PackedStep":
         """A span that has no source where it should, as in a warm-up, takes its own first token for one."""
         windows = layout.windows
         cross_runs: list[int] = []
@@ -146,7 +188,7 @@ class PackedStep:
             count = len(span.tokens)
             places = range(span.start, span.start + count)
             tokens += span.tokens
-            positions += places
+            positions += places if span.rope_positions is None else span.rope_positions[:, 0].tolist()
             logit_rows += range(len(tokens) - span.logit_count, len(tokens))
             span_rows += (first_row, count, span.states.read if span.start else NO_SLOT)
             saves += [NO_SLOT] * count
@@ -164,15 +206,20 @@ class PackedStep:
         tables.append(0)
         if layout.holds_source:
             runs.append(cross_runs)
+        rope_rows = np.array(positions, np.int32)
+        images = StepImages.of(spans)
+        if images and images.rope_positions is not None:
+            rope_rows[images.rows] = context + np.arange(len(images.rows))
         return cls(
             tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
+            positions=rope_rows,
             slots=np.array(slots, np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             runs=np.array(runs, np.int32).reshape(len(runs), -1, RUN_FIELDS),
             spans=np.array(span_rows, np.int32).reshape(-1, SPAN_FIELDS),
             saves=np.array(saves, np.int32),
             tables=np.array(tables, np.int32),
+            images=images,
         )
 
 
@@ -191,6 +238,11 @@ class Texts(NamedTuple):
         positions = np.concatenate([np.arange(len(text), dtype=np.int32) for text in texts])
         rows = np.concatenate(texts) if len(texts) > 1 else texts[0]
         return cls(rows, [len(text) for text in texts], positions, slots=slots)
+
+    @classmethod
+    def of_rows(cls, rows: Any) -> "Texts":
+        """From a tensor, for a program that has no attention."""
+        return cls.of([rows.float().cpu().contiguous().numpy()])
 
 
 def _padded(array: NDArray[np.int32], length: int, axis: int = 0, filling: int = 0) -> NDArray[np.int32]:

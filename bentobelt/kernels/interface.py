@@ -49,6 +49,7 @@ class AttentionOptions:
     sinks: Tensor | None = None  # [heads]: a score that takes weight and gives no value
     bias: Tensor | None = None  # as in `ops.attend`
     is_cross: bool = False
+    sees_until: Tensor | None = None  # as in `StepImages`, where a row sees past its own position
 
 
 class NormWeights(NamedTuple):
@@ -82,10 +83,14 @@ class Adapter(Protocol):
 
 
 class EncoderPass(Protocol):
-    """One text on its way through an encoder that ends in Stores. After an error it cannot go on."""
+    """One text on its way through an encoder. After an error it cannot go on."""
 
     def advance(self, share: float) -> None:
-        """Until about this share of the work is done. At 1, all is in the cache."""
+        """Until about this share of the work is done. At 1, all that it stores is in the cache."""
+
+    @property
+    def result(self) -> Tensor:
+        """[rows, width], once all is done."""
 
 
 class Encoder(Protocol):

@@ -24,6 +24,7 @@ from bentobelt.loading.precision import Precision
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.sizing import CacheSize
 from bentobelt.loading.tuned import load_program
+from bentobelt.loading.vision import ImageEncoder, Vision
 from bentobelt.loading.weight_cache import cached_matrices
 from bentobelt.loading.weight_checks import WeightCheck
 from bentobelt.quantized import as_floats
@@ -38,6 +39,7 @@ class Built:
     decoder: Callable[[Capacity], Decoder]
     cache: CacheSize
     backend: Backend | None = None  # that holds the cache, unless the model has its own
+    images: ImageEncoder | None = None
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,20 @@ class Job:
     check_unchanged: Callable[[], None]  # as `Checkpoint.watch` gives it
 
     @contextmanager
-    def making(self, backend: Backend, observed: Callable[[Observer], Decoder], layout: str) -> Iterator[MakeMatrix]:
+    def making(
+        self, backend: Backend, observed: Callable[[Observer], Decoder] | None, layout: str
+    ) -> Iterator[MakeMatrix]:
         """Matrices in this precision. Those that are packed for one `layout` are of no use to another.
 
-        `observed` builds the model with all its products on an observer.
+        `observed` builds the model with all its products on an observer. Without it, the matrices are a vision tower's.
         """
         precision = self.precision
         weight_check = WeightCheck(precision.dtype, self.options.device)
 
         @cache
         def input_sizes() -> calibration.InputSizes:
+            if observed is None:
+                return calibration.InputSizes()
             self.progress.begin("Running a sample of text through the model, to round its weights by")
             observer = Observer()
             calibration.run_sample(observed(observer), calibration.sample_tokens(self.encode)[: self.info.context])
@@ -72,13 +78,17 @@ class Job:
             parts = stored.read()
             if precision.dequantizes:
                 parts = [as_floats(part) for part in parts]
-            if bits := rounding.bits_for(stored, parts, precision.rounding_bits):
+            bits_for = rounding.bits_for if observed else rounding.bits_for_tower
+            if bits := bits_for(stored, parts, precision.rounding_bits):
                 parts = [*rounding.rounded(parts, bits, input_sizes().of(stored.name))]
             elif stored.experts and precision.is_quantized and rounding.were_widened(parts):
                 logger.warning("%s is held in 8 bits, as its experts are not all quantized alike", stored.name)
                 parts = [*rounding.rounded(parts, rounding.BYTE)]
             phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
-            self.progress.begin(phase, total=sum(self.info.weights or ()))
+            if observed:
+                self.progress.begin(phase, total=sum(self.info.weights or ()))
+            else:
+                self.progress.begin("Packing the vision tower")
             for part in parts:
                 weight_check.check(part)
                 machine.return_freed_memory()
@@ -98,7 +108,7 @@ class Job:
         return cached_matrices(CacheEntry("weights", facts, code_stamp()))
 
 
-def build_tuned(job: Job, program: Program) -> Built:
+def build_tuned(job: Job, program: Program, vision: Vision | None) -> Built:
     dtype = job.precision.dtype
     assert job.info.tiny_program
     backend = backends.checked_backend(partial(backends.on_random_weights, job.info.tiny_program), dtype, job.options)
@@ -108,9 +118,13 @@ def build_tuned(job: Job, program: Program) -> Built:
             return decoder_of(load_program(program, weights, observer, observer.make), observer, calibration.CAPACITY)
 
         with job.making(backend, observed, layout="tuned") as make:
-            loaded = load_program(program, weights, backend, make)
+            loaded = load_program(vision.tower.with_images(program) if vision else program, weights, backend, make)
+    images = None
+    if vision:
+        with job.making(backend, None, layout=f"tower {vision.files.fingerprint()}") as make:
+            images = vision.load(backend, make)
     cache_size = backends.cache_size(program.caches, dtype, job.options, program.state_size)
-    return Built(partial(decoder_of, loaded, backend), cache_size, backend)
+    return Built(partial(decoder_of, loaded, backend), cache_size, backend, images)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt import machine
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import StartupError, Unsupported, brief
+from bentobelt.families.vision.tower import Tower
 from bentobelt.kernels.batch import Span, block_tables
 from bentobelt.kernels.interface import Capacity, Decoder, Sampler
 from bentobelt.kernels.reference.backend import ReferenceBackend
@@ -24,6 +25,7 @@ from bentobelt.loading.options import CPU
 from bentobelt.loading.options import LoadOptions as LoadOptions
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.tokenizer import PreparedTokenizer, load_tokenizer
+from bentobelt.loading.vision import ImageEncoder, Vision
 from bentobelt.machine import in_words
 from bentobelt.memory import Need
 
@@ -41,6 +43,8 @@ class ModelFacts:
     precision: str = ""
     encoder: EncoderFacts | None = None
     cache_tokens: int = 0
+    tower: Tower | None = None
+    why_no_images: str = ""  # if it has a tower that is not used
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,17 @@ class LoadedModel:
     held_bytes: int = 0
     precision: str = ""
     sparsity: Sparsity | None = None
+    images: ImageEncoder | None = None
+    why_no_images: str = ""
 
     @property
     def facts(self) -> ModelFacts:
         encoder = self.decoder.facts if isinstance(self.decoder, EncoderDecoder) else None
         context, cache_tokens = self.capacity.context, self.capacity.cache_tokens
-        return ModelFacts(
+        facts = ModelFacts(
             context, self.vocabulary, self.end_tokens, self.held_bytes, self.precision, encoder, cache_tokens
         )
+        return replace(facts, tower=self.images.tower if self.images else None, why_no_images=self.why_no_images)
 
 
 def load(source: Checkpoint | str, options: LoadOptions) -> LoadedModel:
@@ -83,7 +90,9 @@ class Loader:
             checkpoint.check_quantization()
             self._info = inspect(checkpoint, options, self.progress)
             self._precision = precision.choose(self._info, checkpoint.quantization(), options)
-            self.weight_bytes = self._expected_weight_bytes()
+            self.why_no_images = ""
+            self.vision = self._find_vision()
+            self.weight_bytes = self._expected_weight_bytes() + self._tower_bytes(self._precision)
         self.probed = self._info.probed
         self.encoder = self._info.encoder
         self.precision = str(self._precision)
@@ -122,6 +131,11 @@ class Loader:
         with self._refusing():
             free = sizing.free_bytes(options.device)
             self._check_fit(free)
+            if self.vision and not self.vision.has_weights():
+                self.vision = None
+                self.why_no_images = "its files lack the vision tower's weights"
+            if self.why_no_images and options.image_tokens:
+                logger.warning("%s reads only text, since %s", self._checkpoint.location, self.why_no_images)
             built = self._build()
             machine.return_freed_memory()
             spare_bytes = sizing.free_bytes(options.device)
@@ -131,7 +145,8 @@ class Loader:
             on_gpu = built.backend if isinstance(built.backend, ReferenceBackend) else None
             sampler = backends.sampler(options.device, options.threads)
             if on_gpu:
-                capacity = profiling.profiled_capacity(built, capacity, sampler, options)
+                for_images = self.vision.working_bytes(options.image_tokens) if self.vision else 0
+                capacity = profiling.profiled_capacity(built, capacity, sampler, options, for_images)
             decoder = built.decoder(capacity)
             if on_gpu:
                 on_gpu.capture_graphs()
@@ -160,7 +175,22 @@ class Loader:
             held_bytes=self.weight_bytes + built.cache.bytes_of(capacity),
             precision=self.precision,
             sparsity=self._info.program.sparsity if self._info.program else None,
+            images=built.images,
+            why_no_images=self.why_no_images,
         )
+
+    def _find_vision(self) -> Vision | None:
+        if not self._options.image_tokens:
+            self.why_no_images = "the setting images is off"
+            return None
+        try:
+            return Vision.of(self._checkpoint, self._info.program)
+        except Unsupported as reason:
+            self.why_no_images = str(reason)
+            return None
+
+    def _tower_bytes(self, held: precision.Precision) -> int:
+        return self.vision.held_bytes(held) if self.vision else 0
 
     def _check_fit(self, free: int) -> None:
         """In what is free now, which other programs may have taken since the ledger counted it."""
@@ -177,7 +207,7 @@ class Loader:
             checkpoint, self._options, self._info, self._precision, self._encode, self.progress, checkpoint.watch()
         )
         if self._info.program:
-            return build_tuned(job, self._info.program)
+            return build_tuned(job, self._info.program, self.vision)
         from bentobelt.loading.building_hf import build_on_modules  # which imports transformers
 
         return build_on_modules(job)
@@ -204,7 +234,8 @@ class Loader:
         counts = self._info.weights
         if counts is None or self.probed.against_products:
             return {}
-        return {dtype: sizing.rounded_bytes(counts, bits) for dtype, bits in precision.ROUNDED_BITS.items()}
+        tower = self._tower_bytes(replace(self._precision, rounding_bits=8))
+        return {dtype: sizing.rounded_bytes(counts, bits) + tower for dtype, bits in precision.ROUNDED_BITS.items()}
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

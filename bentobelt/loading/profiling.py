@@ -18,7 +18,10 @@ COPIES_OF_A_STEP = 2  # the graphs hold memory of their own, and the allocator's
 MASK_WORD_BITS = 32
 
 
-def profiled_capacity(built: Built, planned: Capacity, sampler: Sampler, options: LoadOptions) -> Capacity:
+def profiled_capacity(
+    built: Built, planned: Capacity, sampler: Sampler, options: LoadOptions, kept_bytes: int = 0
+) -> Capacity:
+    """`kept_bytes` are to stay free."""
     token_bytes = built.cache.token_bytes
     try:
         step_bytes = _peak_bytes(
@@ -31,7 +34,7 @@ def profiled_capacity(built: Built, planned: Capacity, sampler: Sampler, options
         raise Unsupported(
             f"a step of {planned.step_tokens} tokens does not fit beside its weights: lower step_tokens or max_running"
         ) from None
-    spare_bytes = sizing.free_bytes(options.device) - COPIES_OF_A_STEP * step_bytes
+    spare_bytes = sizing.free_bytes(options.device) - COPIES_OF_A_STEP * step_bytes - kept_bytes
     room = max(0, spare_bytes - sizing.least_slots(options) * built.cache.state_bytes) // token_bytes
     if options.cache_tokens and options.cache_tokens > room:
         raise Unsupported(f"beside its weights and its largest step, kv_cache_tokens can be {room} at most")

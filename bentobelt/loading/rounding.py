@@ -15,6 +15,7 @@ from bentobelt.checkpoints.stacks import HEAD_STACKS
 from bentobelt.kernels.stored import StoredMatrix
 from bentobelt.quantized import MAX_ROTATION, Quantized, Transform, Weight, as_floats, rotate
 
+MIN_TOWER_ROTATION = 64
 SLICE = 128  # outputs that are in float32 at once
 FLOOR = 0.05  # no column is taken for smaller than this share of the median, since the sample is short
 TINY = 1e-30
@@ -36,6 +37,15 @@ def bits_for(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | 
         bits = BYTE
     is_small = all(isinstance(part, Quantized) and part.bits <= bits and part.has_byte_levels for part in parts)
     return None if is_small else bits
+
+
+def bits_for_tower(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | None) -> int | None:
+    """A vision tower's work is all products, so fewer than 8 bits would make it no faster.
+
+    Its inputs have large outliers, and no sample balances them. So a matrix that cannot be rotated well stays as it is.
+    """
+    is_rotated_well = parts[0].shape[1] % MIN_TOWER_ROTATION == 0
+    return bits_for(stored, parts, BYTE) if nominal_bits and is_rotated_well else None
 
 
 def were_widened(stacks: Sequence[Weight]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
+from bentobelt.checkpoints.pretrained import PROCESSOR_TEMPLATE
 from bentobelt.errors import StartupError, brief
 from bentobelt.loading.caching import cache_entry
 
@@ -97,7 +98,7 @@ def _prepare(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokeniz
     backend = _marians_decoder(tokenizer) if is_marians else tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    templates = tokenizer.chat_template or {}
+    templates = _processors_template(checkpoint) or tokenizer.chat_template or {}
     config = TokenizerConfig(
         start_token=tokenizer.bos_token_id,
         end_token=tokenizer.eos_token_id,
@@ -108,6 +109,14 @@ def _prepare(checkpoint: Checkpoint, trust_remote_code: bool) -> PreparedTokeniz
         response_template=getattr(tokenizer, "response_template", None),
     )
     return PreparedTokenizer(backend, config, _own_chat(tokenizer), tokenizer.encode if is_marians else None)
+
+
+def _processors_template(checkpoint: Checkpoint) -> str | None:
+    names = {file.name for file in checkpoint.small_files()}
+    if PROCESSOR_TEMPLATE not in names or "chat_template.jinja" in names:
+        return None
+    template: str | None = checkpoint.read_json(PROCESSOR_TEMPLATE).get("chat_template")
+    return template
 
 
 def _marians_decoder(tokenizer: Any) -> Tokenizer:

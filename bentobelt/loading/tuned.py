@@ -110,11 +110,13 @@ def _readers(module: Module, source: Source) -> list[Callable[[], Weight]]:
     if module.taps:
         stored = (module.outputs, module.inputs // module.taps, module.taps)
         return [lambda: source.floats(f"{module.name}.weight", stored).mT.flatten(1)]
+    if module.stored_shape:
+        return [lambda: source.floats(f"{module.name}.weight", (module.outputs, *module.stored_shape)).flatten(1)]
     owner, _, last = module.name.rpartition(".")
     if last in SPLIT_IN_FILES and f"{module.name}.weight" not in source:
         shape = (module.outputs // 2, module.inputs)
         return [source.matrix_reader(f"{owner}.{half}.weight", shape) for half in SPLIT_IN_FILES[last]]
-    read = source.matrix_reader(f"{module.name}.weight", (module.outputs, module.inputs))
+    read = source.matrix_reader(f"{module.name}.weight", (module.outputs, module.inputs), module.is_transposed)
     return [lambda: read()[torch.tensor(module.order)]] if module.order else [read]
 
 

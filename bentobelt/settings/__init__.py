@@ -34,6 +34,9 @@ Slots = Annotated[int, Field(ge=1, le=4096)]
 CacheTokens = Annotated[int, Field(ge=32)]
 StateSlots = Annotated[int, Field(ge=2)]
 Context = Annotated[int, Field(ge=8)]
+Images = Literal["auto", "off"]
+ImageTokens = Annotated[int, Field(ge=64, le=16384)]
+Host = Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?$")]
 
 
 def _as_list(value: Any) -> Any:
@@ -112,6 +115,8 @@ class ExtraModel(BaseModel):
     state_slots: StateSlots | None = None
     max_context: Context | None = None
     chat_template: str | None = None
+    images: Images | None = None
+    max_image_tokens: ImageTokens | None = None
     draft_model: str | None = None
     adapters: Adapters | None = None
     truncate: bool | None = None
@@ -152,6 +157,11 @@ class Settings(BaseSettings):
     chat_template: str | None = Field(None, description="A Jinja file, or its text, to replace the chat template")
     special_tokens_in_messages: bool = Field(
         False, description="Tokenize text such as <|im_end|> in a message as a special token"
+    )
+    images: Images = Field("auto", description="off leaves a language model's vision tower unloaded")
+    max_image_tokens: ImageTokens = Field(4096, description="A larger image is scaled down to this many tokens")
+    image_hosts: Annotated[list[Host], BeforeValidator(_as_list)] = Field(
+        [], description="Hosts from which an image's URL may be fetched, each as NAME or NAME:PORT"
     )
     adapters: Adapters = Field({}, description="LoRA adapters of the model, each as NAME=FOLDER or NAME=HUB_ID")
     truncate: bool = Field(False, description="Truncate a text that is too long for an encoder")

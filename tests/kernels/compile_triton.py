@@ -33,6 +33,7 @@ TYPES = {  # every other argument points to the model's dtype
     **dict.fromkeys(("partial_sums", "partial_weights", "weights", "targets", "bounds", "shrunk"), "*fp32"),
     **dict.fromkeys(("conv_weight", "states", "a_log", "dt_bias", "skip"), "*fp32"),
     "codes": "*u8",
+    "sees_until": "*i64",
     **dict.fromkeys(("norm_weight", "rotary", "query_norm_weight", "key_norm_weight"), "*fp32"),
     **dict.fromkeys(("eps", "scale", "softcap", "zero"), "fp32"),
 }
@@ -60,7 +61,7 @@ CONSTANTS = {
     "SPLITS": 8,
 }
 FLAGS = ("CAPPED", "SINKS", "INT8", "NIBBLES", "OFFSETS", "MULTIPLIERS", "BIAS", "ADDS", "SPLIT", "COUNTS")
-FLAGS += ("LATENT", "SILU", "DELTA", "CROSS")
+FLAGS += ("LATENT", "SILU", "DELTA", "CROSS", "AHEAD")
 TILES = ("TILE_QUERIES", "TILE_ROWS", "TILE_OUTPUTS")
 CASES = {
     "*bf16": CONSTANTS | dict.fromkeys(FLAGS, False) | dict.fromkeys(TILES, 64) | {"LEVELS": "e4m3", "REACH": 0},

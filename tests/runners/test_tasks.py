@@ -22,8 +22,8 @@ from benchmarks import servers
 from bentobelt.checkpoints.model import find
 from bentobelt.generation.speech import reading
 from bentobelt.generation.speech.prompter import SpeechPrompter
+from bentobelt.image_files import read_image
 from runners import images, sound
-from runners.image_files import read_image
 from runners.speech import Whisper, transcription_for
 from tests import names, tiny
 
@@ -165,7 +165,7 @@ def test_one_image_at_a_time_is_held_at_its_own_size(folder, tmp_path, monkeypat
         held.append(weakref.ref(image))
         return image
 
-    monkeypatch.setattr(images, "read_image", read)
+    monkeypatch.setattr(bentobelt, "read_image", read)
     (tmp_path / "a.png").write_bytes(png((90, 70)))
     for runnable, name, method in (
         (images.ImageClassification, "labels", "label"),

@@ -337,7 +337,11 @@ class CacheManager:
             tokens = array("q", sequence.tokens[start : start + self.block_size])
             # The salt's digest has another length than a block's, so no salt can pass for a prefix.
             before = digests[-1] if digests else hashlib.sha512(sequence.salt).digest()
-            digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            digest = hashlib.sha256(before + tokens.tobytes())
+            for image in sequence.images:  # whose tokens are the same for every image
+                if start <= image.start < start + self.block_size:
+                    digest.update(array("q", [image.start, image.stop]).tobytes() + image.digest)
+            digests.append(digest.digest())
         return digests[index]
 
 

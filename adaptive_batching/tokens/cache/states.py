@@ -152,7 +152,7 @@ class StateManager:
         taken.append(digest)
 
     def _edges_in_prompt(self, sequence: Sequence) -> list[int]:
-        """The last before its end and after its first message, and a few that are spread through it.
+        """The last before its end, after its first message and after its last image, and a few spread through it.
 
         For those it is cut into parts whose length is a power of two, so that a conversation's later turns cut alike.
         Each part has one after its last message, or else at its end.
@@ -164,7 +164,8 @@ class StateManager:
         part = max(MIN_SPACING, 1 << (end // max(1, parts)).bit_length())
         spread = {start // part: start + part for start in range(0, end - part, part)}
         spread |= {(each - 1) // part: each for each in message_ends if parts}
-        return [position // size * size for position in (end, *message_ends[:1], *spread.values())]
+        last_image = [image.stop for image in sequence.images[-1:]]
+        return [position // size * size for position in (end, *message_ends[:1], *last_image, *spread.values())]
 
     def _prompt_digests(self, sequence: Sequence) -> list[bytes]:
         return [self._digest(sequence, index) for index in range(sequence.prompt_length // self._block_size)]

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from bentobelt.conversation.messages import Call, Message
+from bentobelt.conversation.messages import Call, Image, Message
 from bentobelt.generation.options import Name
-from bentobelt.generation.turn_fields import Attachment, VendorsOwn, as_turns, by_type, text_of
+from bentobelt.generation.turn_fields import Attachment, ImagePart, VendorsOwn, as_turns, by_type, message_of, text_of
 from bentobelt.generation.validation import Fields, Hint
 
 VENDOR_BLOCKS = r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result"
@@ -92,6 +93,23 @@ TEXTS: dict[str | None, type[Fields]] = {
 TextLike = TextBlock | Document | SearchResult | ToolReference | ToolAddition
 
 
+class ImageSource(Fields):
+    type: Literal["base64", "url", "file"]
+    media_type: Hint = None  # its content tells its format
+    data: str = ""
+    url: str = ""
+    file_id: Hint = None
+
+
+class ImageBlock(ImagePart):
+    type: Literal["image"]
+    source: ImageSource
+    cache_control: Hint = None
+
+    def image(self) -> Image:
+        return Image(f"data:;base64,{self.source.data}" if self.source.type == "base64" else self.source.url)
+
+
 class ThinkingBlock(Block):
     type: Literal["thinking"]
     thinking: str
@@ -107,13 +125,15 @@ class ToolUse(Block):
 
 
 def _attached(block: Any) -> Any:
-    """A document that is not plain text, such as a PDF, is as an image."""
+    """A document that is not plain text, such as a PDF, is a file."""
     source = block.get("source") if isinstance(block, dict) and block.get("type") == "document" else None
     return {"type": "file"} if isinstance(source, dict) and source.get("type") != "text" else block
 
 
 ResultBlock = Annotated[
-    TextLike | Attachment, by_type({**TEXTS, "image": Attachment, "file": Attachment}), BeforeValidator(_attached)
+    TextLike | ImageBlock | Attachment,
+    by_type({**TEXTS, "image": ImageBlock, "file": Attachment}),
+    BeforeValidator(_attached),
 ]
 
 
@@ -125,8 +145,11 @@ class ToolResult(Block):
 
 
 AnyBlock = Annotated[
-    TextLike | ThinkingBlock | ToolUse | ToolResult | VendorsOwn,
-    by_type(TEXTS | {"thinking": ThinkingBlock, "tool_use": ToolUse, "tool_result": ToolResult}, vendors=VENDOR_BLOCKS),
+    TextLike | ImageBlock | ThinkingBlock | ToolUse | ToolResult | VendorsOwn,
+    by_type(
+        TEXTS | {"image": ImageBlock, "thinking": ThinkingBlock, "tool_use": ToolUse, "tool_result": ToolResult},
+        vendors=VENDOR_BLOCKS,
+    ),
 ]
 
 
@@ -141,9 +164,9 @@ class Turn(Fields):
         return as_turns(self._pieces(self.content)) or (Message(self.role),)
 
     def _pieces(self, blocks: list[AnyBlock]) -> Iterator[Message]:
-        for is_text, run in itertools.groupby(blocks, lambda block: isinstance(block, TextLike)):
+        for is_text, run in itertools.groupby(blocks, lambda block: isinstance(block, TextLike | ImageBlock)):
             if is_text:
-                yield Message(self.role, text_of([block for block in run if isinstance(block, TextLike)]))
+                yield message_of(self.role, [block for block in run if isinstance(block, TextLike | ImageBlock)])
             else:
                 yield from filter(None, map(_other_than_text, run))
 
@@ -155,6 +178,6 @@ def _other_than_text(block: AnyBlock) -> Message | None:
         case ToolUse():
             return Message("assistant", calls=(Call(block.id, block.name, block.input),))
         case ToolResult():
-            prefix = "Error: " if block.is_error else ""
-            return Message("tool", prefix + text_of(block.content), call_id=block.tool_use_id)
+            result = message_of("tool", block.content, call_id=block.tool_use_id)
+            return replace(result, text=f"Error: {result.text}") if block.is_error else result
     return None

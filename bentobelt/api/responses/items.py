@@ -5,10 +5,21 @@ from typing import Annotated, Literal, get_args
 from pydantic import BaseModel, Field
 
 from bentobelt.api.responses.tools import CUSTOM_KEY, AnyTool, full_name
-from bentobelt.conversation.messages import Call, Message
+from bentobelt.conversation.messages import Call, Image, Message
 from bentobelt.generation.chat_options import RefusalPart
 from bentobelt.generation.options import Name
-from bentobelt.generation.turn_fields import MAX_TOOLS, Attachment, VendorsOwn, by_type, call, text_of
+from bentobelt.generation.turn_fields import (
+    MAX_TOOLS,
+    ONLY_IMAGES,
+    Attachment,
+    Detail,
+    ImagePart,
+    VendorsOwn,
+    by_type,
+    call,
+    message_of,
+    text_of,
+)
 from bentobelt.generation.validation import Fields, Hint
 
 VENDOR_ITEMS = r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)_\w+"
@@ -23,13 +34,30 @@ class TextPart(Fields):
     prompt_cache_breakpoint: Hint = None
 
 
+class InputImage(ImagePart):
+    type: Literal["input_image"]
+    image_url: str = ""
+    file_id: Hint = None
+    detail: Detail = "auto"
+    prompt_cache_breakpoint: Hint = None
+
+    def image(self) -> Image:
+        return Image(self.image_url, self.detail == "low")
+
+
 Parts = Annotated[list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]], Field(fail_fast=True)]
-OUTPUT_PARTS: dict[str | None, type[BaseModel]] = {
+MESSAGE_PARTS: dict[str | None, type[BaseModel]] = {
     **dict.fromkeys(get_args(TextPart.model_fields["type"].annotation), TextPart),
-    **dict.fromkeys(("input_image", "input_file", "input_audio"), Attachment),
+    "input_image": InputImage,
     "refusal": RefusalPart,
 }
-OutputPart = Annotated[TextPart | RefusalPart | Attachment, by_type(OUTPUT_PARTS)]
+OTHER_PARTS = ("input_file", "input_audio", "input_video")
+MessagePart = Annotated[
+    TextPart | RefusalPart | InputImage, by_type(MESSAGE_PARTS, advice=dict.fromkeys(OTHER_PARTS, ONLY_IMAGES))
+]
+OutputPart = Annotated[
+    TextPart | RefusalPart | InputImage | Attachment, by_type(MESSAGE_PARTS | dict.fromkeys(OTHER_PARTS, Attachment))
+]
 
 
 class Item(Fields):
@@ -40,11 +68,11 @@ class Item(Fields):
 class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Parts
+    content: str | Annotated[list[MessagePart], Field(fail_fast=True)]
     phase: Hint = None
 
     def neutral(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, text_of(self.content))
+        return message_of("system" if self.role == "developer" else self.role, self.content)
 
 
 class ReasoningItem(Item):
@@ -92,7 +120,7 @@ class CallOutput(Item):
     caller: Hint = None
 
     def neutral(self) -> Message:
-        return Message("tool", text_of(self.output), call_id=self.call_id)
+        return message_of("tool", self.output, call_id=self.call_id)
 
 
 class AdditionalTools(Item):

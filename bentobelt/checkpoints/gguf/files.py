@@ -12,6 +12,7 @@ from bentobelt.checkpoints.gguf.choosing import Chosen, choose
 from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
 from bentobelt.checkpoints.repository import Repository, Snapshot
+from bentobelt.checkpoints.vision import VisionFiles
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.disk_cache import CacheEntry, sources_digest
 from bentobelt.errors import StartupError, brief
@@ -43,6 +44,9 @@ class GgufFiles:
         if weights:
             raise self._refusal("it is in GGUF, which is read only for the task generation")
         return {"pretrained_model_name_or_path": str(self._converted["config.json"].parent)}
+
+    def vision(self) -> VisionFiles | None:
+        return None
 
     def quantization(self) -> Quantization | None:
         name = self._index.quantization

@@ -57,7 +57,16 @@ def _first_visible(op: Any, position: int) -> int:
 @kernel
 def _end(op: Any, run: Any) -> Any:
     """Of the positions that a run sees."""
-    return run.position + (1 if op.is_cross else run.rows)
+    return _until(op, run, run.rows - 1)
+
+
+@kernel
+def _until(op: Any, run: Any, row: int) -> Any:
+    """Of those that this row of it sees."""
+    step = step_at(op.step)
+    if op.sees_whole_images and step.image_row_count:
+        return np.int64(ints(step.sees_until)[run.first_row + row])
+    return run.position + 1 + (0 if op.is_cross else row)
 
 
 @kernel
@@ -226,7 +235,7 @@ def _weigh(op: Any, run: Any, work: Work, heads: Heads, table: int) -> None:
         scores = work.scores + query * work.scores_stride
         position = run.position + (0 if op.is_cross else query // group)
         low = _first_visible(op, position) - work.origin
-        high = position + 1 - work.origin
+        high = _until(op, run, query // group) - work.origin
         if op.kind == INT8:
             _apply_scales(scores, keys, low, high)
         if op.position_bias:

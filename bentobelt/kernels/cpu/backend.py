@@ -66,11 +66,14 @@ class CpuBackend(CpuPacker):
         executable = Executable(self._workspace, lowered.instructions)
         step = self.step
         width = lowered.result.width
+        context = self.cache.capacity.context
 
         def forward(spans: Sequence[Span]) -> Tensor:
             step.begin(spans)
             step.adapt(spans)
             lowered.rotary.fill(step.last_position)
+            if (images := step.packed.images) and images.rope_positions is not None:
+                lowered.rotary.fill_spare(context, images.rope_positions)
             executable.run(len(step.packed.tokens))
             return torch.from_numpy(executable.result.numpy()[: len(step.packed.logit_rows), :width])
 

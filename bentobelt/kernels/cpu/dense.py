@@ -57,6 +57,17 @@ def copy(op: Any, first: int, last: int) -> None:
 
 
 @kernel
+def insert_images(op: Any, first: int, last: int) -> None:
+    """In place. A task is one of the step's rows of images."""
+    step = step_at(op.step)
+    for index in range(first, last):
+        features = floats(step.image_features + index * step.image_features_stride + op.column * FLOAT_BYTES)
+        out = floats(op.out + ints(step.image_rows)[index] * op.out_stride)
+        for i in range(op.width):
+            out[i] = features[i] + (out[i] if op.add else f32(0))
+
+
+@kernel
 def rms_norm(x: Any, norm_weight: Any, out: Any, count: int, eps: float) -> None:
     total = f32(0)
     for i in range(count):

@@ -33,8 +33,9 @@ class CpuEncoder:
     def __init__(self, workspace: Workspace, program: Program, lowered: Lowering) -> None:
         self._workspace = workspace
         self._lowered = lowered
-        self._dim = max(each.head_dim for each in program.values if isinstance(each, nodes.AttendWithin))
+        self._dim = max((each.head_dim for each in program.values if isinstance(each, nodes.AttendWithin)), default=0)
         self._result = Rows(lowered.result.width)
+        self._instructions = [*lowered.instructions, Instruction(records.COPY, self._result, {"x": lowered.result})]
         self._whole = self._executable(workspace)
         self._spare_memory: Memory = {}
 
@@ -67,8 +68,7 @@ class CpuEncoder:
         return [self._executable(each) for each in self._workspace.by_thread]
 
     def _executable(self, workspace: Workspace) -> Executable:
-        keep = Instruction(records.COPY, self._result, {"x": self._lowered.result})
-        return Executable(workspace, [*self._lowered.instructions, keep], [self._lowered.given, self._result])
+        return Executable(workspace, self._instructions, [self._lowered.given, self._result])
 
     def begin(self, text: Texts) -> "_Pass":
         self._lowered.rotary.fill(len(text.rows))
@@ -78,13 +78,15 @@ class CpuEncoder:
         for buffer in self.stages.homes.values():
             if len(memory.get(buffer, ())) < rows:
                 memory[buffer] = pages(rows * buffer.width * FLOAT_BYTES).view(torch.float32).view(rows, -1)
-        begun = _Pass(self, text, {each: memory[buffer] for each, buffer in self.stages.homes.items()})
+        result = torch.from_numpy(np.empty((len(text.rows), self._result.width), np.float32))
+        homes = {each: memory[buffer] for each, buffer in self.stages.homes.items()}
+        begun = _Pass(self, text, homes | {self._result: result}, result)
         weakref.finalize(begun, setattr, self, "_spare_memory", memory)  # new memory is slow to touch
         return begun
 
     @cached_property
     def stages(self) -> "_Stages":
-        return _Stages(self._workspace, self._lowered)
+        return _Stages(self._workspace, self._instructions, self._lowered.given)
 
     def run(
         self,
@@ -142,13 +144,13 @@ class _Stages:
     The rows that pass from one stage to another have their `homes` in each pass's own memory.
     """
 
-    def __init__(self, workspace: Workspace, lowered: Lowering) -> None:
-        instructions = lowered.instructions
+    def __init__(self, workspace: Workspace, instructions: list[Instruction], given: Rows) -> None:
         cuts = [index for index, each in enumerate(instructions) if each.code == records.ATTEND_WITHIN]
         stages = [instructions[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(instructions)])]
         self.homes = _crossing(stages)
-        self.executables = [Executable(workspace, stage, [lowered.given, *self.homes]) for stage in stages]
-        self.used = [{rows for each in stage for rows in _uses(each)} & self.homes.keys() for stage in stages]
+        outside = {*self.homes, instructions[-1].out}
+        self.executables = [Executable(workspace, stage, [given, *outside]) for stage in stages]
+        self.used = [{rows for each in stage for rows in _uses(each)} & outside for stage in stages]
         # A stage's time is taken to follow the size of its weights.
         sizes = [1 + sum(_weight_bytes(each) for each in stage) for stage in stages]
         self.ends = [total / sum(sizes) for total in itertools.accumulate(sizes)]
@@ -183,7 +185,8 @@ def _crossing(stages: list[list[Instruction]]) -> dict[Rows, Buffer]:
 
 
 class _Pass:
-    def __init__(self, encoder: CpuEncoder, text: Texts, memory: Mapping[Rows, Tensor]) -> None:
+    def __init__(self, encoder: CpuEncoder, text: Texts, memory: Mapping[Rows, Tensor], result: Tensor) -> None:
+        self.result = result
         self._encoder = encoder
         self._text = text
         self._memory = memory

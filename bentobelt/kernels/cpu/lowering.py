@@ -29,7 +29,7 @@ class Lowering:
         self._loaded = loaded
         self._cache = cache
         self._sites = sites
-        self.rotary = RotaryTables(loaded.program.rotaries, cache.capacity.context if cache else MAX_TEXT)
+        self.rotary = RotaryTables(loaded.program.rotaries, _rotary_rows(cache))
         self._slot_bytes = loaded.program.state_size * FLOAT_BYTES
         self._states = pages(max(1, self._slot_bytes * cache.capacity.state_slots if cache else 0), huge=True)
         self._pairs: dict[Value, Rows] = {}  # by routing, in the order of their experts
@@ -91,6 +91,13 @@ class Lowering:
                 return self._emit(records.ATTEND_WITHIN, x, new_keys=others[0], new_values=others[1], **fields)
             case nodes.Rope(head_dim=dim, rotary=rotary):
                 return self._emit(records.ROPE, x, dim=dim, rotary=self.rotary.tables[rotary], rotary_dim=rotary.dim)
+            case nodes.RopeBy(head_dim=dim):
+                return self._emit(records.ROPE, x, y=others[0], dim=dim, rotary_dim=dim, value_dim=others[0].width)
+            case nodes.InsertImages(column=column, adds=adds):
+                return self._in_place(records.INSERT, value, column=column, add=adds)
+            case nodes.ClampBy(low=lowest, high=highest):
+                bounds = {"low": float(loaded.parameters[lowest]), "high": float(loaded.parameters[highest])}
+                return self._in_place(records.CLAMP, value, **bounds)
             case nodes.Add(scale=scale):
                 return self._in_place(records.ADD, value, x=others[0], scale=scale)
             case nodes.Multiply():
@@ -113,6 +120,7 @@ class Lowering:
     def _attend(self, value: nodes.Attend, inputs: list[Rows]) -> Rows:
         assert self._cache
         fields: Fields = {"scale": value.scale, "softcap": value.softcap, "sinks": self._parameter(value.sinks)}
+        fields["sees_whole_images"] = value.sees_whole_images
         if value.rotary:
             fields |= {"rotary": self.rotary.tables[value.rotary], "rotary_dim": value.rotary.dim}
         for name, norm in zip(("query_norm_weight", "key_norm_weight"), value.norms, strict=False):
@@ -187,3 +195,8 @@ class Lowering:
     def _extend(self, *more: Instruction) -> Rows:
         self.instructions += more
         return more[-1].out
+
+
+def _rotary_rows(cache: CpuCache | None) -> int:
+    """With the spare ones of `StepImages`."""
+    return cache.capacity.context + cache.capacity.step_tokens if cache else MAX_TEXT

@@ -10,7 +10,7 @@ from bentobelt.kernels.cpu.scalars import view
 # The codes of the instructions
 END, EMBED, COPY, NORM, TO_HALVES, TO_BYTES, LINEAR, STORE, ATTEND = range(9)
 SAMPLE, ADD, SOFTCAP, LAYER_NORM, ACTIVATE, ATTEND_WITHIN, SHRINK, MULTIPLY, ROPE = range(9, 18)
-CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN = range(18, 26)
+CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN, INSERT = range(18, 27)
 
 SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU, RELU2, SOFTMAX = range(1, 9)
 ACTIVATIONS = {
@@ -109,12 +109,14 @@ OP = np.dtype(
         ("keys", "i8"),  # in the cache's first page
         ("values", "i8"),
         ("is_cross", "i8"),
+        ("sees_whole_images", "i8"),
         ("is_causal", "i8"),  # in an encoder
         ("position_bias", "i8"),  # as in `ops.attend`
         ("reach", "i8"),
         # Copies
         ("gathers", "i8"),  # from the step's `selected_rows`
         ("position_count", "i8"),  # unless 0, from a table of this many, by position
+        ("column", "i8"),  # of the step's `image_features`
         # Sampling
         ("draws", "i8"),
         ("masks", "i8"),
@@ -144,6 +146,12 @@ STEP = np.dtype(
         ("saves", "i8"),
         ("segments", "i8"),
         ("logit_segments", "i8"),
+        # As in `StepImages`
+        ("image_row_count", "i8"),
+        ("image_rows", "i8"),
+        ("image_features", "i8"),
+        ("image_features_stride", "i8"),
+        ("sees_until", "i8"),
     ],
     align=True,
 )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from bentobelt.graph.nodes import Rotary
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, round_up
@@ -24,3 +26,8 @@ class RotaryTables:
             for rotary, table in self.tables.items():
                 table[self._filled : self._filled + PIECE] = rotary.table(self._filled, self._filled + PIECE)
             self._filled += PIECE
+
+    def fill_spare(self, first: int, positions: NDArray[np.int32]) -> None:
+        """The rows from `first` on get the turns for M-RoPE's positions. It comes after `fill`."""
+        for rotary, table in self.tables.items():
+            table.numpy()[first : first + len(positions)] = table.numpy()[rotary.picks(positions)]

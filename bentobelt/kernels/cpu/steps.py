@@ -23,6 +23,7 @@ class CurrentStep:
         self.last_position = 0
         self.attending: prefix_groups.Attending
         self._segments: list[NDArray[np.void]] = []
+        self._image_features: NDArray[np.float32] | None = None
         self._step = workspace.step[0]
         self._threads = workspace.thread_pool.threads
         self._layout = layout
@@ -30,9 +31,9 @@ class CurrentStep:
         self._capacity = capacity
 
     def begin(self, spans: Sequence[Span]) -> None:
-        packed = PackedStep.pack(spans, self._layout, WIDTH, RUN_LENGTH)
-        self.last_position = int(packed.positions.max())
         capacity = self._capacity
+        packed = PackedStep.pack(spans, self._layout, WIDTH, RUN_LENGTH, capacity.context)
+        self.last_position = max([span.start + len(span.tokens) for span in spans]) - 1
         lacks_slots = capacity.state_slots and packed.highest_state_slot >= capacity.state_slots
         if self.last_position >= capacity.context or len(packed.tokens) > capacity.step_tokens or lacks_slots:
             raise ValueError(f"a step is over its capacity: {self._capacity}")  # the kernels check no bounds
@@ -52,6 +53,13 @@ class CurrentStep:
         step["spans"] = packed.spans.ctypes.data
         step["saves"] = packed.saves.ctypes.data
         step["tables"] = packed.tables.ctypes.data
+        step["image_row_count"] = len(packed.images.rows) if packed.images else 0
+        if packed.images:
+            self._image_features = np.concatenate([each.numpy() for each in packed.images.features])
+            step["image_rows"] = packed.images.rows.ctypes.data
+            step["image_features"] = self._image_features.ctypes.data
+            step["image_features_stride"] = self._image_features.strides[0]
+            step["sees_until"] = packed.images.sees_until.ctypes.data
 
     def adapt(self, spans: Sequence[Span]) -> None:
         """Their adapters must outlive the step."""

@@ -48,14 +48,14 @@ def block_head_bytes(kind: int, lines: int) -> Any:
 
 
 @kernel
-def _norm_and_rotate(op: Any, source: int, norm_weight: int, position: int, target: int, spare: int) -> None:
+def _norm_and_rotate(op: Any, source: int, norm_weight: int, turns: int, target: int, spare: int) -> None:
     x = floats(source)
     out = floats(target)
     if norm_weight:
         rms_norm(x, floats(norm_weight), floats(spare), op.dim, op.eps)
         x = floats(spare)
-    half = op.rotary_dim // 2 if op.rotary else 0
-    turn = floats(op.rotary + position * op.rotary_dim * FLOAT_BYTES)  # cosines, then sines
+    half = op.rotary_dim // 2
+    turn = floats(turns)  # cosines, then sines
     for i in range(half):
         out[i] = x[i] * turn[i] - x[half + i] * turn[half + i]
     for i in range(half):
@@ -64,6 +64,11 @@ def _norm_and_rotate(op: Any, source: int, norm_weight: int, position: int, targ
         out[2 * half + i] = x[2 * half + i]
     if op.kind == INT8 and not op.is_latent:
         _spread(out, op.dim, floats(spare))
+
+
+@kernel
+def _turns(op: Any, row: int) -> Any:
+    return op.rotary + ints(step_at(op.step).positions)[row] * op.rotary_dim * FLOAT_BYTES
 
 
 @kernel
@@ -152,14 +157,14 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
         queries = op.x + row * op.x_stride
         keys = op.new_keys + row * op.new_keys_stride
         values = op.new_values + row * op.new_values_stride
-        position = np.int64(ints(step.positions)[row])
+        turns = _turns(op, row)
         slot = np.int64(ints(step.slots)[op.table * step.row_count + row] if op.new_keys else 0)
         for head in range(op.heads):
             place = (head // group * step.row_count + row) * group + head % group
             query = op.out + place * head_bytes
-            _norm_and_rotate(op, queries + head * head_bytes, op.query_norm_weight, position, query, spare)
+            _norm_and_rotate(op, queries + head * head_bytes, op.query_norm_weight, turns, query, spare)
         for head in range(op.kv_heads if op.new_keys else 0):
-            _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, position, key, spare)
+            _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, turns, key, spare)
             _store_key(op, floats(key), slot, head, spare)
             if not op.is_latent:
                 _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
@@ -167,9 +172,12 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
 
 @kernel
 def rope(op: Any, first: int, last: int, scratch: int) -> None:
-    """Alone, where it could not be fused into `store`. A task is a row."""
+    """Alone, where it could not be fused into `store`. A task is a row.
+
+    Any `y` has each row's own turns, `value_dim` of them.
+    """
     for row in range(first, last):
-        position = np.int64(ints(step_at(op.step).positions)[row])
         for start in range(0, op.width * FLOAT_BYTES, op.dim * FLOAT_BYTES):
             source = op.x + row * op.x_stride + start
-            _norm_and_rotate(op, source, op.query_norm_weight, position, op.out + row * op.out_stride + start, scratch)
+            turns = op.y + row * op.y_stride + start % (op.value_dim * FLOAT_BYTES) if op.y else _turns(op, row)
+            _norm_and_rotate(op, source, op.query_norm_weight, turns, op.out + row * op.out_stride + start, scratch)

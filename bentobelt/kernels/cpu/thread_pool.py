@@ -76,6 +76,8 @@ def _task_count(op: Any) -> Any:
         return experts.task_count(op)
     if op.code == records.SORT:
         return 1
+    if op.code == records.INSERT:
+        return step_at(op.step).image_row_count
     if op.code == records.CONV:
         return recurrent.conv_task_count(op)
     if op.code == records.SCAN:
@@ -134,6 +136,8 @@ def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
         dense.clamp(op, first, last)
     elif op.code == records.JOIN:
         dense.join(op, first, last)
+    elif op.code == records.INSERT:
+        dense.insert_images(op, first, last)
     elif op.code == records.SAMPLE:
         sampling.sample(op, first, last, scratch)
     else:

@@ -20,6 +20,7 @@ def paged_attention(
     tables: tl.tensor,
     sinks: tl.tensor,
     bias: tl.tensor,
+    sees_until: tl.tensor,
     scale: float,
     softcap: float,
     window: int,
@@ -41,6 +42,7 @@ def paged_attention(
     SINKS: tl.constexpr,
     REACH: tl.constexpr,
     CROSS: tl.constexpr,
+    AHEAD: tl.constexpr,
     INT8: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
@@ -49,7 +51,8 @@ def paged_attention(
     queries and out are [rows, heads, dim]; the rest is a `LayerCache`, whose pages are PAGE_STRIDE keys apart. The
     WIDTHs are the dims rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a
     running softmax. `window` and `chunk_size` are larger than any position when they do not apply. A `bias`
-    of this REACH is as in `ops.attend`. With CROSS, all of a run's rows see up to its position.
+    of this REACH is as in `ops.attend`. With CROSS, all of a run's rows see up to its position. With AHEAD, each
+    row sees the positions before its `sees_until`.
 
     With SPLIT, a program takes only one of `splits` parts of the positions. It leaves its weighted sum of values
     in partial_sums [rows, heads, splits, dim], and its top score and total in partial_weights, for `join_splits`.
@@ -72,12 +75,15 @@ def paged_attention(
         value_dims = tl.arange(0, VALUE_WIDTH)
         query = tl.load(queries + place[:, None] * KEY_DIM + key_dims[None, :], key_dims[None, :] < KEY_DIM, other=0.0)
         own = (position + token * (0 if CROSS else 1)).to(tl.int32)
+        last_visible = own
+        if AHEAD:
+            last_visible = tl.load(sees_until + first_row + token).to(tl.int32) - 1
         first_visible = tl.maximum(own - window + 1, own - own % chunk_size)
         first_block = tl.min(first_visible, 0) // BLOCK_SIZE
-        last_block = tl.max(own, 0) // BLOCK_SIZE
+        last_block = tl.max(last_visible, 0) // BLOCK_SIZE
         share = ((last_block - first_block) // splits + 1) * BLOCK_SIZE
         begin = first_block * BLOCK_SIZE + split * share
-        end = tl.minimum(begin + share, tl.max(own, 0) + 1)
+        end = tl.minimum(begin + share, tl.max(last_visible, 0) + 1)
 
         top = tl.full([TILE_QUERIES], -1e30, tl.float32)  # finite, since a query may see nothing in the first tile
         total = tl.zeros([TILE_QUERIES], tl.float32)
@@ -103,7 +109,9 @@ def paged_attention(
                 scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh, which `tl` lacks
-            visible = exists[None, :] & (seen[None, :] <= own[:, None]) & (seen[None, :] >= first_visible[:, None])
+            visible = (
+                exists[None, :] & (seen[None, :] <= last_visible[:, None]) & (seen[None, :] >= first_visible[:, None])
+            )
             scores = tl.where(visible, scores, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1))

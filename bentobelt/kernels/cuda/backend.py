@@ -18,7 +18,7 @@ from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.cuda.steps import GraphedSteps
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference.adapters import DenseAdapter
-from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend, attention_options
+from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
 from bentobelt.kernels.reference.cache import LayerCache
 from bentobelt.kernels.reference.matrices import Matrix
 from bentobelt.kernels.reference.products import ACTIVATIONS
@@ -89,7 +89,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
         cache = self.caches[loaded.layers[value]]
         kv_heads, dim, *_ = value.cache
-        options = attention_options(value, loaded)
+        options = self.attention_options(value, loaded)
         if len(inputs) == 1:
             return self.paged_attention(inputs[0].unflatten(1, (-1, dim)), cache, options)
         queries, keys, values = inputs[0], inputs[1], inputs[-1]
@@ -193,6 +193,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             tables=self.indices.tables,
             sinks=or_unread(options.sinks, out),
             bias=or_unread(options.bias, out),
+            sees_until=or_unread(options.sees_until, self.indices.tables),
             scale=float(options.scale),
             softcap=float(options.softcap),
             window=cache.window or ENDLESS,
@@ -214,6 +215,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             SINKS=options.sinks is not None,
             REACH=0 if options.bias is None else options.bias.shape[1] // 2,
             CROSS=options.is_cross,
+            AHEAD=options.sees_until is not None,
             INT8=cache.key_scales is not None,
             SPLIT=splits > 1,
             num_stages=2 if head_bytes <= 2 * WIDE_HEAD_BYTES else 1,
@@ -230,8 +232,8 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         graphs = self._graphs = GraphedSteps(self, run, self._record)
 
         def forward(spans: Sequence[Span]) -> Tensor:
-            has_dense_adapter = any(isinstance(span.adapter, DenseAdapter) for span in spans)
-            shape = None if has_dense_adapter else graphs.shape_for(spans)
+            is_unusual = any(span.images or isinstance(span.adapter, DenseAdapter) for span in spans)
+            shape = None if is_unusual else graphs.shape_for(spans)
             return graphs.run(spans, shape) if shape else eager(spans)
 
         return forward

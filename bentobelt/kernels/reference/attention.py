@@ -12,14 +12,23 @@ from bentobelt.kernels.interface import AttentionOptions
 def rotated(heads: Tensor, turns: Tensor) -> Tensor:
     """`turns` are each row's cosines and then its sines."""
     cos, sin = turns[:, None].chunk(2, -1)
-    low, high = heads[..., : turns.shape[1]].float().chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., turns.shape[1] :]], -1).to(heads.dtype)
+    low, high = heads[..., : turns.shape[-1]].float().chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., turns.shape[-1] :]], -1).to(
+        heads.dtype
+    )
 
 
 def causal(
-    queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, window: int, options: AttentionOptions
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    seen: Tensor,
+    own: Tensor,
+    until: Tensor,
+    window: int,
+    options: AttentionOptions,
 ) -> Tensor:
-    """Keys and values are at the positions `seen`, and the queries at the last of those, unless they see all.
+    """Keys and values are at the positions `seen`, and the queries at `own`. Each sees those before `until`.
 
     In the sums, r is a row, h a kv_head, g a head in its group, t a position and d the dim.
     """
@@ -27,10 +36,10 @@ def causal(
     scores = torch.einsum("rhgd,thd->hgrt", queries.unflatten(1, (kv_heads, -1)), keys) * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    own = seen[-1:, None] if options.is_cross else seen[-len(queries) :, None]
+    own = own[:, None]
     if options.bias is not None:
         scores += by_distance(options.bias, seen - own).unflatten(0, (kv_heads, -1))
-    hidden = seen > own
+    hidden = seen >= until[:, None]
     if window:
         hidden |= seen <= own - window
     if options.chunk_size:

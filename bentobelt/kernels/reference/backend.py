@@ -13,7 +13,7 @@ from torch.nn import functional
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Rotary, Value
 from bentobelt.kernels.adapters import ANY_ROWS, Segments
-from bentobelt.kernels.batch import PackedStep, Run, Shape, Span
+from bentobelt.kernels.batch import PackedStep, Run, Shape, Span, StepImages
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference import attention, experts, recurrent
@@ -66,6 +66,8 @@ class ReferenceBackend(TorchProducts):
         self._runs: list[list[list[int]]] = []
         self._pages: Tensor
         self._fed: Tensor | None = None
+        self._images: tuple[Tensor, Tensor] | None = None  # the step's rows of images, and their features
+        self._sees_until: Tensor | None = None
 
     @property
     def spare_page(self) -> int:
@@ -85,8 +87,8 @@ class ReferenceBackend(TorchProducts):
         return self.layout
 
     def compile(self, loaded: LoadedProgram) -> Forward:
-        context = self.capacity.context
-        self.rotary_tables = {each: each.table(0, context).to(self.device) for each in loaded.program.rotaries}
+        rows = self.capacity.context + self.capacity.step_tokens  # with the spare ones of `StepImages`
+        self.rotary_tables = {each: each.table(0, rows).to(self.device) for each in loaded.program.rotaries}
         self.states = torch.empty(self.capacity.state_slots, loaded.program.state_size, device=self.device)
         return self.forward_of(partial(self._run, loaded))
 
@@ -119,7 +121,10 @@ class ReferenceBackend(TorchProducts):
 
     def begin(self, spans: Sequence[Span], into: FixedInputs | None = None) -> StepRows:
         """The step's indices go to the device in one piece."""
-        packed = self.packed = PackedStep.pack(spans, self.layout, self.block_size, self.run_length)
+        packed = self.packed = PackedStep.pack(
+            spans, self.layout, self.block_size, self.run_length, self.capacity.context
+        )
+        self._begin_images(packed.images)
         self.shape = into.shape if into else packed.shape
         self._runs = packed.runs.tolist()
         if into:
@@ -136,6 +141,22 @@ class ReferenceBackend(TorchProducts):
         self.segments = Segments.find(spans, self.segment_length)
         return StepRows(tokens, self.indices.positions, self.indices.logit_rows)
 
+    def _begin_images(self, images: StepImages | None) -> None:
+        self._images = self._sees_until = None
+        if images is None:
+            return
+        self._images = (to_device(images.rows.astype(np.int64), self.device), torch.cat(list(images.features)))
+        self._sees_until = to_device(images.sees_until.astype(np.int64), self.device)
+        if images.rope_positions is not None:
+            for rotary, table in self.rotary_tables.items():
+                picks = [to_device(each, self.device) for each in rotary.picks(images.rope_positions)]
+                table[self.capacity.context :][: len(images.rows)] = table[tuple(picks)]
+
+    def attention_options(self, value: nodes.Attend, loaded: LoadedProgram) -> AttentionOptions:
+        sinks, bias = (loaded.parameters[each] if each else None for each in (value.sinks, value.bias))
+        sees_until = self._sees_until if value.sees_whole_images else None
+        return AttentionOptions(value.scale, value.softcap, 0, sinks, bias, value.is_cross, sees_until)
+
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         cache = self.caches[layer]
         cache.write(self.indices.slots[cache.table], keys, values)
@@ -145,18 +166,23 @@ class ReferenceBackend(TorchProducts):
         out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
         for run in map(Run._make, self._runs[-1 if options.is_cross else cache.table]):
             first = max(0, run.position + 1 - cache.window) if cache.window else 0
-            seen = torch.arange(first, run.position + (1 if options.is_cross else run.rows), device=self.device)
+            rows = slice(run.first_row, run.first_row + run.rows)
+            own = run.position + torch.arange(run.rows, device=self.device) * (not options.is_cross)
+            until = own + 1 if options.sees_until is None else options.sees_until[rows]
+            end = run.position + (1 if options.is_cross else run.rows)
+            if options.sees_until is not None and self.packed.images:
+                end = int(self.packed.images.sees_until[rows.stop - 1])
+            seen = torch.arange(first, end, device=self.device)
             blocks = self.indices.tables[run.table_start + seen // self.block_size]
             keys, values = cache.read(blocks, seen % self.block_size)
-            rows = slice(run.first_row, run.first_row + run.rows)
-            out[rows] = attention.causal(queries[rows].float(), keys, values, seen, cache.window, options)
+            out[rows] = attention.causal(queries[rows].float(), keys, values, seen, own, until, cache.window, options)
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
         queries, *new = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
         cache = self.caches[loaded.layers[value]]
         cache.write(self.indices.slots[cache.table], *new)
-        return self.paged_attention(queries, cache, attention_options(value, loaded))
+        return self.paged_attention(queries, cache, self.attention_options(value, loaded))
 
     def conv(self, value: nodes.CausalConv, x: Tensor, states: Tensor, loaded: LoadedProgram) -> Tensor:
         return recurrent.conv(value, x, states, self.packed, loaded.parameters)
@@ -213,6 +239,17 @@ class ReferenceBackend(TorchProducts):
                 return (x + loaded.parameters[by]).to(x.dtype)
             case nodes.Clamp(low=low, high=high, shift=shift):
                 return (x.float().clamp(low, high) + shift).to(x.dtype)
+            case nodes.ClampBy(low=lowest, high=highest):
+                return x.float().clamp(loaded.parameters[lowest], loaded.parameters[highest]).to(x.dtype)
+            case nodes.InsertImages(column=column):
+                if self._images is None:
+                    return x
+                rows, features = self._images
+                own = features[:, column : column + value.width].to(x.dtype)
+                return x.index_add(0, rows, own) if value.adds else x.index_copy(0, rows, own)
+            case nodes.RopeBy(head_dim=dim):
+                heads = x.unflatten(1, (-1, others[0].shape[1] // dim, dim))
+                return attention.rotated(heads, others[0].unflatten(1, (-1, dim))).flatten(1)
             case nodes.Slice(start=start):
                 return x[:, start : start + value.width]
             case nodes.RmsNorm(norm=norm):
@@ -247,8 +284,3 @@ class ReferenceBackend(TorchProducts):
         if matrix.gate:
             out = self.gated(out, matrix.gate)
         return out if add_to is None else add_to.add_(out)
-
-
-def attention_options(value: nodes.Attend, loaded: LoadedProgram) -> AttentionOptions:
-    sinks, bias = (loaded.parameters[each] if each else None for each in (value.sinks, value.bias))
-    return AttentionOptions(value.scale, value.softcap, sinks=sinks, bias=bias, is_cross=value.is_cross)

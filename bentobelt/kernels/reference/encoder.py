@@ -25,7 +25,7 @@ class ReferenceEncoder:
     def encode(self, texts: Texts) -> Tensor:
         whole = self.begin(texts)
         whole.advance(1)
-        return whole.alive[self._loaded.program.values[-1]]
+        return whole.result
 
     def begin(self, text: Texts) -> "_Pass":
         backend = self._backend
@@ -45,6 +45,10 @@ class _Pass:
         self._rows = to_device(texts.rows if texts.rows.ndim > 1 else texts.rows.astype(np.int64), backend.device)
         self._positions = to_device(texts.positions.astype(np.int64), backend.device)
         self._done = 0
+
+    @property
+    def result(self) -> Tensor:
+        return self.alive[self._loaded.program.values[-1]]
 
     @torch.inference_mode()
     def advance(self, share: float) -> None:

@@ -8,7 +8,7 @@ import PIL.ImageOps
 import pytest
 
 import bentobelt
-from runners import image_files
+from bentobelt import image_files
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 8), np.uint8)
 GREY[0, :2] = 0, 255

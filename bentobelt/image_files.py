@@ -1,10 +1,11 @@
 """An image file as the pixels that a viewer shows."""
 
+import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import bentobelt
+from bentobelt.errors import InvalidRequest
 
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
 MAX_PIXELS = 50_000_000
@@ -22,24 +23,27 @@ TURNS = {  # that undo each orientation
 USUAL_WHITES = (1, 255, 65535)
 
 
-def read_image(file: Path) -> Any:
+def read_image(file: Path | bytes) -> Any:
     """Upright, in 8-bit RGB, and on white where it is transparent. Its content tells its format, and not its name."""
     import PIL.Image
 
     try:
         # Given a path, Pillow maps a TIFF file, and scrambles one that is turned.
-        with file.open("rb") as data, PIL.Image.open(data, formats=FORMATS) as image:
+        with (
+            io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as data,
+            PIL.Image.open(data, formats=FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
             image.load()
             turn = _turn(image)
             pixels = _on_white(_in_8_bits(image))
     except PIL.Image.DecompressionBombError:
-        raise bentobelt.InvalidRequest(f"an image has more than the limit of {MAX_PIXELS} pixels") from None
+        raise InvalidRequest(f"an image has more than the limit of {MAX_PIXELS} pixels") from None
     except (OSError, SyntaxError, ValueError):
-        raise bentobelt.InvalidRequest(f"an upload is damaged, or is no {' or '.join(FORMATS)} image") from None
+        raise InvalidRequest(f"an upload is damaged, or is no {' or '.join(FORMATS)} image") from None
     if max(pixels.size) > MAX_ASPECT * min(pixels.size):
-        raise bentobelt.InvalidRequest(f"an image's one side is more than {MAX_ASPECT} times the other")
+        raise InvalidRequest(f"an image's one side is more than {MAX_ASPECT} times the other")
     return pixels.transpose(PIL.Image.Transpose[turn]) if turn else pixels
 
 
