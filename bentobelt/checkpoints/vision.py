@@ -14,4 +14,4 @@ class VisionFiles:
     preprocessing: dict[str, Any]  # of its image processor
     open_weights: Callable[[], AbstractContextManager[Weights]]
     fingerprint: Callable[[], str] = str  # of any file that is not among the text model's
-    quantized_bytes: int = 0  # of such a file, if its weights are quantized
+    stored_bytes: int = 0  # of such a file

@@ -65,7 +65,7 @@ class Vision:
         """By its weights, and the features that are kept."""
         weights = sum(program.weight_counts.layers for program in self.programs)
         each = 1 if precision.rounding_bits else precision.dtype.itemsize
-        return (self.files.quantized_bytes or weights * each) + KEPT_BYTES
+        return min(weights * each, self.files.stored_bytes or weights * each) + KEPT_BYTES
 
     def working_bytes(self, max_tokens: int) -> int:
         """While the largest image is being encoded."""

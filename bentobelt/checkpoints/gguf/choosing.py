@@ -47,6 +47,18 @@ def refuse_unchosen(location: str, revision: str | None) -> None:
         raise StartupError(f"{location!r} has GGUF files: add one of these after a colon: {choices}") from None
 
 
+def listed_names(found: Repository) -> list[str] | None:
+    """Of all its files. None if the hub does not list them."""
+    if isinstance(found, Folder):
+        return found.names()
+    kept: list[str] | None = _cached_listing(found).read()
+    if kept is None and not found.starts_offline:
+        with suppress(Exception):
+            if listing := repository.list_hub(found.hub_id, found.commit):
+                _cached_listing(found).keep(kept := listing.names)
+    return kept
+
+
 def _in_folder(location: str, folder: Folder, choice: str) -> Chosen:
     name = choice if folder.file(choice) else _pick(location, choice, folder.names())
     return Chosen(folder, names.shard_names(name))

@@ -41,12 +41,17 @@ def convert(shards: Sequence[Shard]) -> dict[str, str]:
         **vocabulary.special_texts(),
     }
     quantization = tensors.quantization(Metadata(values, "general"), stored)
+    architecture = values["general.architecture"]
+    own = Metadata(values, architecture)
+    sections = own.items("rope.dimension_sections", int) if own.has("rope.dimension_sections") else []
     return {
         "config.json": json.dumps(config, indent=2),
         "generation_config.json": json.dumps(_generation_config(values, vocabulary), indent=2),
         "tokenizer.json": vocabulary.tokenizer().to_str(),
         "tokenizer_config.json": json.dumps(tokenizer_config, indent=2),
-        INDEX_FILE: Index(network.entries, [shard.size for shard in shards], quantization).to_json(),
+        INDEX_FILE: Index(
+            network.entries, [shard.size for shard in shards], quantization, architecture, sections
+        ).to_json(),
         **_templates(values),
     }
 

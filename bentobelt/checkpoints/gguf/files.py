@@ -11,7 +11,8 @@ from bentobelt.checkpoints.digests import stamp
 from bentobelt.checkpoints.gguf.choosing import Chosen, choose
 from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
-from bentobelt.checkpoints.repository import Repository, Snapshot
+from bentobelt.checkpoints.gguf.projector_files import find_tower, projectors_among
+from bentobelt.checkpoints.repository import Folder, Repository, Snapshot
 from bentobelt.checkpoints.vision import VisionFiles
 from bentobelt.checkpoints.weights import Quantization, Weights
 from bentobelt.disk_cache import CacheEntry, sources_digest
@@ -46,7 +47,7 @@ class GgufFiles:
         return {"pretrained_model_name_or_path": str(self._converted["config.json"].parent)}
 
     def vision(self) -> VisionFiles | None:
-        return None
+        return find_tower(self, self._chosen.names[0], self._index)
 
     def quantization(self) -> Quantization | None:
         name = self._index.quantization
@@ -75,7 +76,11 @@ class GgufFiles:
         """So that `path` names the copy, as `location` names this."""
         is_file_name = Path(self.location).is_file()
         folder = path.parent if is_file_name else Path(str(path).removesuffix(self.reference.choice).rstrip(":"))
-        for name, file in zip(self._chosen.names, self.fetch_weights(), strict=True):
+        files = dict(zip(self._chosen.names, self.fetch_weights(), strict=True))
+        fetched = Folder(self.repository.folder).names()
+        for name in projectors_among(fetched, self._chosen.names[0], is_shared=not self.repository.commit)[:1]:
+            files[name] = self.repository.folder / name
+        for name, file in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
 

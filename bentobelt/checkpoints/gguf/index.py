@@ -1,7 +1,7 @@
 """Where each weight is in a model's GGUF files, and what the converter did to it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 INDEX_FILE = "gguf_index.json"
@@ -44,6 +44,8 @@ class Index:
     entries: dict[str, Entry]  # by their names in safetensors
     shard_sizes: list[int]
     quantization: str | None
+    architecture: str = ""
+    rope_sections: list[int] = field(default_factory=list)  # for M-RoPE
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

@@ -68,7 +68,7 @@ def matching_exactly(choice: str, names: Collection[str]) -> list[str]:
     """The models with this name or tag. Case does not matter, unless only it tells two files apart."""
     if is_gguf(choice):
         return [name for name in names if name == choice] or [name for name in names if name.lower() == choice.lower()]
-    return [name for name in models_among(names) if _tag(name).lower() == choice.lower()]
+    return [name for name in models_among(names) if tag_of(name).lower() == choice.lower()]
 
 
 def matching(choice: str, names: Collection[str]) -> list[str]:
@@ -80,7 +80,7 @@ def matching(choice: str, names: Collection[str]) -> list[str]:
 def choices(names: Iterable[str]) -> str:
     """For a message: each model's tag, or its file's name if that is needed to tell it."""
     models = models_among(names)
-    tags = [_tag(name).upper() for name in models]
+    tags = [tag_of(name).upper() for name in models]
     shown = [tag if tag and tags.count(tag) == 1 else name for name, tag in zip(models, tags, strict=True)]
     return ", ".join(each if each.isprintable() else repr(each) for each in sorted(shown))
 
@@ -99,8 +99,19 @@ def conventional_names(hub_id: str, tag: str) -> list[str]:
     return [f"{name}.gguf" for name in dict.fromkeys(names)]
 
 
-def _tag(name: str) -> str:
+def tag_of(name: str) -> str:
     """The type with which a file's name ends, if it does."""
     stem = SHARD.sub(".gguf", name)[: -len(".gguf")]
     found = re.search(rf"(?:^|[-._/])({TYPE_TAG.pattern})$", stem, re.IGNORECASE)
     return found[1] if found else ""
+
+
+def without_tag(name: str) -> str:
+    """A file's own name, without its type and its ending."""
+    stem = SHARD.sub(".gguf", PurePosixPath(name).name)[: -len(".gguf")]
+    return stem.removesuffix(tag_of(name)).rstrip("-._")
+
+
+def is_projector(name: str) -> bool:
+    own = PurePosixPath(name).name.lower()
+    return is_gguf(name) and "mmproj" in own and not own.startswith(".")
