@@ -26,7 +26,7 @@ python:
     - "llguidance>=1.9,<2"
     - "numba>=0.68"
     - "onnxruntime>=1.20" # for speech
-    - "pillow>=10.1" # for images
+    - "pillow>=10.1"
     - "pydantic>=2.10,<3"
     - "pydantic-settings>=2.7,<3"
     - "regex>=2024.4"

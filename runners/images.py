@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import bentobelt
-from runners.pretrained import follow_dtype, load_network, load_part, require
+from runners.pretrained import follow_dtype, load_network, load_part
 from runners.timm_resnets import without_timm
 
 Size = tuple[int, int]  # an image's own height and width
@@ -41,7 +41,6 @@ class Vision(bentobelt.Runnable):
     def __init__(self, model: bentobelt.Model, kind: str) -> None:
         import torch
 
-        require("PIL", "images", model)
         self.processor = load_part(self, model, "AutoImageProcessor")
         network = load_network(self, model, kind, **without_timm(load_part(self, model, "AutoConfig")))
         self.network, _ = follow_dtype(self, network.to(memory_format=torch.channels_last))  # for its convolutions

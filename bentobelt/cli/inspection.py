@@ -55,6 +55,8 @@ def _facts(settings: Settings) -> dict[str, Any]:
         "device": device.type,
         "free_bytes": free,
         "context": loader.context,
+        "sees_images": loader.vision is not None,
+        "why_no_images": loader.why_no_images or None,
         "cache_bytes_per_token": cache and cache.lasting_token_bytes,
         "cache_bytes_per_sequence": cache and cache.sequence_bytes(loader.context),
         "dtypes": dtypes,
@@ -63,6 +65,10 @@ def _facts(settings: Settings) -> dict[str, Any]:
 
 def _in_words(facts: dict[str, Any]) -> str:
     lines = [f"{facts['model']} takes the {facts['path']} path: {facts['reason']}."]
+    if facts["sees_images"]:
+        lines.append("It sees images, and the sizes below count its vision tower.")
+    elif facts["why_no_images"]:
+        lines.append(f"It reads only text, since {facts['why_no_images']}.")
     if facts["cache_bytes_per_token"] is None:
         lines.append("On that path, the size of its cache is known only once it is loaded.")
     else:

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from tqdm.auto import tqdm
 
 from bentobelt.engine.messages import Request, with_adapter
-from bentobelt.errors import InvalidRequest, brief
+from bentobelt.errors import InvalidRequest, Overloaded, brief
 from bentobelt.generation.chat_options import ChatOptions
 from bentobelt.generation.completion import Collector, Completion
 from bentobelt.generation.options import TextOptions
@@ -54,7 +54,7 @@ class LLM:
         response_class = _take_class(options)
         parsed = parse(TextOptions, options)
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        requests = _prepare_all(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
+        (requests,) = _prepare_all(listed, lambda prompt: self._prompter.text_requests(prompt, parsed))
         results = self._run(self._adapted(requests, adapter), response_class, progress)
         if parsed.echo:
             for index, result in enumerate(results):
@@ -80,7 +80,10 @@ class LLM:
             parsed = parse(ChatOptions, {"messages": messages, **options})
             return self._prompter.chat_requests(parsed.conversation(), parsed, top_logprobs=parsed.alternatives)
 
-        return self._run(self._adapted(_prepare_all(listed, prepare), adapter), response_class, progress)
+        results = []
+        for requests in _prepare_all(listed, prepare):
+            results += self._run(self._adapted(requests, adapter), response_class, progress)
+        return results
 
     def close(self) -> None:
         self._resources.close()
@@ -149,12 +152,20 @@ def _forbid_extra_fields(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _prepare_all(prompts: list[Any], prepare: Callable[[Any], list[Request]]) -> list[Request]:
-    """All are checked before any runs."""
-    requests = []
-    for index, prompt in enumerate(prompts):
+def _prepare_all(prompts: list[Any], prepare: Callable[[Any], list[Request]]) -> Iterator[list[Request]]:
+    """All are checked before any runs, unless their images cannot be held at once. They then come in several lists."""
+    requests: list[Request] = []
+    index = 0
+    while index < len(prompts):
         try:
-            requests += prepare(prompt)
+            requests += prepare(prompts[index])
+            index += 1
+            continue
         except InvalidRequest as error:
             raise InvalidRequest(f"item {index}: {error}", error.param) from None
-    return requests
+        except Overloaded:
+            if not requests:
+                raise
+        yield requests
+        requests.clear()
+    yield requests

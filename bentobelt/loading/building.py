@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from bentobelt import machine
@@ -11,6 +11,7 @@ from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.naming import FamilyWeights
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.disk_cache import CacheEntry
+from bentobelt.errors import Unsupported
 from bentobelt.graph.program import Program
 from bentobelt.kernels.interface import Backend, Capacity, Decoder, Matrix
 from bentobelt.kernels.stored import MakeMatrix, StoredMatrix
@@ -40,6 +41,7 @@ class Built:
     cache: CacheSize
     backend: Backend | None = None  # that holds the cache, unless the model has its own
     images: ImageEncoder | None = None
+    why_no_images: str = ""  # if its tower's weights could not be loaded
 
 
 @dataclass(frozen=True)
@@ -119,12 +121,15 @@ def build_tuned(job: Job, program: Program, vision: Vision | None) -> Built:
 
         with job.making(backend, observed, layout="tuned") as make:
             loaded = load_program(vision.tower.with_images(program) if vision else program, weights, backend, make)
-    images = None
-    if vision:
-        with job.making(backend, None, layout=f"tower {vision.files.fingerprint()}") as make:
-            images = vision.load(backend, make)
     cache_size = backends.cache_size(program.caches, dtype, job.options, program.state_size)
-    return Built(partial(decoder_of, loaded, backend), cache_size, backend, images)
+    built = Built(partial(decoder_of, loaded, backend), cache_size, backend)
+    if vision is None:
+        return built
+    try:
+        with job.making(backend, None, layout=f"tower {vision.files.fingerprint()}") as make:
+            return replace(built, images=vision.load(backend, make))
+    except Unsupported as reason:  # a fine-tune of the text model may have kept the whole one's config
+        return replace(built, why_no_images=str(reason))
 
 
 @contextmanager

@@ -131,12 +131,10 @@ class Loader:
         with self._refusing():
             free = sizing.free_bytes(options.device)
             self._check_fit(free)
-            if self.vision and not self.vision.has_weights():
-                self.vision = None
-                self.why_no_images = "its files lack the vision tower's weights"
+            built = self._build()
+            self.why_no_images = self.why_no_images or built.why_no_images
             if self.why_no_images and options.image_tokens:
                 logger.warning("%s reads only text, since %s", self._checkpoint.location, self.why_no_images)
-            built = self._build()
             machine.return_freed_memory()
             spare_bytes = sizing.free_bytes(options.device)
             if options.device.type == "cpu":  # its weights may be in files that are mapped, and not yet read

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ from bentobelt.checkpoints.source import Source
 from bentobelt.checkpoints.vision import VisionFiles
 from bentobelt.errors import Unsupported, brief
 from bentobelt.families.vision import TOWERS
-from bentobelt.families.vision.tower import Pixels, Tower
+from bentobelt.families.vision.tower import Floats, Pixels, Tower
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Texts
-from bentobelt.kernels.interface import Backend, EncoderPass
+from bentobelt.kernels.interface import Backend, EncoderPass, LoadedProgram
 from bentobelt.kernels.stored import MakeMatrix
 from bentobelt.loading.precision import Precision
 from bentobelt.loading.tuned import load_program
@@ -55,6 +54,8 @@ class Vision:
             _ = found.programs
         except ImportError as error:
             raise Unsupported(f"images need the extra `images` of bentobelt: {brief(error)}") from None
+        except Exception as error:  # transformers raises many kinds for a config, and the text model can do without
+            raise Unsupported(f"its vision tower cannot be built: {brief(error)}") from None
         return found
 
     @cached_property
@@ -70,11 +71,6 @@ class Vision:
     def working_bytes(self, max_tokens: int) -> int:
         """While the largest image is being encoded."""
         return max_tokens * self.tower.merge**2 * self.tower.width * WORKING_ROWS * torch.float32.itemsize
-
-    def has_weights(self) -> bool:
-        """A fine-tune of the text model may have kept the whole one's config."""
-        with self.files.open_weights() as weights:
-            return any(name.startswith("vision.") for name in FamilyWeights(weights).keys())  # noqa: SIM118
 
     def load(self, backend: Backend, make: MakeMatrix | None = None) -> "ImageEncoder":
         with self.files.open_weights() as weights:
@@ -96,7 +92,9 @@ def work_of(tower: Tower, pixels: Pixels) -> int:
 class ImageEncoder:
     """It holds the features of images, and the passes over those that are unfinished, until it is told to drop them."""
 
-    def __init__(self, tower: Tower, backend: Backend, encoder: Any, projector: Any, table: Any) -> None:
+    def __init__(
+        self, tower: Tower, backend: Backend, encoder: LoadedProgram, projector: LoadedProgram, table: Floats | None
+    ) -> None:
         self.tower = tower
         self.features: dict[Hashable, Tensor] = {}  # each [tokens, width]
         self.kept_tokens = KEPT_BYTES // (projector.program.values[-1].width * torch.float32.itemsize)

@@ -61,7 +61,8 @@ def read_tower(values: Mapping[str, Any], stored: Mapping[str, Entry], config: C
     }
     stored = _with_mlps_in_order(stored, vision["hidden_size"])
     layout = read(_Source(metadata, stored, config, text, vision))
-    text_config = {name: config[name] for name in ("hidden_size", "vocab_size", "rms_norm_eps")}
+    shared = ("hidden_size", "vocab_size", "rms_norm_eps", "num_attention_heads", "num_key_value_heads")
+    text_config = {name: config[name] for name in shared}
     whole = layout.config | {"text_config": text_config | layout.config.get("text_config", {}), "image_token_id": 0}
     normalization = {name: metadata.items(f"vision.{name}", float, 3) for name in ("image_mean", "image_std")}
     entries = {}

@@ -52,7 +52,7 @@ class ImagePreparer:
             if key and self._kept.setdefault(key, prepared) is prepared:
                 self._kept_bytes += prepared.nbytes
             while self._kept_bytes > MAX_KEPT_BYTES:
-                self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
+                self._drop_oldest()
         return prepared
 
     def _look_up(self, key: tuple[bytes, int, bytes]) -> Prepared | None:
@@ -77,10 +77,18 @@ class ImagePreparer:
 
     def _hold(self, prepared: Prepared) -> None:
         """A small file can stand for many pixels, so the limits on bodies do not bound these."""
-        while self._freed:
-            self._held_bytes -= self._freed.popleft()
-        if self._held_bytes + prepared.nbytes > MAX_HELD_BYTES:
-            raise Overloaded(f"the images of the requests in progress fill their {MAX_HELD_BYTES // 2**20} MiB")
+        while self._count_held() + prepared.nbytes > MAX_HELD_BYTES:
+            if not self._kept:
+                raise Overloaded(f"the images of the requests in progress fill their {MAX_HELD_BYTES // 2**20} MiB")
+            self._drop_oldest()
         self._held_bytes += prepared.nbytes
         for crop in prepared.crops:
             weakref.finalize(crop, self._freed.append, crop.pixels.nbytes)
+
+    def _count_held(self) -> int:
+        while self._freed:
+            self._held_bytes -= self._freed.popleft()
+        return self._held_bytes
+
+    def _drop_oldest(self) -> None:
+        self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes

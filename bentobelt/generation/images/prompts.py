@@ -15,6 +15,7 @@ from bentobelt.generation.images.preparing import ImagePreparer, Prepared
 from bentobelt.generation.images.sources import ImageSources
 
 MAX_IMAGES = 128  # in a conversation
+MAX_REQUEST_BYTES = 3 * 250_000_000  # of their pixels, once they are scaled
 
 
 class ImagePrompter:
@@ -68,6 +69,10 @@ class ImagePrompter:
             if self._are_indivisible and own > self._step_room:
                 message = f"image {number}: its {own} tokens need a step_tokens of that much more than max_running"
                 raise InvalidRequest(message, "messages")
+            if sum(each.nbytes for each in prepared) > MAX_REQUEST_BYTES:
+                raise InvalidRequest(
+                    f"its images are over the limit of {MAX_REQUEST_BYTES // 3} pixels in all", "messages"
+                )
             tokens += own
             if tokens > context:  # before the rest are decoded
                 message = f"the first {number} images have {tokens} tokens, but the context is {context} tokens in all"

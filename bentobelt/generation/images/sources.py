@@ -42,7 +42,7 @@ class ImageSources:
                 return apart.submit(lambda: asyncio.run(asyncio.wait_for(self._fetch(url), seconds))).result()
         except TimeoutError:
             raise InvalidRequest(f"the request's images were not fetched within {FETCH_SECONDS} s") from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+        except (aiohttp.ClientError, OSError, UnicodeError) as error:
             raise InvalidRequest(f"it cannot be fetched from {url.host} ({type(error).__name__})") from None
         finally:
             self._fetching.release()

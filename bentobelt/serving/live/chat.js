@@ -1,5 +1,6 @@
 // Asking, stopping and starting anew.
 
+import { attach, startAttachments, takeAttached } from "./attachments.js";
 import { $ } from "./dom.js";
 import { streamChat } from "./server.js";
 import { Transcript, keepingPlace } from "./transcript.js";
@@ -29,9 +30,12 @@ export function forgetOutage() {
 }
 
 export function startChat() {
-  $("#composer").onsubmit = (event) => {
+  startAttachments((text) => remark(text, "error"));
+  $("#composer").onsubmit = async (event) => {
     event.preventDefault();
-    if (!$("#send").disabled && $("#message").value.trim()) ask($("#message").value);
+    if ($("#send").disabled) return;
+    const images = await takeAttached();
+    if (!answering && (images.length || $("#message").value.trim())) ask($("#message").value, images);
   };
   $("#message").onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -47,11 +51,11 @@ export function startChat() {
   };
 }
 
-async function ask(question) {
+async function ask(question, images) {
   setAnswering(new AbortController());
   remark("");
   $("#message").value = "";
-  const turn = transcript.add(question);
+  const turn = transcript.add(question, images);
   transcript.update(turn, { note: "Waiting for the model." });
   const dropped = [];
   let note = "";
@@ -99,6 +103,7 @@ function takeBack(turn, dropped) {
   transcript.remove(turn);
   dropped.forEach((each) => transcript.update(each, { isDropped: false }));
   $("#message").value = [turn.question, $("#message").value].filter(Boolean).join("\n");
+  attach(turn.images);
   if (!$("#remark").textContent) remark("There was no answer, so your message is back in the box.");
 }
 

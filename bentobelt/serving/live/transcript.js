@@ -1,12 +1,14 @@
 // The conversation. What is shown and what is sent are both made from the same turns.
 
 import { render } from "./answer.js";
+import { picture } from "./attachments.js";
 import { $, element, show } from "./dom.js";
 
 const NEAR_THE_END = 8; // pixels
 
 export class Turn {
-  constructor(question) {
+  constructor(question, images) {
+    this.images = images;
     this.question = question;
     this.answer = "";
     this.reasoning = "";
@@ -15,7 +17,13 @@ export class Turn {
     this.parts = { fold: element("details"), reasoning: element("p"), answer: element("div"), note: element("div", "note") };
     this.parts.fold.append(element("summary", "", "Reasoning"), this.parts.reasoning);
     const reply = element("div", "assistant", this.parts.fold, this.parts.answer, this.parts.note);
-    this.view = element("div", "turn", element("div", "user", element("p", "text", question)), reply);
+    this.view = element("div", "turn", element("div", "user", ...images.map(picture), element("p", "text", question)), reply);
+  }
+
+  get content() {
+    if (!this.images.length) return this.question;
+    const parts = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
+    return [...parts, { type: "text", text: this.question }];
   }
 
   draw() {
@@ -30,8 +38,8 @@ export class Turn {
 export class Transcript {
   turns = [];
 
-  add(question) {
-    const turn = new Turn(question);
+  add(question, images) {
+    const turn = new Turn(question, images);
     this.turns.push(turn);
     turn.draw();
     $("#log").append(turn.view);
@@ -51,7 +59,7 @@ export class Transcript {
   // The last turn is the one that is being answered.
   messages() {
     const sent = this.turns.filter((turn) => !turn.isDropped);
-    const pairs = sent.map((turn) => [{ role: "user", content: turn.question }, { role: "assistant", content: turn.answer }]);
+    const pairs = sent.map((turn) => [{ role: "user", content: turn.content }, { role: "assistant", content: turn.answer }]);
     return pairs.flat().slice(0, -1);
   }
 

@@ -14,6 +14,7 @@ from selenium.webdriver.support.select import Select
 
 from benchmarks import servers
 from tests import tiny as models
+from tests import vision
 from tests.names import EMBEDDER
 from tests.waiting import eventually
 
@@ -323,3 +324,40 @@ def test_a_frozen_server_is_told_from_one_that_has_gone(page, served):
 
     served.process.terminate()
     eventually(lambda: "cannot be reached" in page["#notice"].text)
+
+
+def test_an_image_is_taken_from_a_file_and_from_a_paste_and_comes_back_if_it_is_refused(browser, tmp_path):
+    vision.save("qwen3_vl", tmp_path)
+    vision.picture(64, 64).save(tmp_path / "a.png")
+    (tmp_path / "damaged.png").write_text("no image")
+    pasted = vision.data_url(vision.picture(64, 64, seed=1))
+    paste = """
+    const bytes = Uint8Array.from(atob(arguments[0].split(",")[1]), (letter) => letter.charCodeAt(0));
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([bytes], "b.png", { type: "image/png" }));
+    document.querySelector("#message").dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+    """
+    with servers.bentoml(BENTOBELT_MODEL=tmp_path, BENTOBELT_MAX_CONTEXT=200) as server:
+        page = Page(browser)
+        browser.switch_to.new_window()
+        browser.get(server.url)
+        eventually(page["#chat"].is_displayed)
+        page.run(TAP)
+        page["#files"].send_keys(str(tmp_path / "damaged.png"))
+        page.ask("what is this")
+        eventually(lambda: "image 1: an upload is damaged" in page["#remark"].text and page.texts("#attached img"))
+        page["#attached button"].click()
+        page["#files"].send_keys(str(tmp_path / "a.png"))
+        page.run(paste, pasted)
+        page.ask()
+        eventually(lambda: page.texts(".assistant .text") and page["#send"].is_enabled())
+        ((first, second, text),) = page.history()
+        assert first["image_url"]["url"] == vision.data_url(vision.picture(64, 64))
+        assert (second["image_url"]["url"], text["text"]) == (pasted, "what is this")
+        assert page.run("return [...document.querySelectorAll('.user img')].map((each) => each.naturalWidth)") == [
+            64,
+            64,
+        ]
+        assert not page["#attached"].is_displayed()
+        browser.close()
+        browser.switch_to.window(browser.window_handles[0])
