@@ -33,12 +33,12 @@ def _read(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> np.floa
 
 
 @numba.njit(nogil=True)
-def _multiply(kind: int, zeros: int, out: int) -> None:
+def _multiply(address: int, kind: int, zeros: int, out: int) -> None:
     x = Input(zeros, DEPTH * FLOAT_BYTES)
     panel = Panel(zeros, DEPTH, table=zeros, piece_stride=0, piece_depth=DEPTH, ahead=0)
     output = Output(out, WIDTH * FLOAT_BYTES, add=0)
     for _ in range(REPEATS):
-        tile.multiply(kind, TALL, x, panel, output)
+        tile.multiply(address, kind, TALL, x, panel, output)
 
 
 def _best_seconds(work: Callable[[int], object]) -> float:
@@ -60,11 +60,12 @@ def bytes_per_second() -> float:
 def flops() -> float:
     """Every core runs multiply-adds on operands in its L1 cache, in the kind that it does fastest."""
     kind = weight_kind(fastest(torch.bfloat16))
+    address = tile.address_for(kind)
     memory = np.zeros((cores(), 2, 2**14), np.float32)
 
     def work(core: int) -> None:
         zeros, out = (round_up(each.ctypes.data, CACHE_LINE_BYTES) for each in memory[core])
-        _multiply(kind, zeros, out)
+        _multiply(address, kind, zeros, out)
 
     weights_per_entry = 2 if kind in PAIRED_KINDS else 1
     multiply_adds = cores() * REPEATS * TALL * WIDTH * DEPTH * weights_per_entry

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from bentobelt.graph.nodes import KVCache
 
+PAGE_SLACK = 1.04  # by which a page may grow to hold one more layer, as where their scales make layers a little unequal
 MAX_TABLES = 16  # roughly. Each costs the host some time in every step
 
 
@@ -43,6 +44,7 @@ class CacheLayout:
             groups.setdefault(cache.window if frees else 0, {})[layer] = token_bytes(cache)
         totals = [sum(sizes.values()) for sizes in groups.values()]
         page = max(min(totals, default=1), sum(totals) // MAX_TABLES, *map(token_bytes, caches))
+        page = int(page * PAGE_SLACK)
         places = {}
         windows: list[int] = []
         used = 0

@@ -43,7 +43,7 @@ from tests.names import SMOLLM
         (dict.fromkeys(map(str, range(99)), 1), "limit of 64"),
         ({"messages": [{"role": "user", "content": [1] * 10**6}]}, "content"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image"),
         ({"messages": ASK, "reasoning_effort": "great"}, "reasoning_effort"),
         ({"messages": ASK, "continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
         ({"stop_token_ids": [49152]}, "stop_token_ids"),

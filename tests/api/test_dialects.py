@@ -227,10 +227,16 @@ def test_an_image_or_a_file_in_a_tools_result_becomes_a_note(http, what):
         result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [part]}]}
         return http.post("/v1/messages/count_tokens", json={"messages": [*ASK, call, result]}).json()["input_tokens"]
 
-    note = {"type": "text", "text": f"[The tool returned {what}, which is left out: this model reads only text.]"}
-    types = ("image_url", "input_image", "image") if what == "an image" else ("file", "input_file", "document")
-    for prompt, kind in zip((chat, responses, messages), types, strict=True):
-        assert prompt({"type": kind, "source": {"type": "base64", "data": "AAAA"}}) == prompt(note)
+    why = "reads only text" if what == "an image" else "cannot read it"
+    note = {"type": "text", "text": f"[The tool returned {what}, which is left out: this model {why}.]"}
+    source = {"source": {"type": "base64", "data": "AAAA"}}
+    parts = [{"type": kind} | source for kind in ("file", "input_file", "document")]
+    if what == "an image":
+        url = "data:image/png;base64,AAAA"
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "input_image", "image_url": url}]
+        parts.append({"type": "image"} | source)
+    for prompt, part in zip((chat, responses, messages), parts, strict=True):
+        assert prompt(part) == prompt(note)
 
 
 def test_the_anthropic_clients_tool_runner_goes_on_without_a_thread(claude):
@@ -248,7 +254,7 @@ def test_the_anthropic_clients_tool_runner_goes_on_without_a_thread(claude):
     [
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id: this server keeps no conversations"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "send each item whole"),
-        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads only text"),
         ("responses", {"tools": [{"type": "local_shell"}]}, "local_shell"),
         ("responses", {"tools": [FUNCTION | {"stric": True}]}, "tools.0.stric"),
         ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
@@ -256,7 +262,7 @@ def test_the_anthropic_clients_tool_runner_goes_on_without_a_thread(claude):
         ("responses", {"input": []}, "input is empty"),
         ("messages", {"max_tokens": None}, "max_tokens"),
         ("messages", {"temprature": 1}, "temprature"),
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image' is not supported"),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content.0.source"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("messages", {"tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
     ],

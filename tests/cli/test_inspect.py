@@ -61,16 +61,16 @@ GRANITE4_TINY = {
     "mamba_d_state": 128,
 }
 # The bytes of 16-bit keys and values for a token, and those of windows and float32 states for a sequence.
-CASES = {
-    "Qwen3.5-27B": (QWEN3_5_27B, 16 * 4 * 512 * 2, 48 * (48 * 128 * 128 + 3 * 10240) * 4),
-    "Gemma 4 31B": (GEMMA4_31B, 10 * 4 * 1024 * 2, 50 * 16 * 512 * 2 * 1024),
-    "Gemma 4 E2B": (GEMMA4_E2B, 3 * 1024 * 2, 12 * 512 * 2 * 512),
-    "Nemotron 3 Nano": (NEMOTRON_NANO, 6 * 2 * 256 * 2, 23 * (64 * 64 * 128 + 3 * 6144) * 4),
-    "Granite 4 Tiny": (GRANITE4_TINY, 4 * 4 * 256 * 2, 36 * (48 * 64 * 128 + 3 * 3328) * 4),
-    "GLM-4.7-Flash": ({"model_type": "glm4_moe_lite"}, 47 * 576 * 2, 0),
-    "DeepSeek V3": ({"model_type": "deepseek_v3"}, 61 * 576 * 2, 0),
-    "Qwen3-Next": ({"model_type": "qwen3_next"}, 12 * 2 * 512 * 2, 36 * (32 * 128 * 128 + 3 * 8192) * 4),
-    "Muse Glimmer": ({"model_type": "muse_glimmer"}, 13 * 2 * 256 * 2, 39 * 2 * 256 * 2 * 2048),
+CASES = {  # a head's key or value has two bytes for each dim, and a scale
+    "Qwen3.5-27B": (QWEN3_5_27B, 16 * 4 * 2 * 516, 48 * (48 * 128 * 128 + 3 * 10240) * 4),
+    "Gemma 4 31B": (GEMMA4_31B, 10 * 4 * 2 * 1028, 50 * 16 * 2 * 516 * 1024),
+    "Gemma 4 E2B": (GEMMA4_E2B, 3 * 2 * 1028, 12 * 2 * 516 * 512),
+    "Nemotron 3 Nano": (NEMOTRON_NANO, 6 * 2 * 2 * 260, 23 * (64 * 64 * 128 + 3 * 6144) * 4),
+    "Granite 4 Tiny": (GRANITE4_TINY, 4 * 4 * 2 * 260, 36 * (48 * 64 * 128 + 3 * 3328) * 4),
+    "GLM-4.7-Flash": ({"model_type": "glm4_moe_lite"}, 47 * 1156, 0),
+    "DeepSeek V3": ({"model_type": "deepseek_v3"}, 61 * 1156, 0),
+    "Qwen3-Next": ({"model_type": "qwen3_next"}, 12 * 2 * 2 * 516, 36 * (32 * 128 * 128 + 3 * 8192) * 4),
+    "Muse Glimmer": ({"model_type": "muse_glimmer"}, 13 * 2 * 2 * 260, 39 * 2 * 2 * 260 * 2048),
 }
 
 
@@ -85,7 +85,8 @@ def test_a_real_config_alone_takes_the_tuned_path_and_gives_the_size_of_its_cach
     config, token_bytes, sequence_bytes = CASES[name]
     facts = json.loads(inspected(config, tmp_path, "--json").stdout)
     assert facts["path"] == "tuned", facts["reason"]
-    assert (facts["cache_bytes_per_token"], facts["cache_bytes_per_sequence"]) == (token_bytes, sequence_bytes)
+    found = (facts["cache_bytes_per_token"], facts["cache_bytes_per_sequence"])
+    assert found == pytest.approx((token_bytes, sequence_bytes), rel=0.005)  # pages are of one size
 
 
 def test_it_says_at_which_dtypes_a_model_fits(tmp_path, monkeypatch):

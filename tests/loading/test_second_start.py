@@ -19,7 +19,7 @@ from tests.loading.checks import loaded
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """But for the compiled kernels."""
-    thread_pool.compiled_work()
+    thread_pool.compiled()
     monkeypatch.setattr(disk_cache, "cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache"
 

@@ -1,19 +1,37 @@
-"""Paged attention on the tile, over the layouts that `storing` describes."""
+"""Paged attention on the tile, over the layouts that `storing` describes.
+
+Positions are taken in tiles, whose edges are at multiples of POSITIONS. With a cache of integers, a query and its
+weights for one such tile are rounded to int16, so that both products are exact sums.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bentobelt.kernels.cpu import lines
+from bentobelt.kernels.cpu import lines, softmax
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, WIDTH, kernel, round_up
-from bentobelt.kernels.cpu.records import PREFIX_GROUP_BYTES, RUN_BYTES, prefix_group_at, run_at, step_at
-from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints, tanh
-from bentobelt.kernels.cpu.storing import SCALES_BYTES, block_head_bytes, padded
-from bentobelt.kernels.cpu.tile import INT8, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
+from bentobelt.kernels.cpu.records import (
+    PREFIX_GROUP_BYTES,
+    RUN_BYTES,
+    SOFTMAX_STATE_BYTES,
+    prefix_group_at,
+    run_at,
+    softmax_state_at,
+    step_at,
+)
+from bentobelt.kernels.cpu.rounding import MAX_ENTRY, quantize
+from bentobelt.kernels.cpu.scalars import f32, floats, ints
+from bentobelt.kernels.cpu.storing import MAX_VALUE, SCALES_BYTES, block_head_bytes, depth_of, padded
+from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
 
-MAX_GROUP = 32  # heads of queries in one task, whose scores are all held at once
+POSITIONS = 512
+MAX_WEIGHTS = (2**31 - 1) // MAX_VALUE - POSITIONS  # their sum in a tile, before each is rounded
+MAX_GROUP = 32  # heads of queries in one task
 TRANSPOSED_POSITIONS = 8 * WIDTH  # of a latent cache, whose keys are turned into a panel of values at once
-TRANSPOSED_FLOATS = TRANSPOSED_POSITIONS * WIDTH
+# A task's scratch starts with the scales of a tile's keys, those of its values, and any transposed keys.
+VALUE_SCALES = POSITIONS * FLOAT_BYTES
+TRANSPOSED = 2 * POSITIONS * FLOAT_BYTES
+COMMON_BYTES = TRANSPOSED + TRANSPOSED_POSITIONS * WIDTH * FLOAT_BYTES
 
 
 class Blocks(NamedTuple):
@@ -69,100 +87,42 @@ def _until(op: Any, run: Any, row: int) -> Any:
     return run.position + 1 + (0 if op.is_cross else row)
 
 
-@kernel
-def add_position_bias(op: Any, head: int, address: int, low: int, high: int, own: int) -> None:
-    """To scores[low:high], which are yet to be scaled, of the query whose own score has the index `own`."""
-    bias = floats(op.position_bias + head * (2 * op.reach + 1) * FLOAT_BYTES)
-    scores = floats(address + low * FLOAT_BYTES)
-    inverse = f32(1) / op.scale
-    for i in range(high - low):
-        scores[i] += bias[min(max(low + i - own + op.reach, 0), 2 * op.reach)] * inverse
-
-
-@kernel
-def _apply_scales(address: int, blocks: Blocks, low: int, high: int) -> None:
-    """Multiply scores[low:high] by their tokens' scales. Any other token's could be stale, and so NaN."""
-    for index in range(low // WIDTH, padded(high) // WIDTH):
-        start = max(low, index * WIDTH)
-        head = blocks.address + ints(blocks.table)[index] * blocks.stride
-        scales = floats(head + blocks.size - SCALES_BYTES + start % WIDTH * FLOAT_BYTES)
-        scores = floats(address + start * FLOAT_BYTES)
-        for i in range(min(high, (index + 1) * WIDTH) - start):
-            scores[i] *= scales[i]
-
-
-@kernel
-def softmax(op: Any, head: int, address: int, low: int, high: int, end: int) -> Any:
-    """Turn scores[low:high] into weights, zero the rest of [0:end], and return their sum with the head's sink.
-
-    The loops start and end on block edges, so their order depends on `low` and `high` alone.
-    """
-    scores = floats(address)
-    start = low // WIDTH * WIDTH
-    seen = floats(address + start * FLOAT_BYTES)
-    count = padded(high) - start
-    scale = op.scale
-    if op.softcap:
-        to_cap = scale / op.softcap
-        for i in range(count):
-            seen[i] = tanh(seen[i] * to_cap)
-        scale = op.softcap
-    first = address + start * FLOAT_BYTES
-    stop = first + count * FLOAT_BYTES
-    lines.hide_outside(first, low - start, WIDTH)
-    lines.hide_outside(stop - lines.LINE_BYTES, 0, high + WIDTH - padded(high))
-    top = lines.largest(first, stop)
-    total = lines.exponentiate(first, stop, top, scale)
-    for i in range(start):
-        scores[i] = 0
-    for i in range(padded(high), end):
-        scores[i] = 0
-    if op.sinks:
-        total += exp(floats(op.sinks)[head] - top * scale)
-    return total
-
-
-@kernel
-def scores_stride(positions: int) -> Any:
-    """An odd number of cache lines, where the tile's width allows, keeps a tile's rows in different cache sets."""
-    return ((padded(positions) | CACHE_LINE_FLOATS) + 2 * WIDTH) * FLOAT_BYTES
-
-
-def scratch_floats(queries: int, dim: int, context: int) -> int:
-    """What `attend` needs for this many queries: for each itself, its output, its total, its scores, and padding."""
-    return TRANSPOSED_FLOATS + queries * (
-        2 * round_up(dim, WIDTH) + round_up(context, WIDTH) + 5 * WIDTH + CACHE_LINE_FLOATS
+def scratch_floats(queries: int, dim: int) -> int:
+    """What `attend` needs for this many queries: for each itself, two sums of values, its scores, and padding."""
+    return COMMON_BYTES // FLOAT_BYTES + queries * (
+        3 * round_up(dim, WIDTH) + POSITIONS + 4 * WIDTH + CACHE_LINE_FLOATS
     )
 
 
 class Work(NamedTuple):
-    """Where a task keeps what it has of some queries, one after another. Scores count from position `origin`."""
+    """Where a task keeps what it has of some queries, one after another."""
 
     queries: int
-    mixed: int  # their weighted sums of values
-    totals: int  # of their weights
-    scores: int
-    scores_stride: int
-    origin: int
-    transposed: int
+    states: int  # of their softmax
+    mixed: int  # their weighted sums of values, over the tiles so far
+    sums: int  # the same, over this tile
+    scores: int  # in this tile, from the position `start` on. Their weights take their place
+    start: int
+    common: int  # the scratch
 
 
 @kernel
-def _work_from(op: Any, work: Work, query: int) -> Work:
+def _work_from(op: Any, work: Work, query: int, start: int) -> Work:
+    sums = query * padded(op.value_dim) * FLOAT_BYTES
     return Work(
-        work.queries + query * op.dim * FLOAT_BYTES,
-        work.mixed + query * padded(op.value_dim) * FLOAT_BYTES,
-        work.totals + query * FLOAT_BYTES,
-        work.scores + query * work.scores_stride,
-        work.scores_stride,
-        work.origin,
-        work.transposed,
+        work.queries + query * depth_of(op.kind, op.dim) * FLOAT_BYTES,
+        work.states + query * SOFTMAX_STATE_BYTES,
+        work.mixed + sums,
+        work.sums + sums,
+        work.scores + query * softmax.scores_stride(np.int64(POSITIONS)),
+        start,
+        work.common,
     )
 
 
 @kernel
-def _blocks(op: Any, cache: int, line_count: int, kv_head: int, table: int) -> Blocks:
-    size = block_head_bytes(op.kind, line_count)
+def _blocks(op: Any, cache: int, dim: int, kv_head: int, table: int) -> Blocks:
+    size = block_head_bytes(op.kind, dim)
     return Blocks(cache + kv_head * size, table, op.page_bytes, size)
 
 
@@ -170,145 +130,188 @@ def _blocks(op: Any, cache: int, line_count: int, kv_head: int, table: int) -> B
 def _score(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, stop: int) -> None:
     """For the positions from `start`, which is a block's first, up to `stop`."""
     keys = _blocks(op, op.keys, op.dim, kv_head, table)
-    queries = Input(work.queries, op.dim * FLOAT_BYTES)
+    depth = depth_of(op.kind, op.dim)
+    queries = Input(work.queries, depth * FLOAT_BYTES)
+    stride = softmax.scores_stride(np.int64(POSITIONS))
     for block in range(start // WIDTH, padded(stop) // WIDTH):
         panel = Panel(
             address=keys.address,
-            depth=op.dim,
+            depth=depth,
             table=keys.table + block * INT_BYTES,
             piece_stride=keys.stride,
-            piece_depth=op.dim,
-            ahead=0,
+            piece_depth=depth,
+            ahead=np.int64(0),
         )
-        out = Output(work.scores + (block * WIDTH - work.origin) * FLOAT_BYTES, work.scores_stride, REPLACE)
-        multiply(op.kind, count, queries, panel, out)
+        out = Output(work.scores + (block * WIDTH - work.start) * FLOAT_BYTES, stride, REPLACE)
+        multiply(op.tile, op.kind, count, queries, panel, out)
 
 
 @kernel
 def _mix(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, stop: int) -> None:
-    """As `_score`. The sums go on from those of any earlier positions."""
-    if op.is_latent:
-        _mix_latent(op, count, work, table, start, stop)
-        return
-    value_lines = padded(op.value_dim)
-    values = _blocks(op, op.values, value_lines, kv_head, table)
-    weights = Input(work.scores + (start - work.origin) * FLOAT_BYTES, work.scores_stride)
-    mode = RESUME if start > work.origin else REPLACE
-    for column in range(0, op.value_dim, WIDTH):
-        panel = Panel(
-            address=values.address + column * line_bytes(op.kind),
-            depth=stop - start,
-            table=values.table + start // WIDTH * INT_BYTES,
-            piece_stride=values.stride,
-            piece_depth=WIDTH,
-            ahead=0,
-        )
-        out = Output(work.mixed + column * FLOAT_BYTES, value_lines * FLOAT_BYTES, mode)
-        multiply(op.kind, count, weights, panel, out)
+    """As `_score`. The sums go on from those of the tile's earlier positions.
 
-
-@kernel
-def _mix_latent(op: Any, count: int, work: Work, table: int, start: int, stop: int) -> None:
-    """The values are the keys' first dims. All heads share them, so turning them costs little beside the products."""
+    A latent's values are its keys' first dims. All heads share them, so turning them costs little beside the products.
+    """
+    values = _blocks(op, op.values, padded(op.value_dim), kv_head, table)
     line = line_bytes(op.kind)
-    for first in range(start, stop, TRANSPOSED_POSITIONS):
-        depth = min(TRANSPOSED_POSITIONS, stop - first)
-        weights = Input(work.scores + (first - work.origin) * FLOAT_BYTES, work.scores_stride)
-        mode = RESUME if first > work.origin else REPLACE
+    block_depth = depth_of(op.kind, np.int64(WIDTH))
+    transposed = work.common + TRANSPOSED
+    at_once = TRANSPOSED_POSITIONS if op.is_latent else POSITIONS
+    for first in range(start, stop, at_once):
+        positions = min(at_once, stop - first)
+        depth = depth_of(op.kind, positions)
+        own_table = table + first // WIDTH * INT_BYTES
+        skipped = depth_of(op.kind, first - work.start) * FLOAT_BYTES
+        weights = Input(work.scores + skipped, softmax.scores_stride(np.int64(POSITIONS)))
+        mode = RESUME if first > work.start else REPLACE
         for column in range(0, op.value_dim, WIDTH):
-            for offset in range(0, depth, WIDTH):
-                keys = op.keys + ints(table)[(first + offset) // WIDTH] * op.page_bytes + column * line
-                lines.transpose(line // WIDTH, keys, line, np.int64(WIDTH), work.transposed + offset * line)
-            out = Output(work.mixed + column * FLOAT_BYTES, padded(op.value_dim) * FLOAT_BYTES, mode)
-            multiply(op.kind, count, weights, whole_panel(op, work.transposed, depth, ahead=0), out)
+            offset = depth_of(op.kind, column) * line
+            panel = Panel(values.address + offset, depth, own_table, values.stride, block_depth, ahead=np.int64(0))
+            if op.is_latent:
+                for block in range(padded(positions) // WIDTH):
+                    keys = op.keys + ints(own_table)[block] * op.page_bytes + offset
+                    lines.transpose(op.kind, keys, line, np.int64(WIDTH), transposed + block * block_depth * line)
+                panel = whole_panel(op, transposed, depth, ahead=np.int64(0))
+            out = Output(work.sums + column * FLOAT_BYTES, padded(op.value_dim) * FLOAT_BYTES, mode)
+            multiply(op.tile, op.kind, count, weights, panel, out)
 
 
 @kernel
-def _weigh(op: Any, run: Any, work: Work, heads: Heads, table: int) -> None:
-    """Turn a run's scores into weights."""
+def _gather_scales(blocks: Blocks, start: int, stop: int, target: int) -> None:
+    for block in range(start // WIDTH, padded(stop) // WIDTH):
+        head = blocks.address + ints(blocks.table)[block] * blocks.stride
+        lines.copy_line(head + blocks.size - SCALES_BYTES, target)
+        target += SCALES_BYTES
+
+
+@kernel
+def _weigh(op: Any, run: Any, work: Work, heads: Heads, table: int, stop: int) -> None:
+    """Turn a run's scores for a tile into weights."""
     kv_head, first_head, group = heads
-    table += work.origin // WIDTH * INT_BYTES
-    keys = _blocks(op, op.keys, op.dim, kv_head, table)
-    values = keys if op.is_latent else _blocks(op, op.values, padded(op.value_dim), kv_head, table)
-    end = _end(op, run) - work.origin
-    for query in range(run.rows * group):
-        scores = work.scores + query * work.scores_stride
-        position = run.position + (0 if op.is_cross else query // group)
-        low = _first_visible(op, position) - work.origin
-        high = _until(op, run, query // group) - work.origin
-        if op.kind == INT8:
-            _apply_scales(scores, keys, low, high)
-        if op.position_bias:
-            add_position_bias(op, first_head + query % group, scores, low, high, high - 1)
-        floats(work.totals)[query] = softmax(op, first_head + query % group, scores, low, high, end)
-        if op.kind == INT8:
-            _apply_scales(scores, values, low, high)
+    if op.kind != FLOAT32:
+        keys = _blocks(op, op.keys, op.dim, kv_head, table)
+        values = keys if op.is_latent else _blocks(op, op.values, padded(op.value_dim), kv_head, table)
+        _gather_scales(keys, work.start, stop, work.common)
+        _gather_scales(values, work.start, stop, work.common + VALUE_SCALES)
+    end = stop - work.start
+    for row in range(run.rows):
+        low = max(0, _first_visible(op, run.position + (0 if op.is_cross else row)) - work.start)
+        until = _until(op, run, row) - work.start
+        high = min(until, end)
+        for member in range(group):
+            own = _work_from(op, work, row * group + member, work.start)
+            state = softmax_state_at(own.states)
+            state.weight_scale = 1
+            if low >= high:
+                state.kept = 1
+                for i in range(padded(end)):
+                    floats(own.scores)[i] = 0
+                continue
+            scores_end = own.scores + padded(end) * FLOAT_BYTES
+            if op.kind != FLOAT32:
+                lines.to_floats(own.scores, scores_end, work.common, state.query_scale)
+            if op.position_bias:
+                softmax.add_position_bias(op, first_head + member, own.scores, low, high, until - 1)
+            softmax.weigh(op, state, own.scores, low, high, end)
+            if op.kind != FLOAT32:
+                scales = work.common + VALUE_SCALES
+                state.weight_scale = lines.to_shorts(own.scores, scores_end, scales, f32(MAX_ENTRY), f32(MAX_WEIGHTS))
+
+
+@kernel
+def _add_tile(op: Any, count: int, work: Work) -> None:
+    for query in range(count):
+        own = _work_from(op, work, query, work.start)
+        state = softmax_state_at(own.states)
+        for offset in range(0, op.value_dim * FLOAT_BYTES, lines.LINE_BYTES):
+            lines.blend_line(own.sums + offset, op.kind != FLOAT32, state.weight_scale, own.mixed + offset, state.kept)
 
 
 @kernel
 def _write_out(op: Any, run: Any, work: Work, heads: Heads) -> None:
     _, first_head, group = heads
     for query in range(run.rows * group):
-        row = run.first_row + query // group
+        own = _work_from(op, work, query, work.start)
         head = first_head + query % group
-        out = op.out + row * op.out_stride + head * op.value_dim * FLOAT_BYTES
-        sums = work.mixed + query * padded(op.value_dim) * FLOAT_BYTES
-        lines.copy_scaled(sums, op.value_dim, f32(1) / floats(work.totals)[query], out)
+        out = op.out + (run.first_row + query // group) * op.out_stride + head * op.value_dim * FLOAT_BYTES
+        lines.copy_scaled(own.mixed, op.value_dim, softmax.inverse_total(op, softmax_state_at(own.states), head), out)
 
 
 @kernel
-def _gather(op: Any, runs: int, run_count: int, heads: Heads, scratch: int) -> Any:
-    """Lays the scratch out, and copies the runs' queries into it. Returns how many they are, and the Work."""
-    step = step_at(op.step)
+def _lay_out(op: Any, count: int, scratch: int) -> Work:
+    queries = scratch + COMMON_BYTES
+    states = queries + padded(count * op.dim) * FLOAT_BYTES
+    mixed = states + padded(count) * SOFTMAX_STATE_BYTES
+    size = count * padded(op.value_dim) * FLOAT_BYTES
+    return Work(queries, states, mixed, mixed + size, mixed + 2 * size, np.int64(0), scratch)
+
+
+@kernel
+def _begin(op: Any, run: Any, work: Work, heads: Heads) -> None:
+    """Copies or rounds a run's queries into the scratch."""
     kv_head, first_head, group = heads
     whole_group = op.heads // op.kv_heads
-    queries = scratch + TRANSPOSED_FLOATS * FLOAT_BYTES
-    count = 0
-    end = 0
-    for index in range(run_count):
-        run = run_at(runs + index * RUN_BYTES)
-        for row in range(run.first_row, run.first_row + run.rows):
-            place = (kv_head * step.row_count + row) * whole_group + first_head % whole_group
-            source = floats(op.x + place * op.dim * FLOAT_BYTES)
-            target = floats(queries + count * op.dim * FLOAT_BYTES)
-            for i in range(group * op.dim):
-                target[i] = source[i]
-            count += group
-        end = max(end, _end(op, run))
-    origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
-    mixed = queries + padded(count * op.dim) * FLOAT_BYTES
-    totals = mixed + count * padded(op.value_dim) * FLOAT_BYTES
-    scores = totals + padded(count) * FLOAT_BYTES
-    return count, Work(queries, mixed, totals, scores, scores_stride(end - origin), origin, scratch)
+    for query in range(run.rows * group):
+        own = _work_from(op, work, query, work.start)
+        row = kv_head * step_at(op.step).row_count + run.first_row + query // group
+        source = op.x + (row * whole_group + first_head % whole_group + query % group) * op.dim * FLOAT_BYTES
+        state = softmax_state_at(own.states)
+        softmax.begin(state)
+        if op.kind == FLOAT32:
+            lines.copy_scaled(source, op.dim, f32(1), own.queries)
+        else:
+            state.query_scale = quantize(floats(source), op.dim, f32(MAX_ENTRY), own.queries)
+    for i in range(run.rows * group * padded(op.value_dim)):
+        floats(work.mixed)[i] = 0
+
+
+@kernel
+def _attend_to_tile(op: Any, runs: int, run_count: int, count: int, work: Work, shared: int, heads: Heads) -> None:
+    tables = step_at(op.step).tables
+    kv_head, _, group = heads
+    start = work.start
+    edge = (start // POSITIONS + 1) * POSITIONS
+    apart = min(max(shared, start), edge)  # from where each run has its own blocks
+    shared_table = tables + run_at(runs).table_start * INT_BYTES
+    for is_mixing in (False, True):
+        if is_mixing:
+            _mix(op, count, work, kv_head, shared_table, start, apart)
+        else:
+            _score(op, count, work, kv_head, shared_table, start, apart)
+        own = work
+        for index in range(run_count):
+            run = run_at(runs + index * RUN_BYTES)
+            table = tables + run.table_start * INT_BYTES
+            stop = min(_end(op, run), edge)
+            if stop > start and is_mixing:
+                _mix(op, run.rows * group, own, kv_head, table, apart, stop)
+                _add_tile(op, run.rows * group, own)
+            elif stop > start:
+                _score(op, run.rows * group, own, kv_head, table, apart, stop)
+                _weigh(op, run, own, heads, table, stop)
+            own = _work_from(op, own, run.rows * group, start)
 
 
 @kernel
 def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Heads, scratch: int) -> None:
     """The runs have the same keys and values before position `shared`, and all see those from position 0 on."""
-    tables = step_at(op.step).tables
-    kv_head, _, group = heads
-    count, work = _gather(op, runs, run_count, heads, scratch)
-    own_start = max(shared, work.origin)
-    shared_table = tables + run_at(runs).table_start * INT_BYTES
-
-    _score(op, count, work, kv_head, shared_table, work.origin, shared)
-    own = work
+    count = end = np.int64(0)  # for a constant, Numba would compile all that gets it a second time
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
-        table = tables + run.table_start * INT_BYTES
-        _score(op, run.rows * group, own, kv_head, table, own_start, _end(op, run))
-        _weigh(op, run, own, heads, table)
-        own = _work_from(op, own, run.rows * group)
-
-    if shared:
-        _mix(op, count, work, kv_head, shared_table, work.origin, shared)
-    own = work
+        count += run.rows * heads.size
+        end = max(end, _end(op, run))
+    origin = _first_visible(op, np.int64(run_at(runs).position)) // WIDTH * WIDTH  # no row sees an earlier block
+    own = work = _lay_out(op, count, scratch)
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
-        table = tables + run.table_start * INT_BYTES
-        _mix(op, run.rows * group, own, kv_head, table, own_start, _end(op, run))
-        _write_out(op, run, own, heads)
-        own = _work_from(op, own, run.rows * group)
+        _begin(op, run, own, heads)
+        own = _work_from(op, own, run.rows * heads.size, origin)
+    for edge in range(origin // POSITIONS * POSITIONS, end, POSITIONS):
+        _attend_to_tile(op, runs, run_count, count, _work_from(op, work, np.int64(0), max(edge, origin)), shared, heads)
+    for index in range(run_count):
+        run = run_at(runs + index * RUN_BYTES)
+        _write_out(op, run, work, heads)
+        work = _work_from(op, work, run.rows * heads.size, origin)
 
 
 @kernel

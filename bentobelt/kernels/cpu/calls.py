@@ -1,4 +1,4 @@
-"""Calling, from kernels, what `quantized/` compiles. Every argument is an int64, and sizes are in bytes."""
+"""Calling, from kernels, the tiles, which are compiled apart. Every argument is an int64, and sizes are in bytes."""
 
 from typing import Any, NamedTuple
 
@@ -35,9 +35,16 @@ class LookupArguments(NamedTuple):
 
 @intrinsic
 def call(_: Any, address: Any, arguments: Any) -> Any:
+    """`arguments` is a tuple. Any tuple within it is spread."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        given = zip(cgutils.unpack_tuple(builder, values[1]), signature.args[1], strict=True)
-        words = [context.cast(builder, value, kind, types.int64) for value, kind in given]
+        def spread(value: Any, kind: Any) -> list[Any]:
+            if not isinstance(kind, types.BaseTuple):
+                return [context.cast(builder, value, kind, types.int64)]
+            members = zip(cgutils.unpack_tuple(builder, value), kind, strict=True)
+            return [word for member in members for word in spread(*member)]
+
+        words = spread(values[1], signature.args[1])
         function = ir.FunctionType(ir.VoidType(), [word.type for word in words])
         builder.call(builder.inttoptr(values[0], function.as_pointer()), words)
         return context.get_dummy_value()

@@ -1,88 +1,89 @@
-"""Compiling the function through which Python calls the kernels, and keeping it in the cache.
+"""Compiling the function through which Python calls the kernels.
 
-Another process compiles it, and every start loads it from the cache. The process that compiles would run each inner
-kernel as it was optimized alone, whose last bits differ. It would also keep the compiler's memory.
+Numba optimizes each kernel together with all that it calls, and so the innermost many times. Here it only writes their
+IR, which is optimized once, as a whole. Another process does that, since it would keep the compiler's memory.
 """
 
+import ctypes
+import gc
 import logging
 import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numba
 from llvmlite import binding
+from numba import types
 
-from bentobelt.disk_cache import CacheEntry, files_in, sources_digest
-from bentobelt.kernels.cpu.isa import FEATURES, ISA, OPTIONS
+from bentobelt.errors import StartupError
+from bentobelt.kernels.cpu import native
+from bentobelt.kernels.cpu.calls import call
+from bentobelt.kernels.cpu.isa import kernel
 from bentobelt.machine import child_environment
 
 logger = logging.getLogger(__name__)
 
-SOURCES = ("kernels/cpu/*.py", "kernels/adapters.py", "kernels/batch.py", "quantized.py")
-PROGRAM = f"import pickle, sys, {__name__} as compiling; compiling.through_folder(*pickle.load(sys.stdin.buffer))"
+PROGRAM = f"import pickle, sys, {__name__} as m; sys.stdout.buffer.write(m.machine_code(pickle.load(sys.stdin.buffer)))"
+SYMBOL = "entry"
 
 
-class CacheLocator:
-    """Tells Numba where its files are. Its own locators go by a file's path and time, which each new Bento changes."""
+class Entry:
+    """A function of int64s that returns nothing, compiled with all that it calls. It runs without the GIL."""
 
-    folder: Path
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._library = native.cached(function.__name__, partial(_compile_apart, function))
+        self.address = self._library.address(SYMBOL)
+        # Numba's functions first take the places for a result and for an exception. No kernel raises one.
+        self._places = [ctypes.pointer(ctypes.c_void_p()) for _ in range(2)]
+        arguments = [ctypes.c_void_p] * len(self._places) + [ctypes.c_int64] * function.__code__.co_argcount
+        self._call = ctypes.CFUNCTYPE(None, *arguments)(self.address)
 
-    def __init__(self, file: str) -> None:
-        self._py_file = file
-
-    @classmethod
-    def from_function(cls, _: object, file: str) -> "CacheLocator":
-        return cls(file)
-
-    def get_cache_path(self) -> str:
-        return str(self.folder)
-
-    def ensure_cache_path(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def get_source_stamp(self) -> str:
-        return sources_digest(*SOURCES)
-
-    def get_disambiguator(self) -> str:
-        return "entry"
+    def __call__(self, *arguments: int) -> None:
+        self._call(*self._places, *arguments)
 
 
-def entry(function: Callable[..., Any], signature: str) -> Any:
-    """The function, compiled with everything that it calls."""
-    config: Any = numba.config
-    target = f"{config.CPU_NAME or binding.get_host_cpu_name()} {config.CPU_FEATURES} {sorted(FEATURES)}"
-    tools = f"{sys.implementation.cache_tag} {numba.__version__} {target}"
-    cached = CacheEntry("kernels", [function.__name__, tools, ISA.name, sources_digest(*SOURCES)])
-    try:
-        return through_folder(function, signature, cached.folder(partial(_compile_apart, function, signature)))
-    except OSError:  # no folder can be written to
-        return numba.njit(signature, **OPTIONS)(function)
+@kernel
+def call_entry(address: int, spare: int, arguments: Any) -> None:
+    """From another that is compiled apart. The word at `spare` is overwritten."""
+    call(address, (spare, spare, arguments))
 
 
-def through_folder(function: Callable[..., Any], signature: str, folder: Path) -> Any:
-    config: Any = numba.config
-    previous_locators = config.CACHE_LOCATOR_CLASSES
-    config.CACHE_LOCATOR_CLASSES = f"{__name__}.{CacheLocator.__name__}"
-    CacheLocator.folder = folder
-    try:
-        return numba.njit(signature, cache=True, **OPTIONS)(function)
-    finally:
-        config.CACHE_LOCATOR_CLASSES = previous_locators
+def entries(*functions: Callable[..., None]) -> list[Entry]:
+    """They are compiled side by side."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(Entry, functions))
 
 
-def _compile_apart(function: Callable[..., Any], signature: str) -> dict[str, bytes]:
-    """Numba's files. If that fails there are none, and this process meets the cause itself."""
-    logger.info("Compiling the kernels for this CPU, which is done once")
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [sys.executable, "-P", "-c", PROGRAM],
-            input=pickle.dumps((function, signature, Path(folder))),
-            capture_output=True,
-            env=child_environment(),
-        )
-        return files_in(Path(folder))
+def machine_code(function: Callable[..., None]) -> bytes:
+    gc.disable()  # this process ends soon
+    signature = (types.int64,) * function.__code__.co_argcount
+    compiled: Any = kernel(function)
+    compiled.compile(signature)
+    module = binding.parse_assembly(compiled.inspect_llvm(signature))
+    module.get_function(compiled.overloads[signature].fndesc.mangled_name).name = SYMBOL
+    for each in module.functions:
+        if not each.is_declaration and each.name != SYMBOL:
+            each.linkage = "internal"
+    machine = native.host()
+    options = binding.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = True
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
+
+
+def _compile_apart(function: Callable[..., None]) -> bytes:
+    logger.info("Compiling the kernels for this CPU (%s), which is done once", function.__name__.strip("_"))
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", PROGRAM],
+        input=pickle.dumps(function),
+        capture_output=True,
+        env=child_environment() | {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0"},
+    )
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip() or f"the compiler ended with {done.returncode}"
+        raise StartupError(f"the kernels cannot be compiled for this CPU: {cause}")
+    return done.stdout

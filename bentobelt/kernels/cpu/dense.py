@@ -20,7 +20,7 @@ def embed(op: Any, first: int, last: int, scratch: int) -> None:
         index, column = divmod(tokens[row], WIDTH)
         panel = op.weights + index * op.panel_bytes
         out = floats(op.out + row * op.out_stride)
-        if op.tile:
+        if op.tile_rows:
             column_scales = panel + op.panel_bytes - WIDTH * FLOAT_BYTES
             call(op.tile, LookupArguments(panel, op.blocks, op.steps, op.chunks, column_scales, column, scratch))
             fold(op, scratch, out)

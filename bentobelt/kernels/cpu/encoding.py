@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from bentobelt.kernels.cpu.attention import add_position_bias, scores_stride, softmax
+from bentobelt.kernels.cpu import softmax
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, FLOAT_BYTES, INT_BYTES, TALL, WIDTH, kernel, round_up
 from bentobelt.kernels.cpu.lines import LINE_BYTES, copy_scaled, transpose
-from bentobelt.kernels.cpu.records import RUN_BYTES, run_at, step_at
+from bentobelt.kernels.cpu.records import RUN_BYTES, SOFTMAX_STATE_BYTES, run_at, softmax_state_at, step_at
 from bentobelt.kernels.cpu.scalars import f32, floats, ints
 from bentobelt.kernels.cpu.storing import padded
-from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, Input, Output, multiply, whole_panel
+from bentobelt.kernels.cpu.tile import REPLACE, Input, Output, multiply, whole_panel
 
 QUERIES = 2 * TALL  # that attend together
 
 
 def scratch_floats(length: int, dim: int) -> int:
-    """What `attend_within` needs for a text: its keys and values, and some queries' scores, sums and totals."""
+    """What `attend_within` needs for a text: its keys and values, and some queries' scores, sums and states."""
     length = round_up(length, WIDTH)
     dim = round_up(dim, WIDTH)
     return 2 * length * dim + QUERIES * (length + dim + 4 * WIDTH + CACHE_LINE_FLOATS)
@@ -31,7 +31,7 @@ def _lay_out_keys(op: Any, source: int, length: int, keys: int) -> None:
         panel = keys + first * op.dim * FLOAT_BYTES
         count = min(WIDTH, length - first)
         for i in range(0, whole, WIDTH):
-            transpose(np.int64(FLOAT_BYTES), rows + i * FLOAT_BYTES, op.new_keys_stride, count, panel + i * LINE_BYTES)
+            transpose(op.kind, rows + i * FLOAT_BYTES, op.new_keys_stride, count, panel + i * LINE_BYTES)
         for row in range(count):
             for i in range(whole, op.dim):
                 floats(panel)[i * WIDTH + row] = floats(rows + row * op.new_keys_stride)[i]
@@ -68,12 +68,11 @@ def _visible(op: Any, index: int, length: int) -> Any:
 
 @kernel
 def _attend_for_head(op: Any, run: Any, head: int, keys: int, values: int, scratch: int) -> None:
-    kind = np.int64(FLOAT32)  # for a constant, Numba would compile `multiply` a second time
     length = np.int64(run.position)
     head_bytes = op.dim * FLOAT_BYTES
     sums = Output(scratch, padded(op.dim) * FLOAT_BYTES, REPLACE)
-    totals = sums.address + QUERIES * sums.stride
-    scores = Input(totals + padded(QUERIES) * FLOAT_BYTES, scores_stride(length))
+    states = sums.address + QUERIES * sums.stride
+    scores = Input(states + padded(QUERIES) * SOFTMAX_STATE_BYTES, softmax.scores_stride(length))
     last_position = ints(step_at(op.step).positions + run.table_start * INT_BYTES)[length - 1]
 
     for first in range(run.first_row, run.first_row + run.rows, QUERIES):
@@ -85,21 +84,26 @@ def _attend_for_head(op: Any, run: Any, head: int, keys: int, values: int, scrat
         for position in range(start, stop, WIDTH):
             panel = whole_panel(op, keys + position * head_bytes, op.dim, ahead=op.dim * LINE_BYTES)
             out = Output(scores.address + (position - start) * FLOAT_BYTES, scores.stride, REPLACE)
-            multiply(kind, count, queries, panel, out)
+            multiply(op.tile, op.kind, count, queries, panel, out)
         for query in range(count):
             own = scores.address + query * scores.stride
             low, high = _visible(op, index + query, length)
             if op.position_bias and (last_position >= length or index + query >= length):
                 _add_bias_with_holes(op, head, run, first + query, own)
             elif op.position_bias:
-                add_position_bias(op, head, own, low - start, high - start, index + query - start)
-            floats(totals)[query] = softmax(op, head, own, low - start, high - start, stop - start)
+                softmax.add_position_bias(op, head, own, low - start, high - start, index + query - start)
+            state = softmax_state_at(states + query * SOFTMAX_STATE_BYTES)
+            softmax.begin(state)
+            softmax.weigh(op, state, own, low - start, high - start, stop - start)
         for block in range(padded(op.dim) // WIDTH):
             panel = whole_panel(op, values + (block * length + start) * LINE_BYTES, stop - start, ahead=0)
-            multiply(kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE))
+            multiply(
+                op.tile, op.kind, count, scores, panel, Output(sums.address + block * LINE_BYTES, sums.stride, REPLACE)
+            )
         for query in range(count):
             result = op.out + (first + query) * op.out_stride + head * head_bytes
-            copy_scaled(sums.address + query * sums.stride, op.dim, f32(1) / floats(totals)[query], result)
+            factor = softmax.inverse_total(op, softmax_state_at(states + query * SOFTMAX_STATE_BYTES), head)
+            copy_scaled(sums.address + query * sums.stride, op.dim, factor, result)
 
 
 @kernel

@@ -106,7 +106,7 @@ def _gather(op: Any, pairs: Any, count: int, x: Input) -> None:
     for member in range(count):
         row, slot = divmod(pairs[member], op.top_k)
         source = op.x + row * op.x_stride + slot % op.pieces * op.piece_bytes
-        if op.tile:
+        if op.tile_rows:
             own = member % op.tile_rows
             _interleave(op, source, x.address + (member - own) * x.stride, own)
         else:

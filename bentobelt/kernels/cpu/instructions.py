@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bentobelt.kernels.adapters import MAX_SITE_RANKS
-from bentobelt.kernels.cpu import experts, records
+from bentobelt.kernels.cpu import experts, records, tile
 from bentobelt.kernels.cpu.buffers import Fields, Instruction, Rows
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH
 from bentobelt.kernels.cpu.kv import CpuCache
-from bentobelt.kernels.cpu.quantized.native import tile_for
+from bentobelt.kernels.cpu.quantized.emitter import tile_for
 from bentobelt.kernels.cpu.weights import PAIRED_KINDS, Matrix, Section
 
 
@@ -25,7 +25,7 @@ def embed(table: Matrix, scale: float) -> Instruction:
     fields = _weight_fields(section) | _input_fields(section)
     fields["scale"] = scale
     if section.plan:
-        fields["tile"] = tile_for(section.plan.layout).look_up
+        fields["tile"] = tile_for(section.plan.layout).library.address("look_up")
     return Instruction(records.EMBED, Rows(table.inputs), fields)
 
 
@@ -134,14 +134,14 @@ def _rounded_bytes(section: Section, inputs: int) -> int:
 
 def _site_fields(x: Rows, sites: Sites, section: int) -> Fields:
     on_logit_rows = x.count_field == "logit_row_count"
-    return {"site": sites.first + section, "adapter_kind": sites.kind, "on_logit_rows": on_logit_rows}
+    fields: Fields = {"site": sites.first + section, "on_logit_rows": on_logit_rows}
+    return fields | {"adapter_kind": sites.kind, "adapter_tile": tile.address_for(sites.kind)}
 
 
 def _weight_fields(section: Section) -> Fields:
-    fields: Fields = {"weights": section.panels, "panel_bytes": section.panels.shape[1]}
-    if section.plan:
-        fields["tile"] = tile_for(section.plan.layout).multiply
-    return fields
+    plan = section.plan
+    address = tile_for(plan.layout).library.address("multiply") if plan else tile.address_for(section.kind)
+    return {"weights": section.panels, "panel_bytes": section.panels.shape[1], "tile": address}
 
 
 def _input_fields(section: Section) -> Fields:
@@ -149,7 +149,7 @@ def _input_fields(section: Section) -> Fields:
     fields: Fields = {"kind": section.kind, "depth": section.depth, "rotation": 1}
     if section.plan:
         dot = tile_for(section.plan.layout).dot
-        fields |= vars(section.plan.counts)
+        fields |= vars(section.plan.counts) | {"binary_scales": section.plan.layout.binary_scales}
         fields |= {"tile_rows": dot.rows, "input_bytes": dot.input_bytes, "zero": section.plan.layout.zero - dot.shift}
     if section.transform:
         fields |= vars(section.transform)

@@ -9,18 +9,13 @@ from bentobelt.graph.nodes import KVCache
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cpu import attention, tile
 from bentobelt.kernels.cpu.buffers import Fields
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HAS_FLOAT16, TALL, WIDTH, round_up
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import pages
+from bentobelt.kernels.cpu.storing import SCALES_BYTES
 from bentobelt.kernels.interface import Capacity
 
 RUN_LENGTH = 2 * TALL  # prompt tokens that attend together, reading each key once
 SPARE_BYTES = WIDTH * WIDTH * FLOAT_BYTES  # a latent's values are read in whole squares
-KINDS = {  # by the dtype of the weights
-    torch.float32: tile.FLOAT32,
-    torch.bfloat16: tile.BFLOAT16,
-    torch.float16: tile.FLOAT16 if HAS_FLOAT16 else tile.FLOAT32,
-    torch.int16: tile.FLOAT16 if HAS_FLOAT16 else tile.BFLOAT16,
-}
 
 
 class CpuCache:
@@ -38,6 +33,7 @@ class CpuCache:
         keys = self.memory[offset * WIDTH :]
         return {
             "kind": self._kind,
+            "tile": tile.address_for(self._kind),
             "heads": heads,
             "kv_heads": cache.kv_heads,
             "threads": self._threads,
@@ -57,15 +53,19 @@ class CpuCache:
 
     def keys(self, layer: int, blocks: Sequence[int]) -> torch.Tensor:
         cache, _, offset = self.layout.layers[layer]
-        dtype = next(each for each in (torch.float32, torch.bfloat16, torch.float16) if KINDS[each] == self._kind)
         own = self.pages()[:, offset * WIDTH :][:, : cache.kv_heads * _head_bytes(self._kind, cache.key_dim) * WIDTH]
-        panels = own[list(blocks)].view(dtype).view(-1, cache.kv_heads, cache.key_dim, WIDTH)
-        return panels.permute(0, 3, 1, 2).flatten(0, 1).float()
+        heads = own[list(blocks)].view(len(blocks), cache.kv_heads, -1)
+        if self._kind == tile.FLOAT32:
+            return heads.view(torch.float32).unflatten(2, (-1, WIDTH)).permute(0, 3, 1, 2).flatten(0, 1)
+        assert self._kind == tile.SHORTS  # bytes have been rotated
+        pairs = heads[..., :-SCALES_BYTES].view(torch.int16).unflatten(2, (-1, WIDTH, 2)).permute(0, 3, 1, 2, 4)
+        scales = heads[..., -SCALES_BYTES:].view(torch.float32).transpose(1, 2)
+        return (pairs.flatten(3)[..., : cache.key_dim] * scales[..., None]).flatten(0, 1)
 
     def scratch_floats(self, layer: int, heads: int) -> int:
         cache = self.layout.layers[layer].cache
         group = min(heads // cache.kv_heads, attention.MAX_GROUP)
-        return attention.scratch_floats(RUN_LENGTH * group, max(cache.key_dim, cache.value_dim), self.capacity.context)
+        return attention.scratch_floats(RUN_LENGTH * group, max(cache.key_dim, cache.value_dim))
 
 
 def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
@@ -75,9 +75,11 @@ def token_bytes(cache: KVCache, dtype: torch.dtype, int8: bool) -> int:
 
 
 def _kind(dtype: torch.dtype, int8_cache: bool) -> int:
-    return tile.INT8 if int8_cache else KINDS[dtype]
+    """`dtype` is that of the weights."""
+    return tile.BYTES if int8_cache else tile.FLOAT32 if dtype == torch.float32 else tile.SHORTS
 
 
-def _head_bytes(kind: int, entries: int) -> int:
-    scale = FLOAT_BYTES if kind == tile.INT8 else 0
-    return entries * tile.entry_bytes(kind) + scale
+def _head_bytes(kind: int, dim: int) -> int:
+    if kind == tile.FLOAT32:
+        return dim * FLOAT_BYTES
+    return round_up(dim, 2) // 2 * tile.entry_bytes(kind) + FLOAT_BYTES

@@ -19,7 +19,7 @@ QUANTIZED_AHEAD = 6144  # bytes: enough to cover the latency of memory at 40 GB/
 
 @kernel
 def _bands(op: Any, rows: int) -> int:
-    band = BAND // op.tile_rows * op.tile_rows if op.tile else BAND
+    band = BAND // op.tile_rows * op.tile_rows if op.tile_rows else BAND
     return int((rows + band - 1) // band)
 
 
@@ -34,7 +34,7 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
     """A task is a band of rows by WIDTH output columns."""
     bands = _bands(op, rows)
     panels = (op.width + WIDTH - 1) // WIDTH
-    together = op.tile_rows if op.tile else 1  # rows whose inputs lie together, which no band may part
+    together = op.tile_rows if op.tile_rows else 1  # rows whose inputs lie together, which no band may part
     pieces = (rows + together - 1) // together
     for task in range(first, last):
         band, index = divmod(task, panels)
@@ -57,7 +57,7 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
 
 @kernel
 def multiply_panel(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
-    if op.tile:
+    if op.tile_rows:
         _multiply_quantized(op, rows, x, panel, out)
     else:
         _multiply(op, rows, x, panel, out)
@@ -71,7 +71,7 @@ def _multiply(op: Any, rows: int, x: Input, panel: int, out: Output) -> None:
         ahead = AHEAD * rows
     else:
         ahead = AHEAD * FLOAT_ROWS
-    multiply(op.kind, rows, x, whole_panel(op, panel, op.depth, ahead), out)
+    multiply(op.tile, op.kind, rows, x, whole_panel(op, panel, op.depth, ahead), out)
 
 
 @kernel

@@ -6,7 +6,7 @@ import torch
 
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import Value
-from bentobelt.kernels.cpu import experts, instructions, records, recurrent
+from bentobelt.kernels.cpu import experts, instructions, records, recurrent, tile
 from bentobelt.kernels.cpu.buffers import Fields, Instruction, Rows
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES
 from bentobelt.kernels.cpu.kv import CpuCache
@@ -88,6 +88,7 @@ class Lowering:
             case nodes.AttendWithin(head_dim=dim):
                 fields = {"heads": x.width // dim, "kv_heads": others[0].width // dim, "dim": dim, "scale": value.scale}
                 fields |= {"window": value.window, "is_causal": value.is_causal, **self._position_bias(value.bias)}
+                fields |= {"kind": tile.FLOAT32, "tile": tile.address_for(tile.FLOAT32)}
                 return self._emit(records.ATTEND_WITHIN, x, new_keys=others[0], new_values=others[1], **fields)
             case nodes.Rope(head_dim=dim, rotary=rotary):
                 return self._emit(records.ROPE, x, dim=dim, rotary=self.rotary.tables[rotary], rotary_dim=rotary.dim)

@@ -11,23 +11,10 @@ from torch.nn import functional
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, WIDTH, kernel
 from bentobelt.kernels.cpu.records import SEGMENT_BYTES, SITE_BYTES, segment_at, site_at, step_at
 from bentobelt.kernels.cpu.scalars import longs, prefetch
-from bentobelt.kernels.cpu.tile import (
-    ADD,
-    FLOAT16,
-    FLOAT32,
-    REPLACE,
-    Input,
-    Output,
-    inline_tile,
-    line_bytes,
-    multiply,
-    whole_panel,
-)
+from bentobelt.kernels.cpu.tile import ADD, REPLACE, Input, Output, line_bytes, multiply, multiply_rows, whole_panel
 
 SHARES = 2  # of a segment's panels, so that one stream has work for more than one thread
 AHEAD = 2048  # bytes to prefetch while shrinking
-
-_tile = inline_tile(FLOAT16, FLOAT32)  # an expansion is so short that a call to `multiply` would show
 
 
 def in_panels(a: Tensor) -> Tensor:
@@ -68,7 +55,7 @@ def shrink(op: Any, first: int, last: int) -> None:
         for panel in range(panels * share // SHARES, panels * (share + 1) // SHARES):
             a = whole_panel(op, site.a + panel * size, op.width, AHEAD)
             out = Output(first_out + panel * WIDTH * FLOAT_BYTES, op.out_stride, REPLACE)
-            multiply(op.adapter_kind, segment.rows, x, a, out)
+            multiply(op.adapter_tile, op.adapter_kind, segment.rows, x, a, out)
 
 
 @kernel
@@ -97,4 +84,4 @@ def expand(op: Any, first_row: int, rows: int, panel: int, product: Output) -> N
             size = site.depth * line_bytes(op.adapter_kind)
             b = whole_panel(op, site.b + panel * size, site.depth, ahead=size)
             out = Output(product.address + (start - first_row) * product.stride, product.stride, ADD)
-            _tile(op.adapter_kind, stop - start, line_bytes(op.adapter_kind), shrunk, b, out)
+            multiply_rows(op.adapter_tile, stop - start, line_bytes(op.adapter_kind), shrunk, b, out)

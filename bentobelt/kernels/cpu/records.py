@@ -41,6 +41,7 @@ OP = np.dtype(
         ("scratch_stride", "i8"),
         # Matrices and norms
         ("kind", "i8"),  # how the weights or the KV cache are stored: one of the kinds in `tile`
+        ("tile", "i8"),  # the address of the function that reads them
         ("weights", "i8"),
         ("depth", "i8"),  # lines in each panel; for quantized weights, its inputs and their padding
         ("panel_bytes", "i8"),
@@ -53,9 +54,9 @@ OP = np.dtype(
         ("high", "f4"),
         ("shift", "f4"),
         # Quantized weights
-        ("tile", "i8"),  # the address of the function that reads them
-        ("tile_rows", "i8"),
+        ("tile_rows", "i8"),  # 0 for any others
         ("input_bytes", "i8"),
+        ("binary_scales", "i8"),
         ("zero", "i8"),
         ("blocks", "i8"),
         ("steps", "i8"),
@@ -66,6 +67,7 @@ OP = np.dtype(
         # Adapters
         ("site", "i8"),
         ("adapter_kind", "i8"),
+        ("adapter_tile", "i8"),
         ("on_logit_rows", "i8"),
         ("shrunk", "i8"),  # the `out` of the SHRINK before it
         ("shrunk_stride", "i8"),
@@ -170,6 +172,10 @@ EXPERT_BAND = np.dtype([("expert", "i4"), ("first", "i4"), ("rows", "i4")], alig
 # Of one row's inputs in one step of a quantized product: their scale, their sum, and what the integer sums start from.
 FACTORS = np.dtype([("scale", "f4"), ("sum", "f4"), ("start", "i4")], align=True)
 
+# One query's softmax so far: its largest score, the sum of its weights, and how much the last tile has shrunk both the
+# sum and the earlier weights. With a cache of integers, the query and that tile's weights have a scale each.
+SOFTMAX_STATE = np.dtype([(name, "f4") for name in ("top", "total", "kept", "query_scale", "weight_scale")], align=True)
+
 SITE = np.dtype([(name, "i8") for name in Site._fields], align=True)
 SEGMENT = np.dtype([(name, "i8") for name in Segment._fields], align=True)  # its adapter is an address
 
@@ -179,6 +185,7 @@ OP_BYTES = OP.itemsize
 RUN_BYTES = RUN.itemsize
 SPAN_BYTES = SPAN.itemsize
 EXPERT_BAND_BYTES = EXPERT_BAND.itemsize
+SOFTMAX_STATE_BYTES = SOFTMAX_STATE.itemsize
 SITE_BYTES = SITE.itemsize
 SEGMENT_BYTES = SEGMENT.itemsize
 
@@ -189,5 +196,6 @@ factors_at = view(numba.from_dtype(FACTORS))
 run_at = view(numba.from_dtype(RUN))
 span_at = view(numba.from_dtype(SPAN))
 expert_band_at = view(numba.from_dtype(EXPERT_BAND))
+softmax_state_at = view(numba.from_dtype(SOFTMAX_STATE))
 site_at = view(numba.from_dtype(SITE))
 segment_at = view(numba.from_dtype(SEGMENT))

@@ -5,6 +5,9 @@ For quantized weights, each `op.tile_rows` rows lie together, in the room of as 
     inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
     factors  [steps, tile_rows]                each a `records.FACTORS`
 
+With `op.binary_scales`, each scale is a power of two, and the factors hold it times TO_INTEGER. The tile's integer sums
+start from that float's bits. So as floats, they exceed it by the scaled sum, which then needs no multiplication.
+
 For experts, `op.tile_rows` is 1 here, and a row may have several pieces, which are rounded apart.
 """
 
@@ -33,20 +36,21 @@ UNIT_BYTES = UNIT * FLOAT_BYTES
 FLOATS = ir.VectorType(F32, UNIT)
 WORDS = ir.VectorType(I32, UNIT)
 ROTATIONS = [2**power for power in range(1, MAX_ROTATION.bit_length())]
+MANTISSA = 2**23 - 1
 TO_INTEGER = 1.5 * 2**23  # added to a small float, this leaves it rounded in the low bits of the sum
 
 
-def row_scale(length: Any, largest: Any) -> Any:
+def row_scale(length: Any, largest: Any, limit: Any) -> Any:
     """The scale for a row with this Euclidean length and largest entry. For weights it takes arrays of them."""
-    return np.maximum(np.maximum(length / f32(MAX_LENGTH), largest / f32(MAX_ENTRY)), f32(MIN_SCALE))
+    return np.maximum(np.maximum(length / f32(MAX_LENGTH), largest / f32(limit)), f32(MIN_SCALE))
 
 
 _row_scale = kernel(row_scale)
 
 
 @kernel
-def quantize(x: Any, count: int, address: int) -> None:
-    """Write x as int16 multiples of a scale, and then the scale, which is NaN or infinite if any of x is.
+def quantize(x: Any, count: int, limit: Any, address: int) -> Any:
+    """Write x as whole pairs of int16, none over `limit`. Returns their scale, which is NaN unless all of x is finite.
 
     The scale keeps the integers' Euclidean length under the root of 2^31. So by Cauchy-Schwarz, the product of
     two such rows fits in int32, and it is exact in any order.
@@ -57,13 +61,14 @@ def quantize(x: Any, count: int, address: int) -> None:
         squares += x[i] * x[i]
         top = max(top, rank(abs(x[i])))  # `peak` would take another pass, and a copy without signs
     zero_or_nan = f32(0) * squares  # NaN unless all of x is finite, whatever a maximum makes of NaN
-    scale = _row_scale(np.sqrt(squares), unrank(top)) + zero_or_nan
+    scale = _row_scale(np.sqrt(squares), unrank(top), limit) + zero_or_nan
     inverse = f32(1) / scale
     out = shorts(address)
     for i in range(count):
         out[i] = np.int32(np.rint(x[i] * inverse))
-    pairs = (count + 1) // 2
-    floats(address)[pairs] = scale
+    if count % 2:
+        out[count] = 0
+    return scale
 
 
 @kernel
@@ -74,12 +79,12 @@ def to_halves(op: Any, first: int, last: int) -> None:
         x = floats(op.x + row * op.x_stride + piece * op.width * FLOAT_BYTES)
         out = op.out + row * op.out_stride + piece * op.piece_bytes
         if op.kind == SCALED:
-            quantize(x, op.width, out)
+            floats(out)[op.depth] = quantize(x, op.width, f32(MAX_ENTRY), out)
         else:
             for i in range(op.width):
                 shorts(out)[i] = to_bfloat16(x[i])
-        if op.width % 2:  # the tile reads whole pairs, and what the buffer last held could be a NaN
-            shorts(out)[op.width] = 0
+            if op.width % 2:  # the tile reads whole pairs, and what the buffer last held could be a NaN
+                shorts(out)[op.width] = 0
 
 
 @kernel
@@ -93,19 +98,26 @@ def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
         _transform(op, floats(op.x + row * op.x_stride + piece * op.width * FLOAT_BYTES), scratch)
         own = row % op.tile_rows
         tile = op.out + (row - own) * op.out_stride + piece * op.piece_bytes
+        factors = tile + op.tile_rows * op.depth * op.input_bytes + own * FACTORS_BYTES
+        for number in range(steps):  # apart from the rounding, so that the CPU works on several steps at once
+            largest = unrank(_largest_rank(scratch + number * step_units * UNIT_BYTES, step_units))
+            scale = largest / f32(MAX_BYTE) + f32(MIN_SCALE)
+            if op.binary_scales:
+                scale = unrank(np.int32(rank(scale) + MANTISSA & ~MANTISSA)) + f32(0) * scale  # a NaN stays
+            factors_at(factors + number * op.tile_rows * FACTORS_BYTES).scale = scale
         source = scratch
         target = tile + own * unit_bytes
-        factors = tile + op.tile_rows * op.depth * op.input_bytes + own * FACTORS_BYTES
         for _ in range(steps):
-            scale = unrank(_largest_rank(source, step_units)) / f32(MAX_BYTE) + f32(MIN_SCALE)
-            inverse = f32(1) / scale
-            total = np.int64(_round(source, step_units, inverse, target, op.tile_rows * unit_bytes, op.input_bytes))
+            step = factors_at(factors)
+            inverse = f32(1) / step.scale
+            total = _round(source, step_units, inverse, target, op.tile_rows * unit_bytes, op.input_bytes)
+            step.sum = f32(total) * step.scale
+            step.start = -op.zero * total
+            if op.binary_scales:
+                step.scale *= f32(TO_INTEGER)
+                step.start += rank(step.scale)
             source += step_units * UNIT_BYTES
             target += step_units * op.tile_rows * unit_bytes
-            step = factors_at(factors)
-            step.scale = scale
-            step.sum = f32(total) * scale
-            step.start = -op.zero * total
             factors += op.tile_rows * FACTORS_BYTES
 
 

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from bentobelt.kernels.cpu.isa import HAS_FLOAT16, IS_X86, kernel
-from bentobelt.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32
+from bentobelt.kernels.cpu.tile import FLOAT16, FLOAT32
 from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, constant, emit_call, emit_prefetch, from_ir
 
 f32 = np.float32
@@ -61,8 +61,8 @@ def _flip(b: Any, word: Any) -> Any:
     return b.xor(word, b.lshr(ones_if_negative, I32(1)))
 
 
-def emit_exp(b: Any, x: Any) -> Any:
-    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below EXP_MIN; NaN stays NaN.
+def emit_exp(b: Any, x: Any, least: float = EXP_MIN, may_be_positive: bool = True) -> Any:
+    """2^n * 2^f with n an integer and |f| <= 1/2, the second by its series. Zero below `least`; NaN stays NaN.
 
     `x` is a float, or a vector of them.
     """
@@ -73,7 +73,7 @@ def emit_exp(b: Any, x: Any) -> Any:
     def number(value: float, kind: Any = x.type) -> Any:
         return constant(kind, value) if lanes else kind(value)
 
-    clipped = b.select(b.fcmp_ordered(">", x, number(EXP_MAX)), number(EXP_MAX), x)
+    clipped = b.select(b.fcmp_ordered(">", x, number(EXP_MAX)), number(EXP_MAX), x) if may_be_positive else x
     power = b.fmul(clipped, number(float(1 / np.log(2))))
     whole = emit_call(b, f"llvm.rint.{suffix}", x.type, power)
     fraction = b.fsub(power, whole)
@@ -88,7 +88,7 @@ def emit_exp(b: Any, x: Any) -> Any:
 
     two_to_whole = b.bitcast(b.shl(b.bitcast(exponent, words), number(MANTISSA_BITS, words)), x.type)
     result = b.fmul(series, two_to_whole)
-    return b.select(b.fcmp_ordered("<", x, number(EXP_MIN)), number(0.0), result)
+    return b.select(b.fcmp_ordered("<", x, number(least)), number(0.0), result)
 
 
 @from_ir(types.float32, types.float32)
@@ -103,23 +103,12 @@ def tanh(b: Any, x: Any) -> Any:
     return b.select(is_small, b.fmul(x, series), b.fsub(F32(1.0), shortfall))
 
 
-exp = from_ir(types.float32, types.float32)(emit_exp)
+exp = from_ir(types.float32, types.float32)(lambda b, x: emit_exp(b, x))
 # An integer that sorts as the float does, with NaN beyond the infinities. Maxima of integers vectorize.
 rank = from_ir(types.int32, types.float32)(lambda b, x: _flip(b, b.bitcast(x, I32)))
 unrank = from_ir(types.float32, types.int32)(lambda b, x: b.bitcast(_flip(b, x), F32))
 _from_bfloat16 = from_ir(types.float32, types.int16)(lambda b, x: b.bitcast(b.shl(b.zext(x, I32), I32(16)), F32))
-_to_float16 = from_ir(types.int16, types.float32)(lambda b, x: b.bitcast(b.fptrunc(x, F16), I16))
 _from_float16 = from_ir(types.float32, types.int16)(lambda b, x: b.fpext(b.bitcast(x, F16), F32))
-
-
-@kernel
-def write(kind: int, address: int, index: int, value: float) -> None:
-    if kind == BFLOAT16:
-        shorts(address)[index] = to_bfloat16(value)
-    elif HAS_FLOAT16 and kind == FLOAT16:
-        shorts(address)[index] = _to_float16(value)
-    else:
-        floats(address)[index] = value
 
 
 @kernel

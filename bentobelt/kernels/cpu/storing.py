@@ -4,8 +4,8 @@ keys     [page, kv_head, dim, token]                         a panel over tokens
 values   [page, kv_head, value_dim / WIDTH, token, WIDTH]    panels over the head's width
 queries  [kv_head, row, group, dim]                          so a run's queries for one kv_head are evenly spaced
 
-In an INT8 cache, each head's keys and each head's values in a block end with a float32 scale for each token. A latent
-cache has only keys.
+A cache of integers has pairs in its panels: of a key's dims, and of two tokens' values. Each head's keys and each
+head's values in a block then end with a float32 scale for each token. A latent cache has only keys.
 """
 
 from typing import Any
@@ -15,23 +15,12 @@ import numpy as np
 from bentobelt.kernels.cpu.dense import rms_norm
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HALF_BYTES, WIDTH, kernel
 from bentobelt.kernels.cpu.records import step_at
-from bentobelt.kernels.cpu.scalars import (
-    f32,
-    floats,
-    ints,
-    longs,
-    rank,
-    shorts,
-    signed_bytes,
-    unrank,
-    write,
-)
-from bentobelt.kernels.cpu.tile import INT8, line_bytes
+from bentobelt.kernels.cpu.rounding import MAX_BYTE, MAX_ENTRY, quantize
+from bentobelt.kernels.cpu.scalars import f32, floats, ints, shorts, signed_bytes
+from bentobelt.kernels.cpu.tile import BYTES, FLOAT32, SHORTS, line_bytes
 
 SCALES_BYTES = WIDTH * FLOAT_BYTES  # of a block's tokens, for one head
-WORD_BYTES = 8
-MAX_INT8 = 127
-MIN_SCALE = 1e-30
+MAX_VALUE = 4095  # in a cache of int16. The rest of an int32's range is for the sum of the values' weights
 ROOT_OF_HALF = 0.5**0.5
 
 
@@ -41,10 +30,15 @@ def padded(count: int) -> int:
 
 
 @kernel
-def block_head_bytes(kind: int, lines: int) -> Any:
+def depth_of(kind: int, count: int) -> int:
+    """The lines that so many dims of keys, or tokens of values, take in a panel."""
+    return count if kind == FLOAT32 else (count + 1) // 2
+
+
+@kernel
+def block_head_bytes(kind: int, dim: int) -> Any:
     """What one head's keys, or its values, take in a block."""
-    scales = SCALES_BYTES if kind == INT8 else 0
-    return lines * line_bytes(kind) + scales
+    return depth_of(kind, dim) * line_bytes(kind) + (0 if kind == FLOAT32 else SCALES_BYTES)
 
 
 @kernel
@@ -62,7 +56,7 @@ def _norm_and_rotate(op: Any, source: int, norm_weight: int, turns: int, target:
         out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i]
     for i in range(op.dim - 2 * half):
         out[2 * half + i] = x[2 * half + i]
-    if op.kind == INT8 and not op.is_latent:
+    if op.kind == BYTES and not op.is_latent:
         _spread(out, op.dim, floats(spare))
 
 
@@ -90,59 +84,47 @@ def _spread(x: Any, dim: int, spare: Any) -> None:
 
 
 @kernel
-def _encode(kind: int, x: Any, count: int, address: int, scale_address: int) -> None:
-    """Write x as the cache keeps it. An INT8's scale is NaN if any of x is not finite."""
-    if kind != INT8:
-        for i in range(count):
-            write(kind, address, i, x[i])
-        return
-    top = np.int32(0)
-    for i in range(count):
-        top = max(top, rank(abs(x[i])))
-    largest = unrank(top)
-    scale = max(largest / f32(MAX_INT8), f32(MIN_SCALE))
-    inverse = f32(1) / scale
-    for i in range(count):
-        signed_bytes(address)[i] = np.int32(np.rint(x[i] * inverse))
-    floats(scale_address)[0] = scale if largest < np.inf else f32(np.nan)
-
-
-@kernel
-def _copy_entries(size: int, source: int, count: int, target: int, step: int) -> None:
-    """Entries of `size` bytes, from side by side to `step` entries apart."""
-    if size == 1:
-        for i in range(count):
-            signed_bytes(target)[i * step] = signed_bytes(source)[i]
-    elif size == HALF_BYTES:
-        for i in range(count):
-            shorts(target)[i * step] = shorts(source)[i]
-    else:
-        for i in range(count):
-            ints(target)[i * step] = ints(source)[i]
-
-
-@kernel
 def _store_key(op: Any, key: Any, slot: int, kv_head: int, spare: int) -> None:
     block, token = divmod(slot, WIDTH)
     size = block_head_bytes(op.kind, op.dim)
-    entry = line_bytes(op.kind) // WIDTH
     head = op.keys + block * op.page_bytes + kv_head * size
-    _encode(op.kind, key, op.dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
-    _copy_entries(entry, spare, op.dim, head + token * entry, WIDTH)
+    if op.kind == FLOAT32:
+        for i in range(op.dim):
+            floats(head)[i * WIDTH + token] = key[i]
+        return
+    limit = MAX_BYTE if op.kind == BYTES else MAX_VALUE if op.is_latent else MAX_ENTRY
+    floats(head + size - SCALES_BYTES)[token] = quantize(key, op.dim, f32(limit), spare)
+    for pair in range(depth_of(op.kind, op.dim)):
+        place = pair * WIDTH + token
+        if op.kind == SHORTS:
+            ints(head)[place] = ints(spare)[pair]
+        else:
+            signed_bytes(head)[2 * place] = shorts(spare)[2 * pair]
+            signed_bytes(head)[2 * place + 1] = shorts(spare)[2 * pair + 1]
 
 
 @kernel
-def _store_value(op: Any, value: Any, slot: int, kv_head: int, spare: int) -> None:
+def _store_value(op: Any, value: int, slot: int, kv_head: int, spare: int) -> None:
+    """Nothing of the token's neighbour is written, since another thread may have that one."""
     block, token = divmod(slot, WIDTH)
     size = block_head_bytes(op.kind, padded(op.value_dim))
-    line = line_bytes(op.kind)
     head = op.values + block * op.page_bytes + kv_head * size
-    _encode(op.kind, value, op.value_dim, spare, head + size - SCALES_BYTES + token * FLOAT_BYTES)
-    for column in range(0, op.value_dim, WIDTH):  # whole lines, whose padding only meets sums that nobody reads
-        source = longs(spare + column // WIDTH * line)
-        target = longs(head + (column + token) * line)
-        for i in range(line // WORD_BYTES):
-            target[i] = source[i]
+    if op.kind != FLOAT32:
+        limit = MAX_BYTE if op.kind == BYTES else MAX_VALUE
+        floats(head + size - SCALES_BYTES)[token] = quantize(floats(value), op.value_dim, f32(limit), spare)
+    for column in range(0, op.value_dim, WIDTH):
+        line = head + (depth_of(op.kind, column + token + 1) - 1) * line_bytes(op.kind)
+        count = min(WIDTH, op.value_dim - column)
+        rounded = shorts(spare + column * HALF_BYTES)
+        if op.kind == FLOAT32:
+            for i in range(count):
+                floats(line)[i] = floats(value)[column + i]
+        elif op.kind == SHORTS:
+            for i in range(count):
+                shorts(line)[2 * i + token % 2] = rounded[i]
+        else:
+            for i in range(count):
+                signed_bytes(line)[2 * i + token % 2] = rounded[i]
 
 
 @kernel
@@ -167,7 +149,7 @@ def store(op: Any, first: int, last: int, scratch: int) -> None:
             _norm_and_rotate(op, keys + head * head_bytes, op.key_norm_weight, turns, key, spare)
             _store_key(op, floats(key), slot, head, spare)
             if not op.is_latent:
-                _store_value(op, floats(values + head * op.value_dim * FLOAT_BYTES), slot, head, spare)
+                _store_value(op, values + head * op.value_dim * FLOAT_BYTES, slot, head, spare)
 
 
 @kernel

@@ -10,31 +10,15 @@ import os
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
 
-import numba
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from bentobelt.kernels.cpu import (
-    activations,
-    attention,
-    dense,
-    encoding,
-    experts,
-    linear,
-    lowrank,
-    records,
-    recurrent,
-    rounding,
-    routing,
-    sampling,
-    storing,
-)
-from bentobelt.kernels.cpu.compiling import entry
+from bentobelt.kernels.cpu import records, tasks
+from bentobelt.kernels.cpu.compiling import Entry, call_entry, entries
 from bentobelt.kernels.cpu.isa import kernel
-from bentobelt.kernels.cpu.records import OP_BYTES, op_at, step_at
+from bentobelt.kernels.cpu.records import OP_BYTES, op_at
 from bentobelt.kernels.cpu.scalars import atomic_add, atomic_load, atomic_replace, longs, pause
 
 # Byte offsets of the int64s on the board that the threads share. What is written often has a cache line of its own.
@@ -48,7 +32,8 @@ THREADS = 288
 PIPE_READ = 296
 PIPE_WRITE = 304
 DISMISSED = 312
-UNKNOWN_CODE = 320  # of an operation that `_run_tasks` has no branch for
+UNKNOWN_CODE = 320  # of an operation that `tasks` has no branch for
+OTHER_HALF = 328  # the address of `tasks.run_on_sequences`
 PIPE_BUFFER = 384  # from here on, the bytes that go through the pipe, whose values mean nothing
 WORD_BYTES = 8
 
@@ -62,93 +47,18 @@ _usleep = types.ExternalFunction("usleep", types.int32(types.int32))
 
 
 @kernel
-def _task_count(op: Any) -> Any:
-    rows = longs(op.rows)[0]
-    if op.code == records.LINEAR:
-        return linear.task_count(op, rows)
-    if op.code == records.ATTEND:
-        return step_at(op.step).prefix_group_count * op.heads // attention.heads_per_task(op)
-    if op.code == records.ATTEND_WITHIN:
-        return step_at(op.step).prefix_group_count * op.kv_heads
-    if op.code == records.SHRINK:
-        return lowrank.task_count(op)
-    if op.code == records.EXPERT_LINEAR:
-        return experts.task_count(op)
-    if op.code == records.SORT:
-        return 1
-    if op.code == records.INSERT:
-        return step_at(op.step).image_row_count
-    if op.code == records.CONV:
-        return recurrent.conv_task_count(op)
-    if op.code == records.SCAN:
-        return step_at(op.step).span_count * op.heads
-    return rows
-
-
-@numba.njit(inline="always")
-def _run_tasks(board: int, op: Any, first: int, last: int, thread: int) -> None:
+def _run_tasks(board: int, address: int, first: int, last: int, thread: int) -> None:
+    op = op_at(address)
     scratch = op.scratch + thread * op.scratch_stride
-    if op.code == records.LINEAR:
-        linear.linear(op, longs(op.rows)[0], first, last, scratch)
-    elif op.code == records.NORM:
-        dense.norm(op, first, last)
-    elif op.code == records.STORE:
-        storing.store(op, first, last, scratch)
-    elif op.code == records.ATTEND:
-        attention.attend(op, first, last, scratch)
-    elif op.code == records.TO_HALVES:
-        rounding.to_halves(op, first, last)
-    elif op.code == records.TO_BYTES:
-        rounding.to_bytes(op, first, last, scratch)
-    elif op.code == records.SHRINK:
-        lowrank.shrink(op, first, last)
-    elif op.code == records.ADD:
-        dense.add(op, first, last)
-    elif op.code == records.SOFTCAP:
-        dense.softcap(op, first, last)
-    elif op.code == records.COPY:
-        dense.copy(op, first, last)
-    elif op.code == records.EMBED:
-        dense.embed(op, first, last, scratch)
-    elif op.code == records.LAYER_NORM:
-        dense.layer_norm(op, first, last)
-    elif op.code == records.ACTIVATE:
-        activations.activate(op, first, last)
-    elif op.code == records.MULTIPLY:
-        dense.multiply_rows(op, first, last)
-    elif op.code == records.ROPE:
-        storing.rope(op, first, last, scratch)
-    elif op.code == records.ATTEND_WITHIN:
-        encoding.attend_within(op, first, last, scratch)
-    elif op.code == records.EXPERT_LINEAR:
-        experts.expert_linear(op, longs(op.rows)[0], first, last, scratch)
-    elif op.code == records.ROUTE:
-        routing.route(op, first, last, scratch)
-    elif op.code == records.SORT:
-        experts.sort(op, longs(op.rows)[0], scratch)
-    elif op.code == records.WEIGHTED_SUM:
-        routing.weighted_sum(op, first, last)
-    elif op.code == records.CONV:
-        recurrent.conv(op, first, last, scratch)
-    elif op.code == records.SCAN:
-        recurrent.scan(op, first, last, scratch)
-    elif op.code == records.CLAMP:
-        dense.clamp(op, first, last)
-    elif op.code == records.JOIN:
-        dense.join(op, first, last)
-    elif op.code == records.INSERT:
-        dense.insert_images(op, first, last)
-    elif op.code == records.SAMPLE:
-        sampling.sample(op, first, last, scratch)
-    else:
-        longs(board + UNKNOWN_CODE)[0] = op.code  # a kernel cannot raise
+    if not tasks.run_on_rows(op, first, last, scratch):
+        call_entry(longs(board + OTHER_HALF)[0], scratch, (address, first, last, scratch, board + UNKNOWN_CODE))
 
 
 @kernel
 def _open(board: int, address: int) -> None:
     """Open the first operation from `address` on that has tasks, or end the program."""
     while op_at(address).code != records.END:
-        count = _task_count(op_at(address))
+        count = tasks.count(op_at(address))
         if count:
             longs(board + OPERATION)[0] = address
             longs(board + FIRST_TASK)[0] = atomic_load(board + OPENED)
@@ -174,7 +84,7 @@ def _work(board: int, thread: int, ops: int) -> None:
             if atomic_replace(board + CLAIMED, first, last):
                 address = longs(board + OPERATION)[0]
                 offset = longs(board + FIRST_TASK)[0]
-                _run_tasks(board, op_at(address), first - offset, last - offset, thread)
+                _run_tasks(board, address, first - offset, last - offset, thread)
                 if atomic_add(board + FINISHED, last - first) == limit:
                     _open(board, address + OP_BYTES)
                 idle = 0
@@ -191,12 +101,12 @@ def _work(board: int, thread: int, ops: int) -> None:
 
 
 @functools.cache
-def compiled_work() -> Any:
-    return entry(_work, "void(int64, int64, int64)")
+def compiled() -> list[Entry]:
+    return entries(_work, tasks.run_on_sequences)
 
 
-def _follow(board: NDArray[np.int64], thread: int) -> None:
-    compiled_work()(board.ctypes.data, thread, 0)
+def _follow(work: Entry, board: NDArray[np.int64], thread: int) -> None:
+    work(board.ctypes.data, thread, 0)
 
 
 def _dismiss(board: NDArray[np.int64], followers: list[threading.Thread], reading: int, writing: int) -> None:
@@ -223,9 +133,11 @@ class ThreadPool:
         self._board[PIPE_READ // WORD_BYTES] = reading
         self._board[PIPE_WRITE // WORD_BYTES] = writing
         self._address = self._board.ctypes.data
-        self._work = compiled_work()
+        self._work, other_half = compiled()
+        self._board[OTHER_HALF // WORD_BYTES] = other_half.address
+        follow = functools.partial(_follow, self._work, self._board)
         followers = [
-            threading.Thread(target=_follow, args=(self._board, thread), name="bentobelt-kernels", daemon=True)
+            threading.Thread(target=follow, args=(thread,), name="bentobelt-kernels", daemon=True)
             for thread in range(1, threads)
         ]
         for follower in followers:
@@ -237,4 +149,4 @@ class ThreadPool:
         """Run operations up to the first END."""
         self._work(self._address, LEADER, ops.ctypes.data)
         if code := self._board[UNKNOWN_CODE // WORD_BYTES]:
-            raise NotImplementedError(f"_run_tasks has no branch for the operation with code {code}")
+            raise NotImplementedError(f"tasks.py has no branch for the operation with code {code}")

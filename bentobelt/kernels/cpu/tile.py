@@ -3,41 +3,41 @@
 A panel is [depth, WIDTH] weights, contiguous. In a panel of PAIRS or SCALED each entry is two 16-bit weights that
 follow each other in depth, and so is each activation. PAIRS are bfloat16. SCALED are integers: one more line holds
 each column's scale as a float32, and one more entry holds each row's. See `rounding.quantize` for why no sum overflows.
-INT8 is for the KV cache: its entries are multiplied as floats, and attention applies their scales.
+SHORTS and BYTES are the KV cache's pairs of integers. They meet pairs of int16, and their sums are written as int32.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
+from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
+from bentobelt.kernels.cpu import native
+from bentobelt.kernels.cpu.calls import call
 from bentobelt.kernels.cpu.isa import (
     CACHE_LINE_BYTES,
     FEATURES,
     FLOAT_BYTES,
     HALF_BYTES,
-    HAS_FLOAT16,
     ISA,
     TALL,
     WIDTH,
     Isa,
     kernel,
 )
-from bentobelt.kernels.cpu.vectors import F16, F32, I8, I32, I64, Vectors, constant, emit_prefetch, from_ir
+from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, Vectors, begin_function, constant, emit_prefetch
 
-EVERY_KIND = range(6)
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, INT8 = EVERY_KIND
-# What is in the output is replaced, or added to the finished sums, or is what the sums start from. Pairs cannot resume.
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, SHORTS, BYTES = range(7)
+INTEGER_KINDS = (SCALED, SHORTS, BYTES)
+CACHE_KINDS = (FLOAT32, SHORTS, BYTES)
+# What is in the output is replaced, or added to the finished sums, or (for CACHE_KINDS) is what the sums start from.
 REPLACE, ADD, RESUME = range(3)
-CASES_PER_KIND = 16  # more than any tile has rows, so that a kind and a row count make one number to switch on
 
 
 def entry_bytes(kind: int) -> int:
-    if kind == INT8:
-        return 1
-    return HALF_BYTES if kind in (BFLOAT16, FLOAT16) else FLOAT_BYTES
+    return HALF_BYTES if kind in (BFLOAT16, FLOAT16, BYTES) else FLOAT_BYTES
 
 
 _entry_bytes = kernel(entry_bytes)
@@ -79,7 +79,7 @@ class Output(NamedTuple):
 
 
 class Emitter(Vectors):
-    """Writes the tile's loops for some kinds of weight and every row count into one function.
+    """Writes the tile's loops for one kind of weight and every row count into one function.
 
     Here the operands' fields are LLVM values. `pace` is the bytes that are prefetched for each line that is read.
     """
@@ -88,37 +88,29 @@ class Emitter(Vectors):
         super().__init__(builder, isa.lanes, features)
         self.isa = isa
 
-    def emit(self, kinds: Sequence[int], kind: Any, rows: Any, pace: Any, x: Input, panel: Panel, out: Output) -> None:
-        row_counts = range(1, self.isa.rows + 1)
-        numbers = [each * CASES_PER_KIND + count for each in filter(self._is_possible, kinds) for count in row_counts]
-        for number in self.cases(self.b.add(self.b.mul(kind, I64(CASES_PER_KIND)), rows), numbers):
-            case_kind, case_rows = divmod(number, CASES_PER_KIND)
-            sums = self._first_sums(case_kind, case_rows, out)
-            self._accumulate(case_kind, sums, pace, x, panel)
-            self._finish(case_kind, sums, x, panel, out)
-
-    def _is_possible(self, kind: int) -> bool:
-        if kind == FLOAT16:
-            return HAS_FLOAT16
-        return kind != PAIRS or self.isa.pairs
+    def emit(self, kind: int) -> None:
+        """The builder's function has the arguments of `multiply_rows`, field by field."""
+        given = iter(self.b.function.args)
+        rows, pace = next(given), next(given)
+        x = Input._make(islice(given, len(Input._fields)))
+        panel = Panel._make(islice(given, len(Panel._fields)))
+        out = Output._make(given)
+        for count in self.cases(rows, range(1, self.isa.rows + 1)):
+            sums = self._first_sums(kind, count, out)
+            self._accumulate(kind, sums, pace, x, panel)
+            self._finish(kind, sums, x, panel, out)
+        self.b.ret_void()
 
     def _first_sums(self, kind: int, rows: int, out: Output) -> list[list[Any]]:
         """Where the sums are: two vectors for each row."""
         b = self.b
-        zero = self.words(None) if kind == SCALED else self.floats(None)
-        sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
-        if kind in (SCALED, PAIRS):
-            return sums
-        columns = list(range(self.isa.width))
-        halves = [columns[: self.isa.lanes], columns[self.isa.lanes :]]
-        if kind == BFLOAT16:
-            halves = [columns[0::2], columns[1::2]]
-        with b.if_then(b.icmp_signed("==", out.add, I64(RESUME)), likely=False):
-            for row, places in enumerate(sums):
-                address = b.inttoptr(self._row(out, row), ir.VectorType(F32, self.isa.width).as_pointer())
-                line = b.load(address, align=FLOAT_BYTES)
-                for place, half in zip(places, halves, strict=True):
-                    b.store(b.shuffle_vector(line, line, self.words(half)), place)
+        vector = self.words if kind in INTEGER_KINDS else self.floats
+        sums = [[cgutils.alloca_once_value(b, vector(None)) for _ in range(2)] for _ in range(rows)]
+        if kind in CACHE_KINDS:
+            with b.if_then(b.icmp_signed("==", out.add, I64(RESUME)), likely=False):
+                for row, places in enumerate(sums):
+                    for half, place in enumerate(places):
+                        b.store(self.load(vector, self._row(out, row), half * self.size), place)
         return sums
 
     def _accumulate(self, kind: int, sums: list[list[Any]], pace: Any, x: Input, panel: Panel) -> None:
@@ -173,7 +165,7 @@ class Emitter(Vectors):
     def _load_line(self, kind: int, piece: Any, line: Any) -> list[Any]:
         """One line of a panel as two vectors: its even and odd columns for bfloat16, else its two halves."""
         b = self.b
-        stored = ir.VectorType({FLOAT16: F16, INT8: I8}.get(kind, F32), self.isa.lanes)
+        stored = ir.VectorType({FLOAT16: F16, BYTES: I16}.get(kind, F32), self.isa.lanes)
         start = self._at(piece, I8, b.mul(line, I64(self._line_bytes(kind))))
         place = b.bitcast(start, stored.as_pointer())
         if kind == BFLOAT16:
@@ -181,8 +173,8 @@ class Emitter(Vectors):
         halves = [b.load(b.gep(place, [I64(half)]), align=HALF_BYTES) for half in (0, 1)]
         if kind == FLOAT16:
             return [b.fpext(half, self.floats) for half in halves]
-        if kind == INT8:
-            return [b.sitofp(half, self.floats) for half in halves]
+        if kind == BYTES:
+            return [b.sext(b.bitcast(half, ir.VectorType(I8, self.isa.width)), self.shorts) for half in halves]
         return halves
 
     def _widen_bfloat16(self, pairs: Any) -> list[Any]:
@@ -195,8 +187,8 @@ class Emitter(Vectors):
 
     def _multiply_add(self, kind: int, x: Any, w: Any, total: Any) -> Any:
         b = self.b
-        if kind == SCALED:
-            return b.add(total, self.short_pairs(x, w))
+        if kind in INTEGER_KINDS:
+            return self.add_short_pairs(total, x, w)
         if kind != PAIRS:
             return self.multiply_add(x, w, total)
         if "avx512bf16" in self.features:
@@ -214,30 +206,28 @@ class Emitter(Vectors):
         if kind == BFLOAT16:  # interleave the even columns and the odd ones again
             order = [column // 2 + column % 2 * self.isa.lanes for column in order]
         line = b.shuffle_vector(sums[0], sums[1], ir.VectorType(I32, self.isa.width)(order))
+        line = b.bitcast(line, ir.VectorType(F32, self.isa.width))
         self.write(line, address, b.icmp_signed("==", add, I64(ADD)))
 
     def _at(self, address: Any, element: Any, index: Any) -> Any:
         return self.b.gep(self.b.inttoptr(address, element.as_pointer()), [index])
 
 
-def _numba_type(operand: Any) -> Any:
-    return types.NamedUniTuple(types.int64, len(operand._fields), operand)
+def module(kind: int, isa: Isa, features: Container[str]) -> ir.Module:
+    made = ir.Module()
+    arguments = len(("rows", "pace", *Input._fields, *Panel._fields, *Output._fields))
+    Emitter(begin_function(made, "multiply", arguments), isa, features).emit(kind)
+    return made
 
 
-def inline_tile(*kinds: int) -> Any:
-    """A tile for up to TALL rows, which is written into the kernel that calls it."""
-
-    @from_ir(types.void, types.int64, types.int64, types.int64, *map(_numba_type, (Input, Panel, Output)))
-    def tile(b: Any, kind: Any, rows: Any, pace: Any, x: Any, panel: Any, out: Any) -> None:
-        x = Input._make(cgutils.unpack_tuple(b, x))
-        panel = Panel._make(cgutils.unpack_tuple(b, panel))
-        out = Output._make(cgutils.unpack_tuple(b, out))
-        Emitter(b, ISA, FEATURES).emit(kinds, kind, rows, pace, x, panel, out)
-
-    return tile
+@cache
+def _library(kind: int) -> native.Library:
+    return native.cached(f"tile {kind}", lambda: native.tile_code(module(kind, ISA, FEATURES)))
 
 
-_tile = inline_tile(*EVERY_KIND)
+def address_for(kind: int) -> int:
+    """Of this kind's tile, which is compiled when a model first needs it, and stays loaded."""
+    return _library(kind).address("multiply")
 
 
 @kernel
@@ -252,7 +242,13 @@ def whole_panel(op: Any, address: int, depth: int, ahead: int) -> Panel:
 
 
 @kernel
-def multiply(kind: int, rows: int, x: Input, panel: Panel, out: Output) -> None:
+def multiply_rows(tile: int, rows: int, pace: int, x: Input, panel: Panel, out: Output) -> None:
+    """Up to TALL of them."""
+    call(tile, (rows, pace, x, panel, out))
+
+
+@kernel
+def multiply(tile: int, kind: int, rows: int, x: Input, panel: Panel, out: Output) -> None:
     """out[rows, WIDTH] = x[rows, depth] @ panel[depth, WIDTH], each sum taken in order of depth."""
     tiles = (rows + TALL - 1) // TALL
     pace = (line_bytes(kind) + tiles - 1) // tiles  # each tile prefetches its share, so memory is busy throughout
@@ -264,5 +260,5 @@ def multiply(kind: int, rows: int, x: Input, panel: Panel, out: Output) -> None:
         tile_x = Input(x.address + row * x.stride, x.stride)
         tile_panel = Panel(panel.address, panel.depth, panel.table, panel.piece_stride, panel.piece_depth, ahead)
         tile_out = Output(out.address + row * out.stride, out.stride, out.add)
-        _tile(kind, count, pace, tile_x, tile_panel, tile_out)
+        multiply_rows(tile, count, pace, tile_x, tile_panel, tile_out)
         row += count

@@ -64,6 +64,13 @@ def from_ir(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+def begin_function(module: ir.Module, name: str, arguments: int) -> ir.IRBuilder:
+    """One that takes so many int64s, and returns nothing."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arguments), name)
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block())
+
+
 def emit_call(b: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
     """To a function of LLVM's, which gives the type `result`."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -151,16 +158,16 @@ class Vectors:
     def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, x, y, total)
 
-    def short_pairs(self, left: Any, right: Any) -> Any:
-        """As int32, the products of int16, with each two neighbours added."""
+    def add_short_pairs(self, total: Any, left: Any, right: Any) -> Any:
+        """To each int32, the products of two neighbouring int16."""
         b = self.b
+        operands = [b.bitcast(each, self.shorts) for each in (left, right)]
         if instruction := widest(SHORT_PAIRS, self.features, self.lanes):
-            return self.apply(instruction, self.words, b.bitcast(left, self.shorts), b.bitcast(right, self.shorts))
-        left = b.bitcast(left, self.words)
-        right = b.bitcast(right, self.words)
-        shift = constant(self.words, 16)
-        first = b.mul(b.ashr(b.shl(left, shift), shift), b.ashr(b.shl(right, shift), shift))
-        return b.add(first, b.mul(b.ashr(left, shift), b.ashr(right, shift)))
+            return b.add(total, self.apply(instruction, self.words, *operands))
+        for parity in (0, 1):  # as Arm's widening multiply takes them
+            own = _indices(range(parity, 2 * self.lanes, 2))
+            total = b.add(total, b.mul(*(b.sext(b.shuffle_vector(each, each, own), self.words) for each in operands)))
+        return total
 
     def look_up(self, table: Sequence[int], codes: Any) -> Any:
         """Bytes under 16, to the table's."""

@@ -14,7 +14,7 @@ from bentobelt.kernels.cpu.memory import Arena
 from bentobelt.kernels.cpu.quantized import packing
 from bentobelt.kernels.cpu.quantized.layout import panel_bytes
 from bentobelt.kernels.cpu.quantized.packing import Plan
-from bentobelt.kernels.cpu.rounding import row_scale
+from bentobelt.kernels.cpu.rounding import MAX_ENTRY, row_scale
 from bentobelt.kernels.cpu.vectors import has_short_pairs
 from bentobelt.quantized import Quantized, Transform, Weight, as_floats, join_alike
 
@@ -167,6 +167,6 @@ def _quantize(weight: torch.Tensor) -> torch.Tensor:
     weight = weight.detach().to(torch.float32, copy=True)
     length = weight.norm(dim=1, keepdim=True).numpy()
     largest = weight.abs().amax(1, keepdim=True).numpy()
-    scales = torch.from_numpy(row_scale(length, largest))
+    scales = torch.from_numpy(row_scale(length, largest, MAX_ENTRY))
     integers = weight.div_(scales).round_().to(torch.int16)
     return torch.cat([integers, scales.view(torch.int16)], 1)

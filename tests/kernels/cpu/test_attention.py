@@ -9,7 +9,7 @@ import torch
 from adaptive_batching.tokens.cache.windows import first_block
 from bentobelt.graph.nodes import KVCache
 from bentobelt.kernels.batch import Span
-from bentobelt.kernels.cpu import kv
+from bentobelt.kernels.cpu import attention, kv
 from bentobelt.kernels.cpu.backend import CpuBackend
 from bentobelt.kernels.interface import AttentionOptions
 from bentobelt.loading import backends
@@ -19,6 +19,8 @@ from tests.kernels import oracle
 
 INT8 = replace(checks.CAPACITY, int8_cache=True)
 CAPACITIES = pytest.mark.parametrize("capacity", [checks.CAPACITY, INT8], ids=["floats", "int8"])
+DTYPES = (torch.float32, torch.int16)
+LONG = replace(checks.CAPACITY, cache_tokens=8192, context=2048)
 EVERY_OPTION = AttentionOptions(0.2, chunk_size=48, softcap=2.0, sinks=torch.linspace(-1, 2, 6))
 PLAIN = AttentionOptions(0.2)
 SHAPE = (6, 2, 40, 36)
@@ -47,7 +49,7 @@ def span_for(backend, count, start, blocks):
 
 def attend(backend, sequences, chunk, options):
     """Each sequence's output, from steps that they all share, in interleaved blocks."""
-    block_count = checks.CAPACITY.cache_tokens // backend.block_size
+    block_count = backend.cache.capacity.cache_tokens // backend.block_size
     pieces = [[] for _ in sequences]
     for start in range(0, max(len(queries) for queries, _, _ in sequences), chunk):
         parts = [[heads[start : start + chunk] for heads in sequence] for sequence in sequences]
@@ -75,6 +77,45 @@ def test_variant_attention_on_tensors_agrees_with_the_oracle(capacity, options, 
         np.testing.assert_allclose(own, expected, atol=0.05 if capacity.int8_cache else 1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "int8", "tolerance"),
+    [(torch.float32, False, 1e-5), (torch.int16, False, 2e-3), (torch.int16, True, 0.06)],
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 600}, {"chunk_size": 500}, {"softcap": 2.0, "sinks": True}], ids=str
+)
+def test_variant_is_right_and_bit_equal_across_the_edges_of_tiles(dtype, int8, tolerance, options):
+    shape = (2, 1, 33, 35)
+    if "sinks" in options:
+        options = options | {"sinks": torch.tensor([-1.0, 6.0])}
+    sequence = random_heads(2 * attention.POSITIONS + 77, shape)
+    sequence[1][700] *= 3  # so that a later tile has the largest score
+    others = AttentionOptions(0.2, **{name: value for name, value in options.items() if name != "window"})
+    capacity = replace(LONG, int8_cache=int8)
+    first, second = (
+        attend(backend_for(shape, dtype, capacity, threads, options.get("window", 0)), [sequence], chunk, others)[0]
+        for chunk, threads in ((256, 1), (37, 2))
+    )
+    assert first.equal(second)
+    expected = oracle.attention(*map(checks.exact, sequence), 0.2, **options)
+    np.testing.assert_allclose(first, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_equal_weights_on_the_largest_values_overflow_nothing(sign):
+    queries, keys, values = (torch.full((1100, 1, 64), 3e4 * sign) for _ in range(3))
+    backend = backend_for(ONE_HEAD, torch.int16, LONG)
+    torch.testing.assert_close(attend(backend, [(queries, keys, values)], 256, PLAIN)[0], values, rtol=1e-3, atol=0)
+
+
+def test_a_cache_of_int16_gives_its_keys_back():
+    sequence = random_heads(40, (2, 2, 33, 8))
+    backend = backend_for((2, 2, 33, 8), torch.int16)
+    attend(backend, [sequence], 40, PLAIN)
+    keys = backend.cached_keys(0, range(64 // backend.block_size))
+    torch.testing.assert_close(keys[:40], sequence[1], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("layer", checks.LAYERS)
 def test_variant_attention_on_an_int8_cache_agrees_with_the_oracle(layer):
     checks.check_attend(CpuBackend(torch.float32, 2), 0.04, capacity=INT8, **checks.LAYERS[layer])
@@ -92,9 +133,7 @@ def test_variant_gives_a_row_the_same_bits_in_any_batch_chunking_and_thread_coun
         assert all(map(torch.equal, alone, together))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "capacity"), [*((each, checks.CAPACITY) for each in kv.KINDS), (torch.float32, INT8)]
-)
+@pytest.mark.parametrize(("dtype", "capacity"), [*((each, checks.CAPACITY) for each in DTYPES), (torch.float32, INT8)])
 @pytest.mark.parametrize(("options", "window"), [(PLAIN, 0), (PLAIN, 170), (EVERY_OPTION, 37)], ids=str)
 @pytest.mark.parametrize("frees_windows", [False, True])
 def test_variant_gives_a_row_the_same_bits_when_it_attends_to_a_prefix_together_with_others(
@@ -121,6 +160,31 @@ def test_variant_gives_a_row_the_same_bits_when_it_attends_to_a_prefix_together_
     assert run(spans, heads).equal(alone)
     are_grouped = len(backend.step.attending.prefix_groups) < len(spans) - 1
     assert are_grouped != (frees_windows and window == 37)  # their prefix is then behind the window
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shared", [attention.POSITIONS, attention.POSITIONS + 96, 2 * attention.POSITIONS - 32])
+def test_variant_a_shared_prefix_may_end_anywhere_in_a_tile(dtype, shared):
+    backend = backend_for(SHAPE, dtype, LONG)
+    fresh_blocks = iter(range(LONG.cache_tokens // backend.block_size))
+
+    def run(parts):
+        backend.begin([span_for(backend, *part) for part in parts])
+        heads = [random_heads(rows, SHAPE, seed=start) for rows, start, _ in parts]
+        return backend.attend(0, *map(torch.cat, zip(*heads, strict=True)), PLAIN)
+
+    stem = [next(fresh_blocks) for _ in range(shared // backend.block_size)]
+    for start in range(0, shared, 32):
+        run([(32, start, stem)])
+    parts = []
+    for own, rows in [(0, 1), (31, 2), (500, 1), (5, 3), (90, 1)]:
+        blocks = stem + [next(fresh_blocks) for _ in range((own + rows) // backend.block_size + 1)]
+        if own:
+            run([(own, shared, blocks)])
+        parts.append((rows, shared + own, blocks))
+    alone = torch.cat([run([part]) for part in parts])
+    assert run(parts).equal(alone)
+    assert len(backend.step.attending.prefix_groups) < len(parts)
 
 
 @CAPACITIES
@@ -155,7 +219,7 @@ def test_an_outlier_in_every_key_leaves_an_int8_cache_its_other_dims():
 
 
 @CAPACITIES
-@pytest.mark.parametrize("dtype", kv.KINDS)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_the_loader_knows_what_a_cache_takes(capacity, dtype):
     options = LoadOptions(cache_dtype="int8" if capacity.int8_cache else "auto")
     expected = backends.cache_size([KVCache(3, 40, 10)], dtype, options).token_bytes * capacity.cache_tokens

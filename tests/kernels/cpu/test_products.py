@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from bentobelt.graph import ops
 from bentobelt.kernels.cpu import instructions as cpu_instructions
-from bentobelt.kernels.cpu import isa
+from bentobelt.kernels.cpu import isa, native
 from bentobelt.kernels.cpu.backend import CpuBackend
-from bentobelt.kernels.cpu.quantized import dots, native, packing
-from bentobelt.kernels.cpu.quantized.emitter import Emitter
+from bentobelt.kernels.cpu.quantized import dots, packing
+from bentobelt.kernels.cpu.quantized.emitter import Emitter, Tile
 from bentobelt.kernels.cpu.vectors import Vectors
 from bentobelt.quantized import Quantized
 from tests.kernels import quantized_weights, running
@@ -121,7 +121,8 @@ def test_other_instructions_give_the_same_bits(products, form, instructions, mon
     features = AVX2 & isa.FEATURES | INSTRUCTIONS[instructions] if instructions != "plain" else set()
     monkeypatch.setattr(Vectors, "call", call_with_dots_spelled_out)
     layout = packing.plan(packing.with_byte_levels(weight)).layout
-    tile = native.load(native.machine_code(layout, isa.ISA, features), dots.choose(layout, isa.ISA, features))
+    code = native.tile_code(Emitter(layout, isa.ISA, features).module())
+    tile = Tile(native.Library(code), dots.choose(layout, isa.ISA, features))
     monkeypatch.setattr(cpu_instructions, "tile_for", lambda _: tile)
     assert torch.equal(products.multiply(x, products.matrix(weight)), expected)
 
@@ -141,7 +142,7 @@ def test_each_tile_compiles_to_its_own_instructions(variant, triple, cpu, featur
     layout = packing.plan(packing.with_byte_levels(quantized_weights.random(1, **FORMS["4 bits, rotated"]))).layout
     machine = binding.Target.from_triple(triple).create_target_machine(cpu)
     module = Emitter(layout, isa.VARIANTS[variant], features).module()
-    assembly = machine.emit_assembly(native.optimized(module, machine))
+    assembly = machine.emit_assembly(native.in_registers(module, machine))
     assert [each for each in instructions if each not in assembly] == []
 
 

@@ -3,47 +3,58 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
+from bentobelt.errors import StartupError
 from bentobelt.kernels.cpu import compiling, thread_pool
+from bentobelt.kernels.cpu.scalars import longs
 from bentobelt.serving.bentoml import image
 
 pytestmark = pytest.mark.slow
 
 START = """
+import logging
 from bentobelt.kernels.cpu import thread_pool
+logging.basicConfig(level=logging.INFO)
 thread_pool.ThreadPool(1)
-print(sum(thread_pool.compiled_work().stats.cache_hits.values()))
 """
 
 
 def test_a_second_start_loads_the_kernels_from_the_cache_wherever_the_sources_lie(tmp_path):
     thread_pool.ThreadPool(1)
     image.copy_source(tmp_path)
-    assert int(subprocess.check_output([sys.executable, "-c", START], cwd=tmp_path)) == 1
+    done = subprocess.run([sys.executable, "-c", START], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "Compiling" not in done.stderr
 
 
-def successor(x):
-    return x + 1
+def increment(address):
+    longs(address)[0] += 1
 
 
-def test_a_first_start_runs_the_cached_code_too_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
+def mistyped(address):
+    address.nothing()
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     caplog.set_level(logging.INFO, "bentobelt")
 
     def compilations():
-        compiled = compiling.entry(successor, "int64(int64)")
-        assert compiled(1) == 2
-        assert not compiled.stats.cache_misses
+        number = np.array([1])
+        compiling.Entry(increment)(number.ctypes.data)
+        assert number == 2
         return caplog.text.count("Compiling the kernels")
 
     assert [compilations(), compilations()] == [1, 1]
-    (compiled,) = tmp_path.rglob("*.nbc")
-    compiled.write_bytes(compiled.read_bytes()[:1000])
-    assert compilations() == 1
     for file in tmp_path.rglob("*.pickle"):
-        file.write_bytes(file.read_bytes()[:1000])
+        file.write_bytes(file.read_bytes()[:100])
     assert [compilations(), compilations()] == [2, 2]
+
+
+def test_a_compilers_failure_stops_the_start_with_its_cause():
+    with pytest.raises(StartupError, match="Unknown attribute 'nothing'"):
+        compiling.Entry(mistyped)
 
 
 def test_a_teams_followers_end_while_a_forked_child_lives():

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from llvmlite import binding, ir
+from llvmlite import binding
 
-from bentobelt.kernels.cpu import isa, tile
+from bentobelt.kernels.cpu import isa, native, tile
 
 
 @pytest.mark.slow
@@ -25,21 +25,13 @@ def test_the_other_tile_shapes_pass_too(name):
         ("avx512-bf16", "x86_64-linux-gnu", "znver4", ["avx512bw", "avx512bf16"], ["vdpbf16ps", "vpdpwssd"]),
         ("avx512", "x86_64-linux-gnu", "skylake-avx512", ["avx512bw"], ["zmm", "vpmaddwd"]),
         ("avx2", "x86_64-linux-gnu", "haswell", ["avx2"], ["vfmadd", "vpmaddwd"]),
-        ("neon", "aarch64-linux-gnu", "neoverse-n1", [], ["fmla"]),
+        ("neon", "aarch64-linux-gnu", "neoverse-n1", [], ["fmla", "smlal"]),
     ],
 )
 def test_each_tile_compiles_to_its_own_instructions(name, triple, cpu, features, instructions):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 14), "tile")
-    builder = ir.IRBuilder(function.append_basic_block())
-    kind, rows, pace, *fields = function.args
-    x = tile.Input._make(fields[:2])
-    panel = tile.Panel._make(fields[2:8])
-    out = tile.Output._make(fields[8:])
-    tile.Emitter(builder, isa.VARIANTS[name], features).emit(tile.EVERY_KIND, kind, rows, pace, x, panel, out)
-    builder.ret_void()
-    target = binding.Target.from_triple(triple).create_target_machine(cpu)
-    assembly = target.emit_assembly(binding.parse_assembly(str(module)))
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu)
+    modules = [tile.module(kind, isa.VARIANTS[name], features) for kind in (tile.FLOAT32, tile.PAIRS, tile.SHORTS)]
+    assembly = "".join(machine.emit_assembly(native.in_registers(module, machine)) for module in modules)
     assert [each for each in instructions if each not in assembly] == []

@@ -85,8 +85,7 @@ class BytePairs(Dot):
                         products = v.apply(self.instruction, v.shorts, levels[half], x)
                         partial[row][half] = v.pin(b.add(partial[row][half], products))
                         if line == last:
-                            widened = v.short_pairs(partial[row][half], constant(v.shorts, 1))
-                            b.store(b.add(b.load(place), widened), place)
+                            b.store(v.add_short_pairs(b.load(place), partial[row][half], constant(v.shorts, 1)), place)
                     v.keep_order()
 
 
@@ -107,7 +106,7 @@ class ShortPairs(Dot):
                 for row, places in enumerate(sums):
                     x = load_input(row, line, parity)
                     for half, place in zip(levels, places, strict=True):
-                        b.store(v.pin(b.add(b.load(place), v.short_pairs(half, x))), place)
+                        b.store(v.pin(v.add_short_pairs(b.load(place), half, x)), place)
                     v.keep_order()
 
 

@@ -6,18 +6,19 @@ step, and so gives a row the same bits whatever other rows it has. `cpu/rounding
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from bentobelt.kernels.cpu import native
 from bentobelt.kernels.cpu.calls import LookupArguments, TileArguments
-from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, HALF_BYTES, Isa
+from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FEATURES, FLOAT_BYTES, HALF_BYTES, ISA, Isa
 from bentobelt.kernels.cpu.quantized import dots
 from bentobelt.kernels.cpu.quantized.layout import BYTE, LINE, LINES, NIBBLE, UNIT, Layout
 from bentobelt.kernels.cpu.records import FACTORS
-from bentobelt.kernels.cpu.vectors import F32, I8, I32, I64, Vectors, broadcast, constant
+from bentobelt.kernels.cpu.vectors import F32, I8, I32, I64, Vectors, begin_function, broadcast, constant
 
 HALVES = (0, 1)  # of a panel's columns, each a vector
 
@@ -141,9 +142,7 @@ class Emitter:
         return module
 
     def _begin(self, module: ir.Module, name: str, arguments: int) -> Vectors:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arguments), name)
-        function.attributes.add("nounwind")
-        return Vectors(ir.IRBuilder(function.append_basic_block()), self._isa.lanes, self._features)
+        return Vectors(begin_function(module, name, arguments), self._isa.lanes, self._features)
 
     def _multiply(self, v: Vectors, given: TileArguments, rows: int) -> None:
         b = v.b
@@ -162,7 +161,7 @@ class Emitter:
             step_factors = factors.take(dot.rows * FACTORS.itemsize)
             for row, places in enumerate(sums):
                 start = v.words(None)
-                if self._layout.zero != dot.shift:
+                if self._layout.zero != dot.shift or self._layout.binary_scales:
                     start = _input_factor(v, step_factors, row, "start", I32)
                 for place in places:
                     b.store(start, place)
@@ -199,8 +198,12 @@ class Emitter:
                 total = b.load(place)
                 if offsets:
                     total = v.multiply_add(offsets[half], input_sum, total)
-                products = b.sitofp(b.load(sums[row][half]), v.floats)
-                b.store(v.multiply_add(products, b.fmul(scales[half], input_scale), total), place)
+                products = b.load(sums[row][half])
+                if self._layout.binary_scales:
+                    total = v.multiply_add(b.fsub(b.bitcast(products, v.floats), input_scale), scales[half], total)
+                else:
+                    total = v.multiply_add(b.sitofp(products, v.floats), b.fmul(scales[half], input_scale), total)
+                b.store(total, place)
             v.keep_order()
 
     def _write(self, v: Vectors, given: TileArguments, totals: list[list[Any]], column_scales: list[Any]) -> None:
@@ -236,6 +239,18 @@ class Emitter:
                     weights = b.fmul(b.fadd(b.fmul(levels, scale), offset), column_scale)
                     b.store(weights, v.pointer(line_floats, out.take(LINE * FLOAT_BYTES)), align=FLOAT_BYTES)
         b.ret_void()
+
+
+class Tile(NamedTuple):
+    library: native.Library  # with `multiply` and `look_up`
+    dot: dots.Dot
+
+
+@cache
+def tile_for(layout: Layout) -> Tile:
+    """For this CPU. It stays loaded."""
+    library = native.cached(str(layout), lambda: native.tile_code(Emitter(layout, ISA, FEATURES).module()))
+    return Tile(library, dots.choose(layout, ISA, FEATURES))
 
 
 def _input_factor(v: Vectors, factors: Any, row: int, name: str, kind: Any) -> Any:

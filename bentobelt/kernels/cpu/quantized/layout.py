@@ -38,6 +38,11 @@ class Layout:
         return max(self.levels) if self.levels else int(2**self.bits - 1)
 
     @property
+    def binary_scales(self) -> bool:
+        """Whether the inputs' scales are powers of two, as `rounding` describes. That costs them half a bit."""
+        return bool(self.multipliers) and not self.long_steps
+
+    @property
     def floats(self) -> int:
         """For each column of a block."""
         return 2 if self.has_offsets else 1

@@ -1,0 +1,60 @@
+"""Compiling LLVM IR to machine code for this CPU, keeping that in the cache, and loading it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite
+import numba
+from llvmlite import binding, ir
+
+from bentobelt.disk_cache import CacheEntry, sources_digest
+from bentobelt.kernels.cpu.isa import FEATURES, ISA
+
+AVX512_LANES = 16
+SOURCES = ("kernels/cpu/**/*.py", "kernels/adapters.py", "kernels/batch.py", "quantized.py")
+
+
+class Library:
+    """Machine code, whose addresses hold for as long as this lives."""
+
+    def __init__(self, code: bytes) -> None:
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), host())
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+
+def cached(name: str, make: Callable[[], bytes]) -> Library:
+    """`name` is all that tells it from other code for this CPU."""
+    target = f"{binding.get_host_cpu_name()} {sorted(FEATURES)} {ISA}"
+    tools = f"{numba.__version__} {llvmlite.__version__}"
+    return Library(CacheEntry("kernels", [name, target, tools, sources_digest(*SOURCES)]).get(make))
+
+
+def tile_code(module: ir.Module) -> bytes:
+    machine = host()
+    return bytes(machine.emit_object(in_registers(module, machine)))
+
+
+def in_registers(module: ir.Module, machine: Any) -> Any:
+    """Only variables are made registers, and constants folded. Further passes would undo the order that is written."""
+    parsed = binding.parse_assembly(str(module))
+    parsed.triple = machine.triple
+    parsed.data_layout = str(machine.target_data)
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return parsed
+
+
+def host() -> Any:
+    features = binding.get_host_cpu_features().flatten()
+    if ISA.lanes < AVX512_LANES and "avx512f" in FEATURES:  # a narrower variant was asked for, so be such a CPU
+        features += ",-avx512f"
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, reloc="pic", jit=True)
