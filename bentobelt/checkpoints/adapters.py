@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,6 +82,11 @@ class AdapterFiles:
             "commit": commit,
             "digest": None if commit else digests.digest([self._file()]),
         }
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        for file in filter(None, (self.repository.file(ADAPTER_CONFIG), self._file())):
+            shutil.copyfile(file, folder / file.name)
 
     def read(self) -> AdapterWeights:
         halves: dict[str, dict[str, Tensor]] = {}

@@ -32,14 +32,14 @@ def serve(host: str | None, port: int | None, **flags: Any) -> None:
 
 @main.command(cls=Command)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--model", help="A hub id, a folder or a GGUF file; by default that of the settings")
+@click.option("--model", help="A hub id, a folder or a GGUF file; by default all those of the settings")
 @click.option("--revision", help="Pin the model to this branch, tag or commit on the hub")
-@click.option("--carry", is_flag=True, help="Copy the model into the project, so that its Bento starts offline")
+@click.option("--carry", is_flag=True, help="Copy every model and adapter into the project, to start offline")
 def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
     """Write a BentoML project into FOLDER. It serves, builds and containerizes on its own."""
-    from bentobelt.cli import project
+    from bentobelt.cli import new_project
 
-    project.init(folder, model, revision, carry)
+    new_project.init(folder, model, revision, carry)
     click.echo(f"Wrote {folder}. There, run `bentoml serve` or `bentoml build`.")
 
 

@@ -4,23 +4,20 @@ import errno
 import json
 import os
 import runpy
-import shutil
 import socket
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST, DEFAULT_PORT
-from bentobelt.checkpoints.model import PROJECT_MODELS, Model, absolute, as_given, checkpoint_of, find
+from bentobelt.checkpoints.model import Model, absolute, as_given, checkpoint_of, find
 from bentobelt.errors import StartupError
 from bentobelt.generation.catalog import find_models
 from bentobelt.generation.template_files import anchored
 from bentobelt.settings import Settings
 from bentobelt.settings.keys import KEY_SETTINGS
-from bentobelt.settings.sources import DEFAULT_FILE, PREFIX
+from bentobelt.settings.sources import PREFIX
 
 if TYPE_CHECKING:
     from bentobelt.runtime.runner import Runner
@@ -94,41 +91,3 @@ def template_runners() -> list["Runner"]:
     sys.path.insert(0, str(TEMPLATE))
     runners: list[Runner] = runpy.run_path(str(TEMPLATE / "service.py"))["runners"]
     return runners
-
-
-def init(folder: Path, model: str | None, revision: str | None, carry: bool) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise StartupError(f"{folder} is not empty")
-    if not model:
-        settings = Settings()
-        model = settings.model
-        revision = revision or settings.revision
-    found = find(model, revision=revision)
-    checkpoint = checkpoint_of(found)
-    is_on_hub = checkpoint.commit is not None
-    if carry and is_on_hub:
-        _download(checkpoint.location, checkpoint.commit)
-    _copy_code(folder)
-    written = {"model": found.name}
-    if carry or not is_on_hub:  # files elsewhere would not be in the Bento
-        checkpoint.copy_to(folder / PROJECT_MODELS / found.name)
-    elif checkpoint.revision:
-        written["revision"] = checkpoint.revision
-    (folder / DEFAULT_FILE).write_text(yaml.safe_dump(written))
-    (folder / ".gitignore").write_text(f".env\n__pycache__/\n/{PROJECT_MODELS}/\n")
-
-
-def _download(model: str, commit: str | None) -> None:
-    """By loading it, which fetches just the files that it needs."""
-    export({"model": model, "revision": commit, "extra_models": []})
-    with template_runners()[0]:
-        pass
-
-
-def _copy_code(folder: Path) -> None:
-    from bentobelt.serving.bentoml.image import LEFT_OUT, copy_source  # which imports much of BentoML
-
-    copy_source(folder)
-    shutil.copytree(TEMPLATE / "runners", folder / "runners", ignore=LEFT_OUT)
-    for name in ("service.py", "bentofile.yaml"):
-        shutil.copy(TEMPLATE / name, folder)

@@ -16,12 +16,12 @@ SAMPLE = "zqsample"
 def anchored(setting: str) -> str:
     """The same setting, good from any directory. A file that is unusable is refused here."""
     read_templates(setting)
-    return setting if _is_template(setting) else str(Path(setting).expanduser().resolve())
+    return setting if is_template(setting) else str(Path(setting).expanduser().resolve())
 
 
 def read_templates(setting: str) -> dict[str, str]:
     """By name. A JSON file, such as a tokenizer_config.json, may hold several."""
-    if _is_template(setting):
+    if is_template(setting):
         return {"default": setting}
     path = Path(setting).expanduser()
     try:
@@ -48,7 +48,7 @@ def check_renders(tokenizer: "PreparedTokenizer") -> None:
         raise _refusal("it does not write a user's message, so it is no Jinja chat template")
 
 
-def _is_template(setting: str) -> bool:
+def is_template(setting: str) -> bool:
     return "{{" in setting or "{%" in setting
 
 

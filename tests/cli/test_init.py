@@ -1,4 +1,5 @@
 import os
+import shutil
 import tomllib
 
 import httpx
@@ -6,6 +7,7 @@ import pytest
 import yaml
 
 from benchmarks import servers
+from tests import adapting, tiny
 from tests.cli.commands import run
 from tests.names import EMBEDDER, WHISPER
 
@@ -17,6 +19,24 @@ def test_a_projects_bentofile_lists_what_speech_and_images_need(tmp_path):
     extras = tomllib.loads((servers.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     listed = yaml.safe_load((tmp_path / "bentofile.yaml").read_text())["python"]["packages"]
     assert {*extras["audio"], *extras["images"]} <= set(listed)
+
+
+def test_a_project_carries_every_model_and_adapter_of_the_settings_and_no_key(tmp_path):
+    own = tmp_path / "own"
+    first, second = (tiny.save(tiny.build("llama"), own / each / "model") for each in "ab")
+    adapting.adapted(tiny.build("llama"), own / "lora")
+    (own / "chat.jinja").write_text(tiny.CHATML)
+    extra = [EMBEDDER, {"model": str(second), "name": "second", "chat_template": "chat.jinja", "on_demand": True}]
+    settings = {"model": str(first), "draft_model": str(second), "adapters": {"tuned": "lora"}, "extra_models": extra}
+    (own / "bentobelt.yaml").write_text(yaml.safe_dump(settings | {"api_keys": ["a-secret"]}))
+    done = run("init", tmp_path / "project", "--carry", cwd=own)
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(own)
+    with servers.bentoml(cwd=tmp_path / "project", HF_HOME=tmp_path / "empty", HF_HUB_OFFLINE=1) as server:
+        for name in ("model", "tuned", "second"):
+            body = {"model": name, "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+            httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).raise_for_status()
+        httpx.post(f"{server.url}/v1/embeddings", json={"model": EMBEDDER, "input": "a"}).raise_for_status()
 
 
 def test_a_wheel_writes_a_project_whose_bento_serves_by_tag_offline(tmp_path):

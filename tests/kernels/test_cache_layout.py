@@ -18,7 +18,7 @@ GEMMA_4_31B = ([KVCache(16, 256, 256, window=1024)] * 5 + [KVCache(4, 512, 512)]
 def test_gemma_4_takes_an_eighth_at_32000_tokens_once_its_windows_are_freed(device, frees, chunk, gigabytes):
     size = backends.cache_size(GEMMA_4_31B, torch.bfloat16, LoadOptions(torch.device(device), frees_windows=frees))
     page_bytes = 16 * size.token_bytes // len(size.windows)
-    assert round(most_pages(32_000, size.windows, chunk, 16) * page_bytes / 1e9, 1) == gigabytes
+    assert most_pages(32_000, size.windows, chunk, 16) * page_bytes / 1e9 == pytest.approx(gigabytes, rel=0.02)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -24,6 +24,7 @@ from bentobelt.kernels.cpu.scalars import f32, floats, ints
 from bentobelt.kernels.cpu.storing import MAX_VALUE, SCALES_BYTES, block_head_bytes, depth_of, padded
 from bentobelt.kernels.cpu.tile import FLOAT32, REPLACE, RESUME, Input, Output, Panel, line_bytes, multiply, whole_panel
 
+ZERO: Any = np.int64(0)  # for a literal, Numba would compile all that gets it a second time
 POSITIONS = 512
 MAX_WEIGHTS = (2**31 - 1) // MAX_VALUE - POSITIONS  # their sum in a tile, before each is rounded
 MAX_GROUP = 32  # heads of queries in one task
@@ -140,7 +141,7 @@ def _score(op: Any, count: int, work: Work, kv_head: int, table: int, start: int
             table=keys.table + block * INT_BYTES,
             piece_stride=keys.stride,
             piece_depth=depth,
-            ahead=np.int64(0),
+            ahead=ZERO,
         )
         out = Output(work.scores + (block * WIDTH - work.start) * FLOAT_BYTES, stride, REPLACE)
         multiply(op.tile, op.kind, count, queries, panel, out)
@@ -166,12 +167,12 @@ def _mix(op: Any, count: int, work: Work, kv_head: int, table: int, start: int, 
         mode = RESUME if first > work.start else REPLACE
         for column in range(0, op.value_dim, WIDTH):
             offset = depth_of(op.kind, column) * line
-            panel = Panel(values.address + offset, depth, own_table, values.stride, block_depth, ahead=np.int64(0))
+            panel = Panel(values.address + offset, depth, own_table, values.stride, block_depth, ahead=ZERO)
             if op.is_latent:
                 for block in range(padded(positions) // WIDTH):
                     keys = op.keys + ints(own_table)[block] * op.page_bytes + offset
                     lines.transpose(op.kind, keys, line, np.int64(WIDTH), transposed + block * block_depth * line)
-                panel = whole_panel(op, transposed, depth, ahead=np.int64(0))
+                panel = whole_panel(op, transposed, depth, ahead=ZERO)
             out = Output(work.sums + column * FLOAT_BYTES, padded(op.value_dim) * FLOAT_BYTES, mode)
             multiply(op.tile, op.kind, count, weights, panel, out)
 
@@ -243,7 +244,7 @@ def _lay_out(op: Any, count: int, scratch: int) -> Work:
     states = queries + padded(count * op.dim) * FLOAT_BYTES
     mixed = states + padded(count) * SOFTMAX_STATE_BYTES
     size = count * padded(op.value_dim) * FLOAT_BYTES
-    return Work(queries, states, mixed, mixed + size, mixed + 2 * size, np.int64(0), scratch)
+    return Work(queries, states, mixed, mixed + size, mixed + 2 * size, ZERO, scratch)
 
 
 @kernel
@@ -295,7 +296,7 @@ def _attend_to_tile(op: Any, runs: int, run_count: int, count: int, work: Work, 
 @kernel
 def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Heads, scratch: int) -> None:
     """The runs have the same keys and values before position `shared`, and all see those from position 0 on."""
-    count = end = np.int64(0)  # for a constant, Numba would compile all that gets it a second time
+    count = end = ZERO
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
         count += run.rows * heads.size
@@ -307,7 +308,7 @@ def _attend_together(op: Any, runs: int, run_count: int, shared: int, heads: Hea
         _begin(op, run, own, heads)
         own = _work_from(op, own, run.rows * heads.size, origin)
     for edge in range(origin // POSITIONS * POSITIONS, end, POSITIONS):
-        _attend_to_tile(op, runs, run_count, count, _work_from(op, work, np.int64(0), max(edge, origin)), shared, heads)
+        _attend_to_tile(op, runs, run_count, count, _work_from(op, work, ZERO, max(edge, origin)), shared, heads)
     for index in range(run_count):
         run = run_at(runs + index * RUN_BYTES)
         _write_out(op, run, work, heads)
@@ -340,6 +341,6 @@ def attend(op: Any, first: int, last: int, scratch: int) -> None:
         shared = np.int64(prefix_group.shared_blocks * WIDTH)
         if op.is_cross or not _sees_first_block(op, runs, together):  # a window may have moved on
             together = np.int64(1)
-            shared = np.int64(0)
+            shared = ZERO
         for member in range(0, prefix_group.runs, together):
             _attend_together(op, runs + member * RUN_BYTES, together, shared, heads, scratch)

@@ -54,11 +54,11 @@ class CpuCache:
     def keys(self, layer: int, blocks: Sequence[int]) -> torch.Tensor:
         cache, _, offset = self.layout.layers[layer]
         own = self.pages()[:, offset * WIDTH :][:, : cache.kv_heads * _head_bytes(self._kind, cache.key_dim) * WIDTH]
-        heads = own[list(blocks)].view(len(blocks), cache.kv_heads, -1)
+        heads: torch.Tensor = own[list(blocks)].view(len(blocks), cache.kv_heads, -1)
         if self._kind == tile.FLOAT32:
-            return heads.view(torch.float32).unflatten(2, (-1, WIDTH)).permute(0, 3, 1, 2).flatten(0, 1)
+            return heads.view(torch.float32).view(*heads.shape[:2], -1, WIDTH).permute(0, 3, 1, 2).flatten(0, 1)
         assert self._kind == tile.SHORTS  # bytes have been rotated
-        pairs = heads[..., :-SCALES_BYTES].view(torch.int16).unflatten(2, (-1, WIDTH, 2)).permute(0, 3, 1, 2, 4)
+        pairs = heads[..., :-SCALES_BYTES].view(torch.int16).view(*heads.shape[:2], -1, WIDTH, 2).permute(0, 3, 1, 2, 4)
         scales = heads[..., -SCALES_BYTES:].view(torch.float32).transpose(1, 2)
         return (pairs.flatten(3)[..., : cache.key_dim] * scales[..., None]).flatten(0, 1)
 

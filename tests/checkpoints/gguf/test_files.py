@@ -11,7 +11,7 @@ import bentobelt
 from bentobelt import StartupError
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import checkpoint_of, find
-from bentobelt.cli import project
+from bentobelt.cli import new_project, project
 from tests import tiny
 from tests.checkpoints.gguf import writer
 from tests.checkpoints.hub import MAIN, NAME
@@ -107,7 +107,7 @@ def test_a_file_on_the_hub_that_cannot_fit_is_refused_by_its_header(hub, tmp_pat
 def test_a_project_gets_a_copy_of_its_file(hub, file, tmp_path, monkeypatch, where):
     monkeypatch.setattr("os.environ", dict(project.os.environ))
     hub.folders[MAIN] = file.parent
-    project.init(tmp_path / "project", str(file) if where == "disk" else f"{NAME}:Q8_0", None, carry=True)
+    new_project.init(tmp_path / "project", str(file) if where == "disk" else f"{NAME}:Q8_0", None, carry=True)
     hub.stop()
     monkeypatch.setattr("os.environ", {})
     monkeypatch.chdir(tmp_path / "project")
