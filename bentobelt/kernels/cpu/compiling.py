@@ -10,6 +10,7 @@ import logging
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,8 +34,8 @@ SYMBOL = "entry"
 class Entry:
     """A function of int64s that returns nothing, compiled with all that it calls. It runs without the GIL."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._library = native.cached(function.__name__, partial(_compile_apart, function))
+    def __init__(self, function: Callable[..., None], library: native.Library) -> None:
+        self._library = library
         self.address = self._library.address(SYMBOL)
         # Numba's functions first take the places for a result and for an exception. No kernel raises one.
         self._places = [ctypes.pointer(ctypes.c_void_p()) for _ in range(2)]
@@ -53,8 +54,16 @@ def call_entry(address: int, spare: int, arguments: Any) -> None:
 
 def entries(*functions: Callable[..., None]) -> list[Entry]:
     """They are compiled side by side."""
+    first = threading.Lock()
+
+    def compiled(function: Callable[..., None]) -> bytes:
+        if first.acquire(blocking=False):
+            logger.info("Compiling the kernels for this CPU, which is done once")
+        return _compile_apart(function)
+
     with ThreadPoolExecutor() as threads:
-        return list(threads.map(Entry, functions))
+        libraries = threads.map(lambda each: native.cached(each.__name__, partial(compiled, each)), functions)
+        return list(map(Entry, functions, libraries))
 
 
 def machine_code(function: Callable[..., None]) -> bytes:
@@ -76,7 +85,6 @@ def machine_code(function: Callable[..., None]) -> bytes:
 
 
 def _compile_apart(function: Callable[..., None]) -> bytes:
-    logger.info("Compiling the kernels for this CPU (%s), which is done once", function.__name__.strip("_"))
     done = subprocess.run(
         [sys.executable, "-P", "-c", PROGRAM],
         input=pickle.dumps(function),

@@ -42,7 +42,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
 
     def compilations():
         number = np.array([1])
-        compiling.Entry(increment)(number.ctypes.data)
+        compiling.entries(increment)[0](number.ctypes.data)
         assert number == 2
         return caplog.text.count("Compiling the kernels")
 
@@ -54,7 +54,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
 
 def test_a_compilers_failure_stops_the_start_with_its_cause():
     with pytest.raises(StartupError, match="Unknown attribute 'nothing'"):
-        compiling.Entry(mistyped)
+        compiling.entries(mistyped)
 
 
 def test_a_teams_followers_end_while_a_forked_child_lives():
