@@ -35,8 +35,7 @@ class Entry:
     """A function of int64s that returns nothing, compiled with all that it calls. It runs without the GIL."""
 
     def __init__(self, function: Callable[..., None], library: native.Library) -> None:
-        self._library = library
-        self.address = self._library.address(SYMBOL)
+        self.address = library.address(SYMBOL)
         # Numba's functions first take the places for a result and for an exception. No kernel raises one.
         self._places = [ctypes.pointer(ctypes.c_void_p()) for _ in range(2)]
         arguments = [ctypes.c_void_p] * len(self._places) + [ctypes.c_int64] * function.__code__.co_argcount

@@ -26,11 +26,15 @@ class Library:
         return int(self._engine.get_function_address(function))
 
 
+_loaded: dict[str, Library] = {}
+
+
 def cached(name: str, make: Callable[[], bytes]) -> Library:
-    """`name` is all that tells it from other code for this CPU."""
+    """`name` is all that tells it from other code for this CPU. It stays loaded, and threads that race get the same."""
     target = f"{binding.get_host_cpu_name()} {sorted(FEATURES)} {ISA}"
     tools = f"{numba.__version__} {llvmlite.__version__}"
-    return Library(CacheEntry("kernels", [name, target, tools, sources_digest(*SOURCES)]).get(make))
+    code = CacheEntry("kernels", [name, target, tools, sources_digest(*SOURCES)]).get(make)
+    return _loaded.setdefault(name, Library(code))
 
 
 def tile_code(module: ir.Module) -> bytes:

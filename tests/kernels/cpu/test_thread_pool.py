@@ -1,3 +1,4 @@
+import gc
 import logging
 import subprocess
 import sys
@@ -50,6 +51,15 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, caplog):
     for file in tmp_path.rglob("*.pickle"):
         file.write_bytes(file.read_bytes()[:100])
     assert [compilations(), compilations()] == [2, 2]
+
+
+def test_code_that_is_loaded_twice_as_by_two_replicas_has_one_lasting_address():
+    addresses = {compiling.entries(increment)[0].address for _ in range(2)}
+    gc.collect()
+    number = np.array([1])
+    entry = compiling.entries(increment)[0]
+    entry(number.ctypes.data)
+    assert (addresses, number) == ({entry.address}, 2)
 
 
 def test_a_compilers_failure_stops_the_start_with_its_cause():
