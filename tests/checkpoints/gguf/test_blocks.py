@@ -41,7 +41,8 @@ def test_the_cpus_kernels_hold_a_type_exactly_and_multiply_by_it(type_name, tmp_
     matrix = products.matrix(ours)
     torch.testing.assert_close(products.lookup(torch.arange(SHAPE[0]), matrix), theirs, atol=1e-4, rtol=1e-6)
     x = torch.randn(5, SHAPE[1], generator=torch.Generator().manual_seed(0))
-    assert (products.multiply(x, matrix) - x @ theirs.T).norm() < 0.01 * (x @ theirs.T).norm()
+    share = 0.01 if ours.scale_multipliers is None else 0.015  # scales that are powers of two cost inputs half a bit
+    assert (products.multiply(x, matrix) - x @ theirs.T).norm() < share * (x @ theirs.T).norm()
 
 
 def test_a_type_with_no_kernel_is_held_at_8_bits_and_the_log_says_so(tmp_path, caplog):
