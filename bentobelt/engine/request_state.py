@@ -186,7 +186,7 @@ def _sequence_for(request: Request, forced: list[int], adapter: LoadedAdapter, b
     can_end_early = request.end_tokens or request.stop or request.guide
     key, user = request.caller
     source = request.source
-    stand_ins = [0] * source.blocks(block_size) * block_size if source else []
+    stand_ins = [0] * source.positions(block_size) if source else []
     if source and source.rows.ndim == 1:  # for drafts to be looked up in
         stand_ins[: len(source)] = source.rows.tolist()
     return Sequence(

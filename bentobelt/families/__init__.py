@@ -45,12 +45,12 @@ FAMILIES = {  # from a config's `model_type` to its file
 def record(config: Any) -> Program:
     """From the config of a text model, as transformers has read it. Raises Unsupported if no family can run it."""
     if is_encoder_decoder(config):
-        return Program.of_decoder(_model(encoder_decoders.FAMILIES[config.model_type], config))
+        return Program.of_decoder(logits_of(encoder_decoders.FAMILIES[config.model_type], config))
     if config.model_type not in FAMILIES:
         raise Unsupported("it is of no family that the tuned path knows")
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise Unsupported("its attention is not causal")
-    return Program.of_decoder(_model(FAMILIES[config.model_type], config))
+    return Program.of_decoder(logits_of(FAMILIES[config.model_type], config))
 
 
 def is_encoder_decoder(config: Any) -> bool:
@@ -58,6 +58,6 @@ def is_encoder_decoder(config: Any) -> bool:
     return config.model_type in encoder_decoders.FAMILIES and encoder_decoders.has_family(config.to_dict())
 
 
-def _model(file: str, config: Any) -> Value:
+def logits_of(file: str, config: Any) -> Value:
     result: Value = import_module(f"{__name__}.{file}").model(config)
     return result

@@ -1,9 +1,8 @@
 """The programs that give a text's last hidden states: of encoders, and of decoders that embed or classify."""
 
 from collections import Counter
-from importlib import import_module
 
-from bentobelt.families import FAMILIES, bart, bert, modernbert
+from bentobelt.families import FAMILIES, bart, bert, logits_of, modernbert
 from bentobelt.families.config import Config
 from bentobelt.graph import nodes, ops
 from bentobelt.graph.nodes import Value
@@ -32,6 +31,6 @@ def record(config: Config) -> Program:
         queries, keys, values = value.inputs
         return ops.attend_within(queries, keys, values, value.cache.key_dim, value.scale, None, reach, is_causal)
 
-    logits = import_module(f"bentobelt.families.{FAMILIES[config.model_type]}").model(config)
+    logits = logits_of(FAMILIES[config.model_type], config)
     head = next(each for each in reversed(Program.of(logits).values) if isinstance(each, nodes.Linear))
     return Program.of(head.inputs[0]).rewritten(without_cache)

@@ -31,6 +31,10 @@ class EncoderInput:
     def blocks(self, block_size: int) -> int:
         return (len(self.rows) + block_size - 1) // block_size
 
+    def positions(self, block_size: int) -> int:
+        """That it takes at the start of its sequence, up to a block's edge."""
+        return self.blocks(block_size) * block_size
+
 
 class ImageRows(NamedTuple):
     """Those of a span's tokens, or of a step's, that stand for parts of images."""

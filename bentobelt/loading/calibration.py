@@ -36,9 +36,7 @@ def run_sample(decoder: Decoder, tokens: Sequence[int]) -> None:
     span = Span(sequence=-1, tokens=tokens, start=0, tables=tables, logit_count=len(tokens))
     if isinstance(decoder, EncoderDecoder):
         source = decoder.facts.input_of(decoder.facts.sample(tokens))
-        span = span._replace(
-            tokens=[*[0] * source.blocks(decoder.block_size) * decoder.block_size, *tokens], source=source
-        )
+        span = span._replace(tokens=[*[0] * source.positions(decoder.block_size), *tokens], source=source)
     decoder.forward([span])
 
 

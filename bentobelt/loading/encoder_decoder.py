@@ -119,7 +119,7 @@ class EncoderDecoder(TunedDecoder):
         return [each for each in self._loaded.program.layers if isinstance(each, nodes.Attend) and each.is_cross][layer]
 
     def _offset(self, span: Span) -> int:
-        return span.source.blocks(self.block_size) * self.block_size if span.source else 0
+        return span.source.positions(self.block_size) if span.source else 0
 
     def _decoders_part(self, span: Span) -> Span:
         start = span.start - self._offset(span)

@@ -61,7 +61,7 @@ def choose(info: ModelInfo, quantization: Quantization | None, options: LoadOpti
 def _default_on_cpu(info: ModelInfo, is_quantized: bool) -> torch.dtype:
     if info.probed.against_products:  # torch does the sums, and is slow at 16 bits
         return torch.float32
-    if is_quantized or info.encoder:  # a KV cache is more exact in float16 than in bfloat16
+    if is_quantized or info.encoder:  # what stays in 16 bits is more exact so than in bfloat16
         return backends.fastest_on_cpu(torch.float16)
     return backends.fastest_on_cpu(getattr(torch, info.stored_dtype))
 

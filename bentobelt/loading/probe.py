@@ -64,7 +64,7 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
     if isinstance(decoder, EncoderDecoder):
         for index, source in enumerate(map(decoder.facts.input_of, sample_sources(decoder.facts))):
             sources[index] = source
-            offsets[index] = offset = source.blocks(decoder.block_size) * decoder.block_size
+            offsets[index] = offset = source.positions(decoder.block_size)
             for start, stop in itertools.pairwise(range(0, offset + 1, offset // (1 + index % 2))):
                 decoder.forward([Span(-1 - index, [0] * (stop - start), start, [tables[index]], 0, source=source)])
     for counts in STEPS:

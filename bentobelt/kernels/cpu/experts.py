@@ -12,15 +12,15 @@ from numba import types
 
 from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, INT_BYTES, WIDTH, kernel
-from bentobelt.kernels.cpu.linear import BAND, TILE_ROW_BYTES, add_bias, multiply_panel
-from bentobelt.kernels.cpu.lines import copy_line
+from bentobelt.kernels.cpu.linear import BAND, add_bias, multiply_panel
+from bentobelt.kernels.cpu.lines import LINE_BYTES, copy_line
 from bentobelt.kernels.cpu.records import EXPERT_BAND_BYTES, FACTORS_BYTES, expert_band_at
 from bentobelt.kernels.cpu.rounding import UNIT
 from bentobelt.kernels.cpu.scalars import floats, ints
 from bentobelt.kernels.cpu.tile import REPLACE, Input, Output
 from bentobelt.kernels.cpu.vectors import I8, from_ir
 
-BAND_BYTES = BAND * TILE_ROW_BYTES  # of a band's products with one panel
+BAND_BYTES = BAND * LINE_BYTES  # of a band's products with one panel
 
 
 def sorted_width(top_k: int) -> int:
@@ -83,7 +83,7 @@ def task_count(op: Any) -> int:
 def expert_linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
     """A task is a band by WIDTH of its expert's outputs. y is what `sort` wrote. A row's sums are as in `linear`."""
     panels = _panels(op)
-    product = Output(scratch, TILE_ROW_BYTES, REPLACE)
+    product = Output(scratch, LINE_BYTES, REPLACE)
     stride = (op.piece_bytes + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES * CACHE_LINE_BYTES | CACHE_LINE_BYTES
     x = Input(scratch + 2 * BAND_BYTES, stride)
     for task in range(first, last):
@@ -96,7 +96,7 @@ def expert_linear(op: Any, rows: int, first: int, last: int, scratch: int) -> No
         panel = band.expert * panels + index
         multiply_panel(op, count, x, op.weights + panel * op.panel_bytes, product)
         if op.bias:
-            add_bias(product, op.bias + panel * TILE_ROW_BYTES, count)
+            add_bias(product, op.bias + panel * LINE_BYTES, count)
         _scatter(op, pairs, count, index * WIDTH, scratch)
 
 
@@ -138,10 +138,10 @@ def _scatter(op: Any, pairs: Any, count: int, column: int, scratch: int) -> None
     gates = scratch + BAND_BYTES
     if op.activation:
         for member in range(count):
-            copy_line(_result(op, pairs[member], column), gates + member * TILE_ROW_BYTES)
+            copy_line(_result(op, pairs[member], column), gates + member * LINE_BYTES)
         activations.gate(op.activation, floats(gates), floats(scratch), count * WIDTH)
     for member in range(count):
-        line = scratch + member * TILE_ROW_BYTES
+        line = scratch + member * LINE_BYTES
         out = _result(op, pairs[member], column)
         if columns == WIDTH:
             copy_line(line, out)

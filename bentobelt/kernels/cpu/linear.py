@@ -4,14 +4,13 @@ from typing import Any
 
 from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.calls import TileArguments, call
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, kernel
-from bentobelt.kernels.cpu.lines import add_line, copy_line
+from bentobelt.kernels.cpu.isa import TALL, WIDTH, kernel
+from bentobelt.kernels.cpu.lines import LINE_BYTES, add_line, copy_line
 from bentobelt.kernels.cpu.lowrank import expand, prefetch_expansion
 from bentobelt.kernels.cpu.scalars import floats
 from bentobelt.kernels.cpu.tile import SCALED, Input, Output, multiply, whole_panel
 
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
-TILE_ROW_BYTES = WIDTH * FLOAT_BYTES
 AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
 FLOAT_ROWS = 4  # a few rows of floats take as long as this many
 QUANTIZED_AHEAD = 6144  # bytes: enough to cover the latency of memory at 40 GB/s for each core
@@ -41,8 +40,8 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         row = pieces * band // bands * together
         count = min(rows, pieces * (band + 1) // bands * together) - row
         x = Input(op.x + row * op.x_stride, op.x_stride)
-        out = Output(op.out + row * op.out_stride + index * TILE_ROW_BYTES, op.out_stride, op.add)
-        product = Output(scratch, TILE_ROW_BYTES, add=0) if op.activation else out
+        out = Output(op.out + row * op.out_stride + index * LINE_BYTES, op.out_stride, op.add)
+        product = Output(scratch, LINE_BYTES, add=0) if op.activation else out
         panel = op.weights + index * op.panel_bytes
         if op.shrunk:
             prefetch_expansion(op, row, count, index)
@@ -50,7 +49,7 @@ def linear(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
         if op.shrunk:
             expand(op, row, count, index, product)
         if op.bias:
-            add_bias(product, op.bias + index * TILE_ROW_BYTES, count)
+            add_bias(product, op.bias + index * LINE_BYTES, count)
         if op.activation:
             _gate(op.activation, out, scratch, count)
 
@@ -110,9 +109,9 @@ def add_bias(out: Output, bias: int, rows: int) -> None:
 @kernel
 def _gate(activation: int, out: Output, scratch: int, rows: int) -> None:
     """out = activation(out) * scratch, by way of one contiguous array, whose length is a whole number of vectors."""
-    gates = scratch + BAND * TILE_ROW_BYTES
+    gates = scratch + BAND * LINE_BYTES
     for row in range(rows):
-        copy_line(out.address + row * out.stride, gates + row * TILE_ROW_BYTES)
+        copy_line(out.address + row * out.stride, gates + row * LINE_BYTES)
     activations.gate(activation, floats(gates), floats(scratch), rows * WIDTH)
     for row in range(rows):
-        copy_line(scratch + row * TILE_ROW_BYTES, out.address + row * out.stride)
+        copy_line(scratch + row * LINE_BYTES, out.address + row * out.stride)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -11,14 +10,13 @@ from bentobelt.graph.nodes import STATE_ALIGNMENT
 from bentobelt.kernels.batch import NO_SLOT
 from bentobelt.kernels.cpu import activations
 from bentobelt.kernels.cpu.isa import CACHE_LINE_BYTES, FLOAT_BYTES, WIDTH, kernel
+from bentobelt.kernels.cpu.lines import LINE, LINE_BYTES
 from bentobelt.kernels.cpu.records import SPAN_BYTES, span_at, step_at
 from bentobelt.kernels.cpu.scalars import exp, f32, floats, ints
 from bentobelt.kernels.cpu.tile import IN_ORDER
 from bentobelt.kernels.cpu.vectors import F32, I8, I32, I64, broadcast, emit_call, emit_prefetch, from_ir
 
 CONV_COLUMNS = 512  # of a task
-LINE = ir.VectorType(F32, WIDTH)
-LINE_BYTES = WIDTH * FLOAT_BYTES
 SOFTPLUS_LIMIT = 20  # from here on it is its input, to within a float32's rounding
 
 

@@ -221,13 +221,9 @@ def module(kind: int, isa: Isa, features: Container[str]) -> ir.Module:
 
 
 @cache
-def _library(kind: int) -> native.Library:
-    return native.cached(f"tile {kind}", lambda: native.tile_code(module(kind, ISA, FEATURES)))
-
-
 def address_for(kind: int) -> int:
     """Of this kind's tile, which is compiled when a model first needs it, and stays loaded."""
-    return _library(kind).address("multiply")
+    return native.cached(f"tile {kind}", lambda: native.tile_code(module(kind, ISA, FEATURES))).address("multiply")
 
 
 @kernel
