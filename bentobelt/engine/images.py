@@ -53,9 +53,9 @@ class PromptImages:
                 features.append(features_of(crop.digest)[first:last])
                 ends.append(np.full(last - first, positions[-1] + 1, np.int32))
         images = ImageRows(np.concatenate(rows), features, np.concatenate(ends)) if rows else None
-        return span._replace(images=images, rope_positions=self._rope_positions(start, stop))
+        return span._replace(images=images, rope_positions=self.positions_in_rope(start, stop))
 
-    def _rope_positions(self, start: int, stop: int) -> NDArray[np.int32] | None:
+    def positions_in_rope(self, start: int, stop: int) -> NDArray[np.int32] | None:
         known = self.rope_positions
         if known is None:
             return None

@@ -1,10 +1,12 @@
 """The model families of the tuned path. Each is a file whose `model(config)` writes its forward pass in `graph.ops`."""
 
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from bentobelt.checkpoints import encoder_decoders
 from bentobelt.errors import Unsupported
+from bentobelt.graph.draft_head import HeadPrograms
 from bentobelt.graph.nodes import Value
 from bentobelt.graph.program import Program
 
@@ -40,6 +42,7 @@ FAMILIES = {  # from a config's `model_type` to its file
     "qwen3_vl_text": "qwen3",
     "smollm3": "smollm3",
 }
+HEAD_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # a config has one of these, or Qwen3-Next's none
 
 
 def record(config: Any) -> Program:
@@ -51,6 +54,19 @@ def record(config: Any) -> Program:
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise Unsupported("its attention is not causal")
     return Program.of_decoder(logits_of(FAMILIES[config.model_type], config))
+
+
+def record_with_head(config: Any) -> HeadPrograms | None:
+    """If its file has a `draft_head`, and the config says that the model has one. Of several, the first is used."""
+    file = FAMILIES.get(config.model_type)
+    draft_head = getattr(import_module(f"{__name__}.{file}"), "draft_head", None) if file else None
+    has_head = config.model_type == "qwen3_next" or any(getattr(config, name, 0) for name in HEAD_COUNTS)
+    if not (file and draft_head and has_head):
+        return None
+    try:
+        return HeadPrograms.of(logits_of(file, config), partial(draft_head, config))
+    except Unsupported:
+        return None
 
 
 def is_encoder_decoder(config: Any) -> bool:

@@ -67,6 +67,12 @@ def gated_experts(x: Value, routing: Value, name: str, width: int, activation: s
     return ops.weighted_sum(ops.expert_linear(gated, routing, f"{name}.down_proj", x.width, apart=True), routing)
 
 
+def draft_input(embedded: Value, hidden: Value, name: str, eps: float) -> Value:
+    """What a draft head's layer starts from."""
+    both = ops.join(ops.rms_norm(embedded, f"{name}.enorm", eps), ops.rms_norm(hidden, f"{name}.hnorm", eps))
+    return ops.linear(both, f"{name}.eh_proj", hidden.width)
+
+
 def head(config: Config, x: Value, embedding: str = EMBEDDING) -> Value:
     is_tied = getattr(config, "tie_word_embeddings", False)
     return ops.head(x, "lm_head", config.vocab_size, tied_to=embedding if is_tied else None)

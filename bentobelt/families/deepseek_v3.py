@@ -19,7 +19,7 @@ def attention(config: Config, x: Value, name: str, index: int) -> Value:
     rank = config.kv_lora_rank
     plain = config.qk_nope_head_dim
     rotated = config.qk_rope_head_dim
-    rotary = rotary_of(config, index)
+    rotary = rotary_of(config, 0)
 
     def in_halves(start: int) -> list[int]:
         """Neighbours are rotated together, where `ops.rope` takes one from each half."""
@@ -66,6 +66,10 @@ def mlp(config: Config, x: Value, name: str, index: int) -> Value:
     kinds = getattr(config, "mlp_layer_types", None)
     if kinds[index] == "dense" if kinds else index < config.first_k_dense_replace:
         return blocks.gated_mlp(config, x, name)
+    return experts(config, x, name, index)
+
+
+def experts(config: Config, x: Value, name: str, index: int) -> Value:
     width = config.moe_intermediate_size
     routed = blocks.gated_experts(x, route(config, x, f"{name}.gate"), f"{name}.experts", width, config.hidden_act)
     if not config.n_shared_experts:
@@ -75,3 +79,11 @@ def mlp(config: Config, x: Value, name: str, index: int) -> Value:
 
 def model(config: Config) -> Value:
     return llama.model(config, attention, mlp)
+
+
+def draft_head(config: Config, embedded: Value, hidden: Value) -> Value:
+    """It is stored as the layer after the last."""
+    index = config.num_hidden_layers
+    name = f"model.layers.{index}"
+    x = llama.layer(config, blocks.draft_input(embedded, hidden, name, config.rms_norm_eps), index, attention, experts)
+    return ops.rms_norm(x, f"{name}.shared_head.norm", config.rms_norm_eps)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from bentobelt.errors import Unsupported
 from bentobelt.families import blocks, deepseek_v3, mamba2
 from bentobelt.families.config import Config, activation_named
 from bentobelt.graph import ops
 from bentobelt.graph.nodes import Value
 
 EMBEDDING = "model.embeddings"
+DRAFT_LAYERS = ["full_attention", "moe"]
 
 
 def mamba(config: Config, x: Value, name: str) -> Value:
@@ -52,10 +54,22 @@ MIXERS: dict[str, Callable[[Config, Value, str], Value]] = {
 }
 
 
+def layer(config: Config, x: Value, name: str, layer_type: str) -> Value:
+    normed = ops.rms_norm(x, f"{name}.norm", config.layer_norm_epsilon)
+    return ops.add(x, MIXERS[layer_type](config, normed, f"{name}.mixer"))
+
+
 def model(config: Config) -> Value:
     x = ops.embed(EMBEDDING, config.vocab_size, config.hidden_size)
     for index, layer_type in enumerate(config.layer_types):
-        name = f"model.layers.{index}"
-        normed = ops.rms_norm(x, f"{name}.norm", config.layer_norm_epsilon)
-        x = ops.add(x, MIXERS[layer_type](config, normed, f"{name}.mixer"))
+        x = layer(config, x, f"model.layers.{index}", layer_type)
     return blocks.head(config, ops.rms_norm(x, "model.norm_f", config.layer_norm_epsilon), EMBEDDING)
+
+
+def draft_head(config: Config, embedded: Value, hidden: Value) -> Value:
+    if config.mtp_layers_block_type != DRAFT_LAYERS:
+        raise Unsupported("its draft head is not one layer of attention and one of experts")
+    x = blocks.draft_input(embedded, hidden, "mtp.layers.0", config.layer_norm_epsilon)
+    for index, layer_type in enumerate(DRAFT_LAYERS):
+        x = layer(config, x, f"mtp.layers.{index}", layer_type)
+    return ops.rms_norm(x, "mtp.layers.1.final_layernorm", config.layer_norm_epsilon)

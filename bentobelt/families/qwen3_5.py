@@ -71,3 +71,14 @@ def model(config: Config, mlp: llama.Block = llama.mlp, project: Project = proje
             x = ops.add(x, attention(config, normed, f"{name}.self_attn", index))
         x = ops.add(x, mlp(config, norm(config, x, f"{name}.post_attention_layernorm"), f"{name}.mlp", index))
     return blocks.head(config, norm(config, x, "model.norm"))
+
+
+def draft_head(config: Config, embedded: Value, hidden: Value, mlp: llama.Block = llama.mlp) -> Value:
+    """One layer of gated attention, which is built as the model's last is."""
+    name = "mtp.layers.0"
+    index = len(config.layer_types) - 1
+    both = ops.join(norm(config, embedded, "mtp.pre_fc_norm_embedding"), norm(config, hidden, "mtp.pre_fc_norm_hidden"))
+    x = ops.linear(both, "mtp.fc", config.hidden_size)
+    x = ops.add(x, attention(config, norm(config, x, f"{name}.input_layernorm"), f"{name}.self_attn", index))
+    x = ops.add(x, mlp(config, norm(config, x, f"{name}.post_attention_layernorm"), f"{name}.mlp", index))
+    return norm(config, x, "mtp.norm")

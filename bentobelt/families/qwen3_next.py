@@ -28,3 +28,7 @@ def mlp(config: Config, x: Value, name: str, index: int) -> Value:
 
 def model(config: Config) -> Value:
     return qwen3_5.model(config, mlp, project)
+
+
+def draft_head(config: Config, embedded: Value, hidden: Value) -> Value:
+    return qwen3_5.draft_head(config, embedded, hidden, mlp)

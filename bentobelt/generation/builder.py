@@ -126,6 +126,7 @@ def load_options(settings: Settings, limits: Limits, device: torch.device, threa
         step_tokens=limits.step_tokens,
         sequences=limits.max_running,
         image_tokens=settings.max_image_tokens if settings.images == "auto" else 0,
+        draft_head=settings.speculation == "auto" and not settings.draft_model,
         frees_windows=not settings.draft_model,
         memory_share=MAIN_SHARE if settings.draft_model else 1,
     )

@@ -1,4 +1,4 @@
-"""Setting speculation up for a model, with the draft model that the settings may name."""
+"""Setting speculation up for a model, with its own draft head or the draft model that the settings name."""
 
 import logging
 import time
@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.checkpoints.model import checkpoint_of, find
+from bentobelt.engine.speculation.draft_head import DraftHead
 from bentobelt.engine.speculation.draft_model import STATE_SLOTS, DraftModel
 from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import StartupError
+from bentobelt.loading.head_decoder import HeadDecoder
 from bentobelt.loading.loader import LoadedModel, Loader, LoadOptions
 from bentobelt.loading.tokenizer import PreparedTokenizer
 from bentobelt.settings import Settings
@@ -36,16 +38,14 @@ class Drafting:
                 logger.warning("draft_model is not used, since the model takes the plain path")
             return None
         if self._checkpoint is None:
-            return Speculator()
+            return Speculator(DraftHead(main, time.monotonic) if isinstance(main.decoder, HeadDecoder) else None)
         tokens, context = main.capacity.cache_tokens, main.capacity.context
         options = replace(self._options, cache_tokens=tokens, context=context, state_slots=STATE_SLOTS)
         small = Loader(self._checkpoint, options).load()
         if not small.decoder.shares_blocks:
             raise StartupError("setting draft_model: it takes the plain path, which cannot take a token back")
         self.held_bytes = small.held_bytes
-        draft_model = DraftModel(small, main, time.monotonic)
-        draft_model.warm_up()
-        return Speculator(draft_model)
+        return Speculator(DraftModel(small, main, time.monotonic))
 
 
 def _draft_checkpoint(settings: Settings) -> Checkpoint | None:

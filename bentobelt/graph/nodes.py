@@ -120,7 +120,18 @@ class Input(Value):
 
 
 class LogitRows(Value):
-    """Only the rows of the tokens that need logits."""
+    """Only the rows of the tokens that need logits. A second input is not read, but must be computed."""
+
+
+class KeepHidden(Value):
+    """Its input, which is also left in the backend's `hidden_states`."""
+
+
+class PreviousHidden(Value):
+    """What its input, a KeepHidden, has kept for the token before each. A span's first token is given its row.
+
+    With no input, every span is one token.
+    """
 
 
 class Multiply(Value):
@@ -284,6 +295,7 @@ class Attend(Value):
     rotary: Rotary | None = None  # once fused: it turns both, after those norms
     bias: Parameter | None = None  # as in `ops.attend`
     sees_whole_images: bool = False  # an image's token sees the later ones of that image too
+    only_stores: bool = False  # nothing attends, and its rows mean nothing
 
     @property
     def is_cross(self) -> bool:

@@ -11,7 +11,10 @@ from adaptive_batching.tokens.roofline import Sparsity
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Module, Norm, Parameter, Rotary, Value
 
-NEED_ALL_ROWS = (nodes.Embed, nodes.Positions, nodes.Rope, nodes.Attend, nodes.Recurrent, nodes.InsertImages)
+NEED_ALL_ROWS = (
+    *(nodes.Embed, nodes.Positions, nodes.Rope, nodes.Attend, nodes.Recurrent),
+    *(nodes.InsertImages, nodes.KeepHidden),
+)
 
 
 class WeightCounts(NamedTuple):
@@ -106,6 +109,11 @@ class Program:
     @property
     def state_size(self) -> int:
         return sum(map(_state_room, self.states))
+
+    @property
+    def hidden_width(self) -> int:
+        """Of the hidden states that it keeps, or 0."""
+        return next((value.width for value in self.values if isinstance(value, nodes.KeepHidden)), 0)
 
     @property
     def sites(self) -> dict[str, AdapterSite]:

@@ -13,6 +13,8 @@ from adaptive_batching.tokens.plan import NO_SLOT as NO_SLOT
 from adaptive_batching.tokens.plan import StateSlots as StateSlots
 from bentobelt.kernels.cache_layout import CacheLayout
 
+KEPT, GIVEN = range(2)  # along the second axis of `Backend.hidden_states`
+
 
 @dataclass(frozen=True, eq=False)
 class EncoderInput:
@@ -145,6 +147,7 @@ class PackedStep:
     positions: NDArray[np.int32]  # its row in the tables of RoPE, or of absolute positions
     slots: NDArray[np.int32]  # [tables, rows], where each token's key and value go: block * block_size + offset
     logit_rows: NDArray[np.int32]  # the rows that need logits
+    previous_rows: NDArray[np.int32]  # for each row, where `Backend.hidden_states` has the token before it
     runs: NDArray[np.int32]  # [tables, runs, RUN_FIELDS]. Cross attention has one more table, the last
     spans: NDArray[np.int32]  # [spans, SPAN_FIELDS]
     saves: NDArray[np.int32]  # the slot for the state after each row, or NO_SLOT
@@ -166,6 +169,7 @@ class PackedStep:
             positions=_padded(self.positions, shape.rows),
             slots=_padded(self.slots, shape.rows, axis=1, filling=spare_slot),
             logit_rows=_padded(self.logit_rows, shape.logit_rows),
+            previous_rows=_padded(self.previous_rows, shape.rows),
             runs=_padded(self.runs, shape.runs, axis=1),
             spans=_padded(self.spans, shape.runs),
             saves=_padded(self.saves, shape.rows, filling=NO_SLOT),
@@ -182,18 +186,20 @@ class PackedStep:
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        previous_rows: list[int] = []
         slots: list[list[int]] = [[] for _ in windows]
         runs: list[list[int]] = [[] for _ in windows]  # flat, since NumPy is slow to read named tuples
         span_rows: list[int] = []
         saves: list[int] = []
         tables: list[int] = []
-        for span in spans:
+        for number, span in enumerate(spans):
             first_row = len(tokens)
             count = len(span.tokens)
             places = range(span.start, span.start + count)
             tokens += span.tokens
             positions += places if span.rope_positions is None else span.rope_positions[:, 0].tolist()
             logit_rows += range(len(tokens) - span.logit_count, len(tokens))
+            previous_rows += (2 * number + GIVEN, *range(2 * first_row + KEPT, 2 * len(tokens) - 2, 2))
             span_rows += (first_row, count, span.states.read if span.start else NO_SLOT)
             saves += [NO_SLOT] * count
             for position, slot in span.states.saves:
@@ -219,6 +225,7 @@ class PackedStep:
             positions=rope_rows,
             slots=np.array(slots, np.int32),
             logit_rows=np.array(logit_rows, np.int32),
+            previous_rows=np.array(previous_rows, np.int32),
             runs=np.array(runs, np.int32).reshape(len(runs), -1, RUN_FIELDS),
             spans=np.array(span_rows, np.int32).reshape(-1, SPAN_FIELDS),
             saves=np.array(saves, np.int32),

@@ -109,6 +109,9 @@ class Backend(Protocol):
     device: torch.device
     block_size: int
     fuses: bool  # whether it takes programs as `graph.fusion` leaves them
+    # [rows, 2, width], once a program that keeps them is compiled. A step leaves those of its rows in [:, KEPT]. Before
+    # it, [:, GIVEN] must have the one before each span.
+    hidden_states: Tensor
 
     def matrix(
         self, *parts: Weight, bias: Tensor | None = None, gate: Activation | None = None, experts: int = 0

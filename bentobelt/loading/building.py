@@ -19,6 +19,7 @@ from bentobelt.loading import backends, calibration, rounding
 from bentobelt.loading.caching import code_stamp
 from bentobelt.loading.calibration import Observer
 from bentobelt.loading.encoder_decoder import decoder_of
+from bentobelt.loading.head_decoder import HeadDecoder
 from bentobelt.loading.inspection import ModelInfo
 from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.precision import Precision
@@ -88,7 +89,7 @@ class Job:
                 parts = [*rounding.rounded(parts, rounding.BYTE)]
             phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
             if observed:
-                self.progress.begin(phase, total=sum(self.info.weights or ()))
+                self.progress.begin(phase, total=sum(self.info.all_weights or ()))
             else:
                 self.progress.begin("Packing the vision tower")
             for part in parts:
@@ -115,14 +116,22 @@ def build_tuned(job: Job, program: Program, vision: Vision | None) -> Built:
     assert job.info.tiny_program
     backend = backends.checked_backend(partial(backends.on_random_weights, job.info.tiny_program), dtype, job.options)
     with _tuned_weights(job, program) as weights:
+        with_head = job.info.with_head
 
         def observed(observer: Observer) -> Decoder:
-            return decoder_of(load_program(program, weights, observer, observer.make), observer, calibration.CAPACITY)
+            own = with_head.model if with_head else program
+            return decoder_of(load_program(own, weights, observer, observer.make), observer, calibration.CAPACITY)
 
         with job.making(backend, observed, layout="tuned") as make:
+            try:
+                head = load_program(with_head.head, weights, backend, make) if with_head else None
+            except Unsupported as reason:  # a fine-tune often keeps the config's head, and drops its weights
+                logger.info("%s has no draft head that can be used: %s", job.checkpoint.location, reason)
+                head = with_head = None
+            program = with_head.model if with_head else program
             loaded = load_program(vision.tower.with_images(program) if vision else program, weights, backend, make)
-    cache_size = backends.cache_size(program.caches, dtype, job.options, program.state_size)
-    built = Built(partial(decoder_of, loaded, backend), cache_size, backend)
+    decoder = partial(HeadDecoder, loaded, head, backend) if head else partial(decoder_of, loaded, backend)
+    built = Built(decoder, backends.cache_size(program.caches, dtype, job.options, program.state_size), backend)
     if vision is None:
         return built
     try:

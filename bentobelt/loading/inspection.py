@@ -1,7 +1,7 @@
 """All that is known of a model from its config, its path included. It is found out once, and kept."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from bentobelt import families
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.errors import Unsupported
+from bentobelt.graph.draft_head import HeadPrograms
 from bentobelt.graph.program import Program, WeightCounts
 from bentobelt.loading import backends, sizing
 from bentobelt.loading.caching import cache_entry
@@ -25,6 +26,7 @@ class ModelInfo:
     probed: ProbeResult
     program: Program | None  # on the tuned path
     tiny_program: Program | None  # with the same heads, to check a GPU's kernels on
+    with_head: HeadPrograms | None  # if its config tells of a draft head
     weights: WeightCounts | None  # None if they cannot be counted before they are loaded
     stored_dtype: str
     encoder: EncoderFacts | None
@@ -33,6 +35,13 @@ class ModelInfo:
     has_own_code: bool
     has_foreign_quantization: bool  # one that only transformers reads
 
+    @property
+    def all_weights(self) -> WeightCounts | None:
+        """With those of any draft head."""
+        if self.weights is None or self.with_head is None:
+            return self.weights
+        return self.weights._replace(layers=self.weights.layers + self.with_head.weight_count)
+
 
 def inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> ModelInfo:
     """A result that may be down to chance is not kept, nor is what a model's own code had a part in."""
@@ -40,12 +49,12 @@ def inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) ->
     may_run_own_code = options.trust_remote_code and "auto_map" in stored_config
     facts = [json.dumps(stored_config), repr(checkpoint.quantization()), backends.hardware(options.device)]
     entry = cache_entry("models", facts)
-    if not may_run_own_code and isinstance(kept := entry.read(), ModelInfo):
-        return kept
-    found = _inspect(checkpoint, options, progress)
-    if not may_run_own_code and not found.probed.by_chance:
-        entry.keep(found)
-    return found
+    found = None if may_run_own_code else entry.read()
+    if not isinstance(found, ModelInfo):
+        found = _inspect(checkpoint, options, progress)
+        if not may_run_own_code and not found.probed.by_chance:
+            entry.keep(found)
+    return found if options.draft_head else replace(found, with_head=None)
 
 
 def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> ModelInfo:
@@ -71,6 +80,7 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
         probed=probed,
         program=program,
         tiny_program=program and tiny_model.program(config),
+        with_head=families.record_with_head(config) if program else None,
         weights=program.weight_counts if program else pretrained.count_weights(config, options.trust_remote_code),
         stored_dtype=STORED_DTYPES.get(config.dtype, "float32"),
         encoder=encoder,

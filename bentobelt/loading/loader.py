@@ -20,6 +20,7 @@ from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.loading import backends, precision, profiling, sizing
 from bentobelt.loading.building import Built, Job, build_tuned
 from bentobelt.loading.encoder_decoder import EncoderDecoder, EncoderFacts
+from bentobelt.loading.head_decoder import HeadDecoder
 from bentobelt.loading.inspection import inspect
 from bentobelt.loading.options import CPU
 from bentobelt.loading.options import LoadOptions as LoadOptions
@@ -105,7 +106,7 @@ class Loader:
     @property
     def cache_size(self) -> sizing.CacheSize | None:
         """Only on the tuned path is it known before the weights are loaded."""
-        program = self._info.program
+        program = self._info.with_head.model if self._info.with_head else self._info.program
         if program is None:
             return None
         return backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
@@ -161,6 +162,8 @@ class Loader:
             " in int8" if capacity.int8_cache else "",
             f", and {capacity.state_slots} slots for recurrent states" if capacity.state_slots else "",
         )
+        if isinstance(decoder, HeadDecoder):
+            logger.info("%s drafts with its own draft head (MTP)", self._checkpoint.location)
         return LoadedModel(
             decoder=decoder,
             sampler=sampler,
@@ -216,7 +219,7 @@ class Loader:
 
     def _expected_weight_bytes(self) -> int:
         """0 if it cannot be told."""
-        counts = self._info.weights
+        counts = self._info.all_weights
         held = self._precision
         if counts is None or self._info.has_foreign_quantization:
             return self._checkpoint.stored_bytes() or 0
@@ -229,7 +232,7 @@ class Loader:
         return min(stored, rounded) if held.rounding_bits else stored
 
     def _bytes_by_dtype(self) -> dict[str, int]:
-        counts = self._info.weights
+        counts = self._info.all_weights
         if counts is None or self.probed.against_products:
             return {}
         tower = self._tower_bytes(replace(self._precision, rounding_bits=8))

@@ -19,6 +19,7 @@ class LoadOptions:
     step_tokens: int = 512
     sequences: int = 64
     image_tokens: int = 0  # the most for one image. With 0, no vision tower is loaded
+    draft_head: bool = False  # whether one that the model has is loaded
     cache_dtype: str = "auto"  # or "int8"
     frees_windows: bool = True  # not beside a draft model, which needs the model's blocks for all of a text
     memory_share: float = 1.0  # of what it would take for its KV cache on a GPU, if another model is to follow

@@ -230,7 +230,6 @@ def test_a_hybrid_drafts_for_a_hybrid(model_of):
     requests = [ask(message(length, length), 120, top_logprobs=1) for length in (40, 90)]
     expected = [each[:2] for each in run(engine_of(model), requests)]
     drafter = DraftModel(clock.timing(model_of("qwen3_5_moe_text", "int4"), scale=0.01), model, clock)
-    drafter.warm_up()
     engine = Engine(clock.timing(model), tiny.backend(), Limits(), clock, Speculator(drafter))
     engine.warm_up()
     assert [each[:2] for each in run(engine, requests)] == expected

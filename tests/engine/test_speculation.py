@@ -193,7 +193,6 @@ def test_a_draft_model_is_used_only_while_it_pays(tiny, tmp_path, model, monkeyp
     folder = tiny if kind == "same" else models.save(models.build("llama", num_hidden_layers=1), tmp_path)
     clock = Clock()
     small = DraftModel(clock.timing(load(str(folder), OPTIONS), scale), model, clock)
-    small.warm_up()
     asked = Request(models.texts(40)[0], 120, GREEDY)
     plain = engine_for(model)
     started = plain._clock()

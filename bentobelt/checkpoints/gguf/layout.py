@@ -28,6 +28,11 @@ class Layout:
     config: Config
     outside_layers: Places
     layers: Sequence[Places]  # each with names that are relative to its layer
+    draft_head: Sequence[Place] = ()  # its tensors are relative to the layer after the last, and its names are whole
+
+
+def within(module: str, places: Places) -> Places:
+    return [place._replace(name=place.name and f"{module}.{place.name}") for place in places]
 
 
 def passed_over(tensor: str, shape: tuple[int, ...] = ()) -> Place:

@@ -1,6 +1,7 @@
 """From a file's metadata and tensors, a transformers config and the weights that go with it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,10 +66,16 @@ def read_network(
             entries[f"model.layers.{number}.{name}"] = entry
     if unused := [tensor for tensor in source.unused if not tensor.endswith(CACHE_SCALES)]:
         raise ValueError(f"it has the tensor {min(unused)!r:.80}, for which {layout.model_type} has no use")
-    return Network(layout.config | {"model_type": layout.model_type, "architectures": [layout.class_name]}, entries)
+    config = layout.config | {"model_type": layout.model_type, "architectures": [layout.class_name]}
+    if layout.draft_head:
+        config["num_nextn_predict_layers"] = 0
+        with suppress(ValueError):  # the model runs without it
+            entries |= dict(_weights(source, f"blk.{source.layers}.", layout.draft_head))
+            config["num_nextn_predict_layers"] = 1
+    return Network(config, entries)
 
 
-def _weights(source: Source, prefix: str, places: Places) -> Iterator[tuple[str, Entry]]:
+def _weights(source: Source, prefix: str, places: Sequence[Place]) -> Iterator[tuple[str, Entry]]:
     by_tensor = {place.tensor: place for place in places}
     fused_in: dict[str, tuple[str, Places]] = {}
     for fused, parts in FUSED.items():

@@ -8,7 +8,7 @@ from bentobelt.checkpoints.gguf.metadata import Metadata
 
 
 class Source:
-    """Draft layers for multi-token prediction come after the model's own, and are left out here."""
+    """Draft layers for multi-token prediction come after the model's own `layers`. Their tensors may go unused."""
 
     def __init__(
         self, metadata: Metadata, stored: Mapping[str, Entry], vocabulary: int, read: Callable[[Entry], list[float]]
@@ -23,10 +23,10 @@ class Source:
         if self.layers < 1:
             raise metadata.refusal("nextn_predict_layers")
         drafts = tuple(f"blk.{number}." for number in range(self.layers, self._blocks))
-        self._stored = {name: entry for name, entry in stored.items() if not name.startswith(drafts)}
-        if drafts and not any(name.startswith("blk.") for name in self._stored):
+        self._stored = stored
+        self.unused = {name for name in stored if not name.startswith(drafts)}
+        if drafts and not any(name.startswith("blk.") for name in self.unused):
             raise ValueError("it has only the layers that draft for a model: give the model's own file")
-        self.unused = set(self._stored)
 
     def has(self, tensor: str) -> bool:
         return tensor in self._stored

@@ -11,7 +11,7 @@ class Source(Enum):
     PREDICTION = auto()
     OWN_TEXT = auto()  # the request's prompt and output
     EARLIER_OUTPUTS = auto()
-    DRAFT_MODEL = auto()
+    DRAFTER = auto()  # a draft model, or a draft head
 
 
 @dataclass

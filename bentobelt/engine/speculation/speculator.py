@@ -9,14 +9,14 @@ from adaptive_batching.tokens.scheduler import Scheduler
 from bentobelt.decoding.sampling import GREEDY_BELOW
 from bentobelt.engine.request_state import RequestState
 from bentobelt.engine.speculation.chances import Chances, engine_tallies
-from bentobelt.engine.speculation.draft_model import ANY_TOKEN, DraftModel, Order
+from bentobelt.engine.speculation.drafter import ANY_TOKEN, Drafter, Order
 from bentobelt.engine.speculation.drafts import Draft, Source
 from bentobelt.engine.speculation.suffixes import EarlierOutputs, SuffixDrafter
 
 MAX_BREAK_EVEN = 0.9  # beyond this, too few drafts would pay to make up for the search
 MAX_DRAFTING = 64  # sequences in a step, the oldest first
 PROMISING = 0.25  # tokens more for each sequence
-SECOND_THOUGHTS = 0.9  # how much of a draft model's record each new sequence leaves, so that it gets another try
+SECOND_THOUGHTS = 0.9  # how much of a drafter's record each new sequence leaves, so that it gets another try
 
 States = Mapping[int, RequestState]  # by sequence id
 
@@ -41,9 +41,9 @@ class _Guessing:
 class Speculator:
     """It only makes offers. The scheduler decides how much of each is checked."""
 
-    def __init__(self, draft_model: DraftModel | None = None) -> None:
+    def __init__(self, drafter: Drafter | None = None) -> None:
         self.is_promising = False  # the next step's drafts are likely to be worth more than its overlap with this one
-        self._draft_model = draft_model
+        self._drafter = drafter
         self._earlier_outputs = EarlierOutputs()
         self._tallies = {is_greedy: engine_tallies() for is_greedy in (False, True)}
         self._guessing: dict[int, _Guessing] = {}  # by sequence id
@@ -65,7 +65,7 @@ class Speculator:
             self._match_suffix(state, break_even)
             if best := self._guessing[state.sequence.id].best():
                 later_tokens += sum(best.chances[1:])
-        model_may_pay = self._draft_model is not None and break_even < PROMISING
+        model_may_pay = self._drafter is not None and break_even < PROMISING
         self.is_promising = model_may_pay or later_tokens > PROMISING * len(plan.chunks)
         return drafting
 
@@ -73,8 +73,8 @@ class Speculator:
         drafting = self.match_suffixes(plan, scheduler, states)
         if not drafting:
             return plan
-        if self._draft_model:
-            self._ask_draft_model(self._draft_model, plan, scheduler, drafting)
+        if self._drafter:
+            self._ask_drafter(self._drafter, plan, scheduler, drafting)
         for state in drafting:
             if best := self._guessing[state.sequence.id].best():
                 self._offered[state.sequence.id] = best
@@ -93,8 +93,8 @@ class Speculator:
 
     def forget(self, sequence_id: int) -> None:
         self._guessing.pop(sequence_id, None)
-        if self._draft_model:
-            self._draft_model.forget(sequence_id)
+        if self._drafter:
+            self._drafter.forget(sequence_id)
 
     def _match_suffix(self, state: RequestState, break_even: float) -> None:
         sequence = state.sequence
@@ -118,9 +118,7 @@ class Speculator:
         if draft.tokens:
             self._guessing[state.sequence.id].candidates.append(draft)
 
-    def _ask_draft_model(
-        self, model: DraftModel, plan: Plan, scheduler: Scheduler, drafting: list[RequestState]
-    ) -> None:
+    def _ask_drafter(self, model: Drafter, plan: Plan, scheduler: Scheduler, drafting: list[RequestState]) -> None:
         """For those that it is expected to serve better than their matches, and by more than it costs."""
         offers = {}
         for state in drafting:
@@ -136,8 +134,9 @@ class Speculator:
         orders = []
         for state in ordering:
             sequence = state.sequence
-            (blocks,) = scheduler.cache.page_tables(sequence, 0)  # beside a draft model, no window is freed
-            orders.append(Order(sequence, blocks, counts[sequence.id], self._guessing[sequence.id].chances))
+            (blocks,) = scheduler.cache.page_tables(sequence, 0)  # beside a drafter, no window is freed
+            chances = self._guessing[sequence.id].chances
+            orders.append(Order(sequence, blocks, counts[sequence.id], chances, state.request.images))
         seconds_each = min(offer.seconds_each for offer in offers.values())
         drafts = model.drafts(orders, scheduler.break_even(plan, seconds_each))
         for state in ordering:
@@ -151,5 +150,5 @@ class Speculator:
             if draft.source is Source.PREDICTION and draft is self._offered.get(chunk.sequence_id):
                 accepted = min(hits, len(chunk.drafts))
                 state.count_predicted(accepted, rejected=len(chunk.drafts) - accepted)
-        if self._draft_model:
-            self._draft_model.settle(state.sequence, gained, guessing.chances)
+        if self._drafter:
+            self._drafter.settle(state.sequence, gained, guessing.chances)

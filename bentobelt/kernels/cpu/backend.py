@@ -14,7 +14,7 @@ from torch import Tensor
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache
 from bentobelt.kernels.adapters import SiteWeights, pack, stacked
-from bentobelt.kernels.batch import Span
+from bentobelt.kernels.batch import KEPT, Span
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cpu import instructions, lowrank, records, sampling
 from bentobelt.kernels.cpu.buffers import Instruction, Rows, padded_width
@@ -42,6 +42,7 @@ class CpuBackend(CpuPacker):
         super().__init__(dtype)
         self.cache: CpuCache
         self.step: CurrentStep
+        self.hidden_states = _empty(0, 0)
         self._workspace = Workspace(threads)
         self._adapter_dtype = torch.float16 if HAS_FLOAT16 and dtype != torch.float32 else torch.float32
         self._sites: dict[Matrix, instructions.Sites] = {}
@@ -55,6 +56,7 @@ class CpuBackend(CpuPacker):
         self.step = CurrentStep(self._workspace, self.cache.layout, capacity)
         self._workspace.reserve(capacity.step_tokens)
         self._attentions.clear()
+        self.hidden_states = _empty(0, 0)
         return self.cache.layout
 
     def compile(self, loaded: LoadedProgram) -> Forward:
@@ -62,8 +64,12 @@ class CpuBackend(CpuPacker):
             if isinstance(value, nodes.Linear) and matrix not in self._sites:
                 self._sites[matrix] = instructions.Sites(self._site_count, KINDS[self._adapter_dtype])
                 self._site_count += len(matrix.sections)
-        lowered = Lowering(loaded, self.cache, self._sites)
-        executable = Executable(self._workspace, lowered.instructions)
+        if (hidden := loaded.program.hidden_width) and not len(self.hidden_states):
+            rows = self.cache.capacity.step_tokens
+            self.hidden_states = _empty(2 * rows, round_up(hidden, WIDTH)).view(rows, 2, -1)[..., :hidden]
+        lowered = Lowering(loaded, self.cache, self._sites, self.hidden_states)
+        outside = {lowered.kept: self.hidden_states[:, KEPT]} if hidden else {}
+        executable = Executable(self._workspace, lowered.instructions, outside)
         step = self.step
         width = lowered.result.width
         context = self.cache.capacity.context
@@ -74,7 +80,7 @@ class CpuBackend(CpuPacker):
             lowered.rotary.fill(step.last_position)
             if (images := step.packed.images) and images.rope_positions is not None:
                 lowered.rotary.fill_spare(context, images.rope_positions)
-            executable.run(len(step.packed.tokens))
+            executable.run(len(step.packed.tokens), outside)
             return torch.from_numpy(executable.result.numpy()[: len(step.packed.logit_rows), :width])
 
         return forward

@@ -6,7 +6,7 @@ import numpy as np
 
 from bentobelt.kernels.cpu.calls import LookupArguments, call
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, kernel
-from bentobelt.kernels.cpu.records import step_at
+from bentobelt.kernels.cpu.records import BY_PREVIOUS_ROWS, step_at
 from bentobelt.kernels.cpu.rounding import fold
 from bentobelt.kernels.cpu.scalars import f32, floats, ints, read, shorts, tanh
 from bentobelt.kernels.cpu.tile import PAIRS, SCALED
@@ -44,10 +44,11 @@ def _read_column(op: Any, panel: int, column: int, out: Any) -> None:
 
 @kernel
 def copy(op: Any, first: int, last: int) -> None:
-    """A task is a row, which may come from one of the step's selected rows, or from a table of positions."""
+    """A task is a row, which may come from where a list of the step's says, or from a table of positions."""
     step = step_at(op.step)
     for row in range(first, last):
-        source = ints(step.selected_rows)[row] if op.gathers else row
+        gathered = step.previous_rows if op.gathers == BY_PREVIOUS_ROWS else step.selected_rows
+        source = ints(gathered)[row] if op.gathers else row
         if op.position_count:
             source = min(ints(step.positions)[row], op.position_count - 1)
         x = floats(op.x + source * op.x_stride)

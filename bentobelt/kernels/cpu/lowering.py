@@ -19,13 +19,19 @@ MAX_TEXT = 2**17  # tokens, for an encoder
 
 
 class Lowering:
-    """An encoder may have no `cache`. Any Input is copied from `given`."""
+    """An encoder may have no `cache`. Any Input is copied from `given`, and any KeepHidden to `kept`."""
 
     def __init__(
-        self, loaded: LoadedProgram, cache: CpuCache | None, sites: Mapping[Matrix, instructions.Sites]
+        self,
+        loaded: LoadedProgram,
+        cache: CpuCache | None,
+        sites: Mapping[Matrix, instructions.Sites],
+        hidden_states: torch.Tensor | None = None,
     ) -> None:
         self.instructions: list[Instruction] = []
         self.given = Rows(0)
+        self.kept = Rows(loaded.program.hidden_width)
+        self._hidden_states = hidden_states
         self._loaded = loaded
         self._cache = cache
         self._sites = sites
@@ -51,6 +57,11 @@ class Lowering:
             case nodes.Positions(table=table, offset=offset):
                 rows = loaded.parameters[table][offset:]
                 fields: Fields = {"x": rows, "x_stride": value.width * FLOAT_BYTES, "position_count": len(rows)}
+                return self._extend(Instruction(records.COPY, Rows(value.width), fields))
+            case nodes.PreviousHidden():
+                assert self._hidden_states is not None
+                fields = {"x": self._hidden_states, "x_stride": self._hidden_states.stride(1) * FLOAT_BYTES}
+                fields["gathers"] = records.BY_PREVIOUS_ROWS
                 return self._extend(Instruction(records.COPY, Rows(value.width), fields))
         x, *others = inputs
         match value:
@@ -115,7 +126,10 @@ class Lowering:
             case nodes.Softcap(cap=cap):
                 return self._in_place(records.SOFTCAP, value, softcap=cap)
             case nodes.LogitRows():
-                return self._extend(Instruction(records.COPY, Rows(x.width, "logit_row_count"), {"x": x, "gathers": 1}))
+                fields = {"x": x, "gathers": records.BY_SELECTED_ROWS}
+                return self._extend(Instruction(records.COPY, Rows(x.width, "logit_row_count"), fields))
+            case nodes.KeepHidden():
+                return self._extend(Instruction(records.COPY, self.kept, {"x": x}))
         raise NotImplementedError(f"the CPU backend has no {type(value).__name__}")
 
     def _attend(self, value: nodes.Attend, inputs: list[Rows]) -> Rows:
@@ -129,7 +143,8 @@ class Lowering:
         layer = self._loaded.layers[value]
         if value.is_cross:
             return self._extend(*instructions.attend_across(self._cache, layer, inputs[0], fields))
-        return self._extend(*instructions.attend(self._cache, layer, inputs, fields | self._position_bias(value.bias)))
+        store, attend = instructions.attend(self._cache, layer, inputs, fields | self._position_bias(value.bias))
+        return self._extend(store) if value.only_stores else self._extend(store, attend)
 
     def _position_bias(self, parameter: nodes.Parameter | None) -> Fields:
         bias = self._parameter(parameter)

@@ -116,7 +116,7 @@ OP = np.dtype(
         ("position_bias", "i8"),  # as in `ops.attend`
         ("reach", "i8"),
         # Copies
-        ("gathers", "i8"),  # from the step's `selected_rows`
+        ("gathers", "i8"),  # unless 0, by which of the step's lists of rows
         ("position_count", "i8"),  # unless 0, from a table of this many, by position
         ("column", "i8"),  # of the step's `image_features`
         # Sampling
@@ -128,6 +128,7 @@ OP = np.dtype(
 )
 
 # What changes from step to step: counts, and the addresses of its arrays.
+BY_SELECTED_ROWS, BY_PREVIOUS_ROWS = 1, 2
 STEP = np.dtype(
     [
         ("row_count", "i8"),
@@ -141,6 +142,7 @@ STEP = np.dtype(
         ("positions", "i8"),
         ("slots", "i8"),
         ("selected_rows", "i8"),  # those that need logits
+        ("previous_rows", "i8"),
         ("runs", "i8"),
         ("prefix_groups", "i8"),
         ("tables", "i8"),

@@ -47,6 +47,7 @@ class CurrentStep:
         step["positions"] = packed.positions.ctypes.data
         step["slots"] = packed.slots.ctypes.data
         step["selected_rows"] = packed.logit_rows.ctypes.data
+        step["previous_rows"] = packed.previous_rows.ctypes.data
         step["runs"] = self.attending.runs.ctypes.data
         step["prefix_groups"] = self.attending.prefix_groups.ctypes.data
         step["span_count"] = len(packed.spans)

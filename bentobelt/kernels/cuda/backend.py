@@ -45,11 +45,12 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         super().__init__(dtype, device)
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._record = record
-        self._graphs: GraphedSteps | None = None
+        self._graphs: list[GraphedSteps] = []  # of each program
         self._adapters: TritonAdapters
         self._sites: dict[Matrix, int] = {}
 
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
+        self._graphs = []
         self._adapters = TritonAdapters(self.dtype, self.device, capacity)
         return super().allocate(caches, capacity)
 
@@ -126,7 +127,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             LATENT=value.cache.is_latent,
             num_warps=1,
         )
-        return self.paged_attention(out, cache, options)
+        return out if value.only_stores else self.paged_attention(out, cache, options)
 
     def conv(self, value: nodes.CausalConv, x: Tensor, states: Tensor, loaded: LoadedProgram) -> Tensor:
         out = x.new_empty(x.shape)
@@ -229,7 +230,8 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         eager = super().forward_of(run)
         if self._record is None or self.reads_on_host or not self.capacity.cache_tokens:
             return eager
-        graphs = self._graphs = GraphedSteps(self, run, self._record)
+        graphs = GraphedSteps(self, run, self._record)
+        self._graphs.append(graphs)
 
         def forward(spans: Sequence[Span]) -> Tensor:
             is_unusual = any(span.images or isinstance(span.adapter, DenseAdapter) for span in spans)
@@ -240,8 +242,8 @@ class TritonBackend(TritonProducts, ReferenceBackend):
 
     def capture_graphs(self) -> None:
         """Or each is captured when it is first needed."""
-        if self._graphs:
-            self._graphs.capture_all()
+        for graphs in self._graphs:
+            graphs.capture_all()
 
     @property
     def _launches_adapters(self) -> bool:

@@ -32,8 +32,8 @@ class GraphedSteps:
         windows = backend.layout.windows
         pages = most_pages(capacity.context, windows, capacity.step_tokens, backend.block_size)
         self._table_room = capacity.sequences * pages
-        # Its token, position, logit row, saved state and span; and its slots and runs.
-        for_a_row = 4 + SPAN_FIELDS + len(windows) * (1 + RUN_FIELDS) + backend.layout.holds_source * RUN_FIELDS
+        # Its token, position, logit row, previous row, saved state and span; and its slots and runs.
+        for_a_row = 5 + SPAN_FIELDS + len(windows) * (1 + RUN_FIELDS) + backend.layout.holds_source * RUN_FIELDS
         self._inputs = torch.zeros(rows * for_a_row + self._table_room + 1, dtype=torch.int64, device=backend.device)
         self._logits: Tensor | None = None  # that every graph writes to
 

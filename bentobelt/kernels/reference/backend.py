@@ -13,7 +13,7 @@ from torch.nn import functional
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Rotary, Value
 from bentobelt.kernels.adapters import ANY_ROWS, Segments
-from bentobelt.kernels.batch import PackedStep, Run, Shape, Span, StepImages
+from bentobelt.kernels.batch import KEPT, PackedStep, Run, Shape, Span, StepImages
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference import attention, experts, recurrent
@@ -25,6 +25,8 @@ from bentobelt.kernels.reference.products import ACTIVATIONS, TorchProducts
 from bentobelt.kernels.transfers import to_device
 from bentobelt.lowrank import Update
 
+MAX_PADDING = 2  # a step that is padded for a graph has up to this many times its rows
+
 
 class Indices(NamedTuple):
     """A PackedStep on the device."""
@@ -33,6 +35,7 @@ class Indices(NamedTuple):
     positions: Tensor
     slots: Tensor
     logit_rows: Tensor
+    previous_rows: Tensor
     runs: Tensor
     spans: Tensor
     saves: Tensor
@@ -59,6 +62,7 @@ class ReferenceBackend(TorchProducts):
         self.caches: list[LayerCache] = []
         self.rotary_tables: dict[Rotary, Tensor] = {}
         self.states: Tensor  # [slots, floats]
+        self.hidden_states: Tensor
         self.packed: PackedStep
         self.indices: Indices  # this and the next two are of the step that has begun
         self.shape: Shape
@@ -77,6 +81,8 @@ class ReferenceBackend(TorchProducts):
     def allocate(self, caches: Sequence[KVCache], capacity: Capacity) -> CacheLayout:
         int8 = capacity.int8_cache
         self.caches = []
+        self.rotary_tables = {}
+        self.states = self.hidden_states = torch.empty(0, device=self.device)
         self.capacity = capacity
         self.layout = CacheLayout.plan(
             caches, partial(token_bytes, dtype=self.dtype, int8=int8), capacity.frees_windows
@@ -87,9 +93,15 @@ class ReferenceBackend(TorchProducts):
         return self.layout
 
     def compile(self, loaded: LoadedProgram) -> Forward:
+        program = loaded.program
         rows = self.capacity.context + self.capacity.step_tokens  # with the spare ones of `StepImages`
-        self.rotary_tables = {each: each.table(0, rows).to(self.device) for each in loaded.program.rotaries}
-        self.states = torch.empty(self.capacity.state_slots, loaded.program.state_size, device=self.device)
+        for rotary in program.rotaries - self.rotary_tables.keys():
+            self.rotary_tables[rotary] = rotary.table(0, rows).to(self.device)
+        if program.state_size:
+            self.states = torch.empty(self.capacity.state_slots, program.state_size, device=self.device)
+        if program.hidden_width and not len(self.hidden_states):
+            padded = MAX_PADDING * max(self.capacity.step_tokens, self.capacity.sequences, 2)
+            self.hidden_states = torch.zeros(padded, 2, program.hidden_width, dtype=self.dtype, device=self.device)
         return self.forward_of(partial(self._run, loaded))
 
     def forward_of(self, run: Callable[[], Tensor]) -> Forward:
@@ -149,8 +161,9 @@ class ReferenceBackend(TorchProducts):
         self._sees_until = to_device(images.sees_until.astype(np.int64), self.device)
         if images.rope_positions is not None:
             for rotary, table in self.rotary_tables.items():
-                picks = [to_device(each, self.device) for each in rotary.picks(images.rope_positions)]
-                table[self.capacity.context :][: len(images.rows)] = table[tuple(picks)]
+                if rotary.axes:  # a draft head's own table has none
+                    picks = [to_device(each, self.device) for each in rotary.picks(images.rope_positions)]
+                    table[self.capacity.context :][: len(images.rows)] = table[tuple(picks)]
 
     def attention_options(self, value: nodes.Attend, loaded: LoadedProgram) -> AttentionOptions:
         sinks, bias = (loaded.parameters[each] if each else None for each in (value.sinks, value.bias))
@@ -179,9 +192,11 @@ class ReferenceBackend(TorchProducts):
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
-        queries, *new = (each.unflatten(1, (-1, value.cache.key_dim)) for each in inputs)
+        queries, *new = (torch.unflatten(each, 1, (-1, value.cache.key_dim)) for each in inputs)
         cache = self.caches[loaded.layers[value]]
         cache.write(self.indices.slots[cache.table], *new)
+        if value.only_stores:
+            return queries
         return self.paged_attention(queries, cache, self.attention_options(value, loaded))
 
     def conv(self, value: nodes.CausalConv, x: Tensor, states: Tensor, loaded: LoadedProgram) -> Tensor:
@@ -215,6 +230,8 @@ class ReferenceBackend(TorchProducts):
                 return (self.lookup(tokens, loaded.matrices[value]) * scale).to(self.dtype)
             case nodes.Positions(table=table, offset=offset):
                 return loaded.parameters[table][positions.clamp(max=value.count - 1) + offset].to(self.dtype)
+            case nodes.PreviousHidden():
+                return self.hidden_states.flatten(0, 1).index_select(0, self.indices.previous_rows)
         x, *others = inputs
         match value:
             case nodes.Linear():
@@ -271,6 +288,9 @@ class ReferenceBackend(TorchProducts):
                 return functional.layer_norm(x.float(), [norm.size], *loaded.norms[norm], norm.eps).to(x.dtype)
             case nodes.LogitRows():
                 return x.index_select(0, self.indices.logit_rows)
+            case nodes.KeepHidden():
+                self.hidden_states[: len(x), KEPT] = x
+                return x
         raise NotImplementedError(f"the reference backend has no {type(value).__name__}")
 
     def _linear(self, value: Value, loaded: LoadedProgram, x: Tensor, add_to: Tensor | None = None) -> Tensor:

@@ -102,6 +102,24 @@ class Converted:
         self.tensors[f"blk.{layers}.nextn.eh_proj.weight"] = torch.ones(64, 128)
         return self
 
+    def add_draft_head(self, copied, ends, added=0):
+        """A whole draft layer. `copied` has the module for each layer that it repeats, and `ends` the four others."""
+        own = f"blk.{self.values['block_count']}"
+        self.add_draft_layer()
+        for number, (layer, module) in enumerate(copied.items()):
+            for table, old, new in (
+                (self.weights, f"model.layers.{layer}", module),
+                (self.tensors, f"blk.{layer}", own),
+            ):
+                found = {name.removeprefix(old): each for name, each in table.items() if name.startswith(f"{old}.")}
+                if number and table is self.tensors:
+                    found[".post_attention_norm.weight"] = found.pop(".attn_norm.weight")
+                table |= {new + name: each for name, each in found.items()}
+        for tensor, module in zip(("enorm", "hnorm", "eh_proj", "shared_head_norm"), ends, strict=True):
+            weight = self.weights[f"{module}.weight"] = torch.randn((64, 128) if tensor == "eh_proj" else 64)
+            self.tensors[f"{own}.nextn.{tensor}.weight"] = weight + added * (weight.ndim == 1)
+        return self
+
 
 def _build(kind, auto_class=AutoModelForCausalLM, **changes):
     config = AutoConfig.for_model(kind, **tiny.SHAPE | SHAPE | {"rope_parameters": dict(ROPE)} | changes)

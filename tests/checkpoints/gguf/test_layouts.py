@@ -36,6 +36,16 @@ CASES = {
     "granitehybrid": converted.granitehybrid,
     "qwen35": converted.qwen35,
     "qwen35-fused": fused_qwen35,
+    "qwen35-mtp": lambda: converted.qwen35().add_draft_head(
+        {1: "mtp.layers.0"}, ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"], added=1
+    ),
+    "deepseek2-mtp": lambda: converted.deepseek2().add_draft_head(
+        {2: "model.layers.3"}, [f"model.layers.3.{each}" for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+    ),
+    "nemotron_h-mtp": lambda: converted.nemotron_h("moe").add_draft_head(
+        {1: "mtp.layers.0", 2: "mtp.layers.1"},
+        [f"mtp.layers.{each}" for each in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")],
+    ),
     "qwen35moe": qwen35moe_as_quantize_leaves_it,
     "qwen3next": converted.qwen3next,
     "qwen3next-early": lambda: converted.qwen3next(is_early=True),
@@ -83,6 +93,7 @@ def test_the_weights_and_the_config_are_those_of_the_source(case, tmp_path):
     config = AutoConfig.from_pretrained(checkpoint.file("config.json").parent)
     for field in ("model_type", *HEAD_FIELDS):
         assert getattr(config, field, None) == getattr(made.model.config, field, None)
+    assert bool(getattr(config, "num_nextn_predict_layers", 0)) == case.endswith("-mtp")
     source = made.model.model
     rebuilt = AutoModel.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     rebuilt.load_state_dict(source.state_dict())

@@ -1,7 +1,7 @@
 """Latent attention with DeepSeek V3's router, which GLM-4.7-Flash has too."""
 
 from bentobelt.checkpoints.gguf.architectures import configs, parts
-from bentobelt.checkpoints.gguf.layout import Config, Layout, Places, passed_over
+from bentobelt.checkpoints.gguf.layout import Config, Layout, Places, passed_over, within
 from bentobelt.checkpoints.gguf.source import Source
 
 # Early files of DeepSeek V3 and R1 do not give their groups of experts. They are known by these sizes.
@@ -24,14 +24,15 @@ def deepseek2(source: Source) -> Layout:
         "rms_norm_eps": configs.epsilon(source),
         "first_k_dense_replace": dense_layers,
         "n_shared_experts": metadata.whole("expert_shared_count"),
-        "num_mtp_layers": 0,
     }
     attention = parts.norms(parts.NORMS, config["hidden_size"]) + _attention(config, is_split)
     layers = [
         attention + (parts.dense_mlp(config) if layer < dense_layers else _experts(config))
         for layer in range(source.layers)
     ]
-    return Layout("deepseek_v3", "DeepseekV3ForCausalLM", config, parts.outside_layers(config), layers)
+    ends = parts.draft_ends(config["hidden_size"], ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    draft_head = within(f"model.layers.{source.layers}", ends + attention + _experts(config))
+    return Layout("deepseek_v3", "DeepseekV3ForCausalLM", config, parts.outside_layers(config), layers, draft_head)
 
 
 def _attention_config(source: Source, is_split: bool) -> Config:

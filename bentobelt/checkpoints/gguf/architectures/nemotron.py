@@ -2,7 +2,7 @@
 
 from bentobelt.checkpoints.gguf.architectures import configs, parts
 from bentobelt.checkpoints.gguf.architectures.mamba import Mamba
-from bentobelt.checkpoints.gguf.layout import Config, Layout, Places
+from bentobelt.checkpoints.gguf.layout import Config, Layout, Places, within
 from bentobelt.checkpoints.gguf.source import Source
 
 
@@ -35,7 +35,15 @@ def nemotron_h(source: Source) -> Layout:
     config["layers_block_type"] = [feed_forward if width else kind for kind, width in zip(kinds, widths, strict=True)]
     layers = [parts.norms({"attn_norm": "norm"}, mamba.hidden) + mixers[kind] for kind in config["layers_block_type"]]
     outside = parts.outside_layers(config, last_norm={"output_norm": "model.norm_f"}, embedding="model.embeddings")
-    return Layout("nemotron_h", "NemotronHForCausalLM", config, outside, layers)
+    draft_head = _draft_head(mamba.hidden, mixers[configs.FULL], mixers["moe"]) if "moe" in mixers else []
+    return Layout("nemotron_h", "NemotronHForCausalLM", config, outside, layers, draft_head)
+
+
+def _draft_head(hidden: int, attention: Places, experts: Places) -> Places:
+    """Its two layers are one in the file."""
+    ends = parts.draft_ends(hidden, ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"))
+    norms = parts.norms({"attn_norm": "0.norm", "post_attention_norm": "1.norm"}, hidden)
+    return within("mtp.layers", ends + norms + within("0", attention) + within("1", experts))
 
 
 def _epsilon(source: Source) -> float:

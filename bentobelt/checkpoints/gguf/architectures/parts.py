@@ -112,3 +112,10 @@ def router(count: int, hidden: int, module: str = "mlp.gate", bias: bool = False
 def choice_bias(count: int, name: str) -> Place:
     """It is added to the experts' scores only to choose among them."""
     return Place("exp_probs_b.bias", name, (count,))
+
+
+def draft_ends(hidden: int, names: tuple[str, str, str, str], conversion: Conversion | None = None) -> Places:
+    """Around a draft head's layer: norms of the embedding and the hidden state, their projection, and a last norm."""
+    of_embedding, of_hidden, projection, last = names
+    own = {"nextn.enorm": of_embedding, "nextn.hnorm": of_hidden, "nextn.shared_head_norm": last}
+    return norms(own, hidden, conversion) + linear("nextn.eh_proj", projection, (hidden, 2 * hidden))

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from bentobelt.checkpoints.gguf.architectures import configs, parts, qwen
 from bentobelt.checkpoints.gguf.index import Conversion, Order, Strided
-from bentobelt.checkpoints.gguf.layout import Config, Layout, Place, Places
+from bentobelt.checkpoints.gguf.layout import Config, Layout, Place, Places, within
 from bentobelt.checkpoints.gguf.source import Source
+
+DRAFT_ENDS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 class DeltaNet(NamedTuple):
@@ -50,8 +52,8 @@ class DeltaNet(NamedTuple):
 def qwen35(source: Source) -> Layout:
     net = _delta_net(source, is_tiled=True)
     config = _config(source, net) | {"intermediate_size": source.size("feed_forward_length")}
-    layers = _layers(config, _qkv_and_z(net) + _b_and_a(net) + _recurrence(net), parts.dense_mlp(config))
-    return Layout("qwen3_5_text", "Qwen3_5ForCausalLM", config, parts.outside_layers(config, parts.ONE_ADDED), layers)
+    delta_net = _qkv_and_z(net) + _b_and_a(net) + _recurrence(net)
+    return _layout("qwen3_5_text", "Qwen3_5ForCausalLM", config, delta_net, parts.dense_mlp(config))
 
 
 def qwen35moe(source: Source) -> Layout:
@@ -75,9 +77,7 @@ def _with_experts(source: Source, net: DeltaNet, projections: Places) -> Layout:
         *parts.mlp(net.hidden, shared, "mlp.shared_expert", suffix="_shexp"),
         *parts.linear("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (1, net.hidden)),
     ]
-    layers = _layers(config, projections + _recurrence(net), mlp)
-    outside = parts.outside_layers(config, parts.ONE_ADDED)
-    return Layout("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", config, outside, layers)
+    return _layout("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", config, projections + _recurrence(net), mlp)
 
 
 def _delta_net(source: Source, is_tiled: bool) -> DeltaNet:
@@ -112,10 +112,13 @@ def _config(source: Source, net: DeltaNet) -> Config:
     }
 
 
-def _layers(config: Config, delta_net: Places, mlp: Places) -> list[Places]:
+def _layout(model_type: str, class_name: str, config: Config, delta_net: Places, mlp: Places) -> Layout:
     norms = parts.norms(parts.POST_ATTENTION_NORMS, config["hidden_size"], parts.ONE_ADDED)
     attention = parts.attention(config, gated=True) + parts.norms(parts.HEAD_NORMS, config["head_dim"], parts.ONE_ADDED)
-    return [norms + (attention if kind == configs.FULL else delta_net) + mlp for kind in config["layer_types"]]
+    layers = [norms + (attention if kind == configs.FULL else delta_net) + mlp for kind in config["layer_types"]]
+    ends = parts.draft_ends(config["hidden_size"], DRAFT_ENDS, parts.ONE_ADDED)
+    draft_head = within("mtp", ends + within("layers.0", norms + attention + mlp))
+    return Layout(model_type, class_name, config, parts.outside_layers(config, parts.ONE_ADDED), layers, draft_head)
 
 
 def _recurrence(net: DeltaNet) -> Places:
