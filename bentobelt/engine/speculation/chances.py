@@ -7,6 +7,8 @@ ENGINE_MEMORY = 200  # trials of one kind, after which the earlier ones fade
 ENGINE_TRUST = 8  # how many trials a first belief is worth
 SEQUENCE_MEMORY = 24
 SEQUENCE_TRUST = 6  # how many of a sequence's own trials the engine's estimate is worth
+ENGINE_KEPT_UNTRIED = 0.996  # of a record, in each step. So guesses that never come true are tried in one step of 40
+SEQUENCE_KEPT_UNTRIED = 0.7
 
 
 @dataclass(slots=True)
@@ -58,3 +60,8 @@ class Chances:
     def record(self, kind: Hashable, is_hit: bool) -> None:
         self._engine.record(kind, is_hit)
         self._own.record(kind, is_hit)
+
+    def skip(self, kind: Hashable) -> None:
+        """No such guess was made in this step. Its record fades, or a run of bad luck would stop all trials for good."""
+        self._engine.fade(kind, ENGINE_KEPT_UNTRIED)
+        self._own.fade(kind, SEQUENCE_KEPT_UNTRIED)

@@ -16,6 +16,8 @@ WARM_UP_SEQUENCES = 8
 class DraftHead(Drafter):
     """It keeps no accounts, since the model's own steps fill its cache, and overwrite what its drafts left there."""
 
+    FIRST_BELIEF = 0.8
+
     def __init__(self, model: LoadedModel, clock: Callable[[], float]) -> None:
         super().__init__(model, cast(HeadDecoder, model.decoder).draft, model.vocabulary, clock)
         self._warm_up(min(WARM_UP_SEQUENCES, model.capacity.sequences), length=1)

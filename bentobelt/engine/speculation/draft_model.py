@@ -19,6 +19,8 @@ class DraftModel(Drafter):
     If it has recurrent layers, it keeps the state after each guess, until it is known which of them were right.
     """
 
+    FIRST_BELIEF = 0.6
+
     def __init__(self, model: LoadedModel, main: LoadedModel, clock: Callable[[], float]) -> None:
         vocabulary = min(model.vocabulary, main.vocabulary)  # either may be padded
         super().__init__(model, model.decoder.forward, vocabulary, clock)

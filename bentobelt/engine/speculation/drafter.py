@@ -22,7 +22,6 @@ from bentobelt.loading.loader import LoadedModel
 
 MAX_DEPTH = 8
 ANY_TOKEN = (Source.DRAFTER, "any")  # the kind of a guess that is yet to be made
-FIRST_BELIEF = 0.6
 CONFIDENCES = (0.0, 0.2, 0.35, 0.5, 0.7, 0.9)  # a guess is of the kind of the highest of these that it reaches
 PAYBACK_STEPS = 32  # within which reading a sequence's earlier tokens must pay off
 
@@ -39,6 +38,8 @@ class Order(NamedTuple):
 
 class Drafter(ABC):
     """Its cache has the same blocks as the main model's. It is made while all of those are free."""
+
+    FIRST_BELIEF: float  # in a guess
 
     def __init__(self, model: LoadedModel, forward: Forward, vocabulary: int, clock: Callable[[], float]) -> None:
         self._model = model
@@ -58,7 +59,7 @@ class Drafter(ABC):
         catching_up = token_rate * (length - read) + pair_rate * attention_pairs(read, length)
         steps_left = max(1, min(PAYBACK_STEPS, sequence.max_tokens - sequence.generated))
         seconds = self._cost.fixed / sharing + token_rate + pair_rate * length + catching_up / steps_left
-        chance = chances.of(ANY_TOKEN, FIRST_BELIEF)
+        chance = chances.of(ANY_TOKEN, self.FIRST_BELIEF)
         return Offer([chance**depth for depth in range(1, MAX_DEPTH + 1)], seconds)
 
     @torch.inference_mode()
@@ -72,7 +73,7 @@ class Drafter(ABC):
                 reached = CONFIDENCES[bisect.bisect_right(CONFIDENCES, confidence) - 1]
                 kind = (Source.DRAFTER, reached)
                 drafts[order.sequence.id].add(token, kind, order.chances.of(kind, belief=(1 + 3 * reached) / 4))
-            orders = [order for order in orders if _goes_on(order, drafts[order.sequence.id], min_chance)]
+            orders = [order for order in orders if self._goes_on(order, drafts[order.sequence.id], min_chance)]
         self._guesses = {sequence_id: list(draft.tokens) for sequence_id, draft in drafts.items()}
         return drafts
 
@@ -80,6 +81,7 @@ class Drafter(ABC):
         """The sequence has gained these tokens."""
         guesses = self._guesses.pop(sequence.id, None)
         if guesses is None:
+            chances.skip(ANY_TOKEN)
             return
         confirmed = len(sequence.tokens) - len(gained)
         for guess, actual in zip(guesses, gained, strict=False):
@@ -128,7 +130,6 @@ class Drafter(ABC):
         self._cost.observe(self._clock() - started, tokens, pairs)
         return best.values.tolist(), best.indices.tolist()
 
-
-def _goes_on(order: Order, draft: Draft, min_chance: float) -> bool:
-    expected = draft.last_chance * order.chances.of(ANY_TOKEN, FIRST_BELIEF)
-    return len(draft.tokens) < order.depth and expected > min_chance
+    def _goes_on(self, order: Order, draft: Draft, min_chance: float) -> bool:
+        expected = draft.last_chance * order.chances.of(ANY_TOKEN, self.FIRST_BELIEF)
+        return len(draft.tokens) < order.depth and expected > min_chance

@@ -9,14 +9,13 @@ from adaptive_batching.tokens.scheduler import Scheduler
 from bentobelt.decoding.sampling import GREEDY_BELOW
 from bentobelt.engine.request_state import RequestState
 from bentobelt.engine.speculation.chances import Chances, engine_tallies
-from bentobelt.engine.speculation.drafter import ANY_TOKEN, Drafter, Order
+from bentobelt.engine.speculation.drafter import Drafter, Order
 from bentobelt.engine.speculation.drafts import Draft, Source
 from bentobelt.engine.speculation.suffixes import EarlierOutputs, SuffixDrafter
 
 MAX_BREAK_EVEN = 0.9  # beyond this, too few drafts would pay to make up for the search
 MAX_DRAFTING = 64  # sequences in a step, the oldest first
 PROMISING = 0.25  # tokens more for each sequence
-SECOND_THOUGHTS = 0.9  # how much of a drafter's record each new sequence leaves, so that it gets another try
 
 States = Mapping[int, RequestState]  # by sequence id
 
@@ -107,9 +106,7 @@ class Speculator:
 
     def _start_guessing(self, state: RequestState) -> _Guessing:
         request = state.request
-        tallies = self._tallies[request.sampling.temperature < GREEDY_BELOW]
-        tallies.fade(ANY_TOKEN, SECOND_THOUGHTS)
-        chances = Chances(tallies)
+        chances = Chances(self._tallies[request.sampling.temperature < GREEDY_BELOW])
         prompt = state.sequence.tokens[: state.sequence.prompt_length]
         return _Guessing(chances, SuffixDrafter(prompt, request.prediction, chances))
 
