@@ -34,4 +34,6 @@ def runner_for(model: bentobelt.Model) -> bentobelt.Runner:
 
 runners = [runner_for(model) for model in bentobelt.configured_models()]
 
-Service = bentobelt.service(*runners, name="bentobelt", app=bentobelt.openai_app(runners, RUNNABLES))
+app = bentobelt.openai_app(runners, RUNNABLES)
+
+Service = bentobelt.service(*runners, name="bentobelt", app=app, image=bentobelt.project_image())

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bentobelt.runtime.runnable import Runnable as Runnable
     from bentobelt.runtime.runnable import method as method
     from bentobelt.runtime.runner import Runner as Runner
+    from bentobelt.serving.bentoml.image import project_image as project_image
     from bentobelt.serving.ray_serve import ray_app as ray_app
     from bentobelt.serving.service import service as service
     from bentobelt.settings import Settings as Settings
@@ -50,6 +51,7 @@ _HOMES = {
     "Model": "bentobelt.checkpoints.model",
     "stream_callbacks": "bentobelt.runtime.calls.callbacks",
     "fan_out": "bentobelt.runtime.calls.pipelines",
+    "project_image": "bentobelt.serving.bentoml.image",
     "ray_app": "bentobelt.serving.ray_serve",
     "Runnable": "bentobelt.runtime.runnable",
     "method": "bentobelt.runtime.runnable",

@@ -1,7 +1,10 @@
 """What one start works out and later ones reuse: compiled kernels, packed weights, tokenizers and smaller facts.
 
-An entry is one file: the value's arrays, its pickle, the length of that, and a checksum of it all. It is named after
-the facts that it follows from, so it is never stale. One that is damaged is as none, so all can be deleted at any time.
+An entry is one file: the value's arrays, its pickle, a trailer, and a digest of those two. It is named after the facts
+that it follows from, so it is never stale. One that is damaged is as none, so all can be deleted at any time.
+
+The arrays may be gigabytes, and a start should not wait to read them. So once a file is safely on the disk, it is given
+a modification time in the past, which its trailer repeats. Only if that has changed are the arrays checked.
 """
 
 import atexit
@@ -13,7 +16,9 @@ import mmap
 import os
 import pickle
 import shutil
+import struct
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -26,7 +31,9 @@ Value = TypeVar("Value")
 ALIGNMENT = 64  # bytes, of each array
 WORD_BYTES = 8
 PAGE_WORDS = 512
-CHECKSUM_BYTES = 32
+DIGEST_BYTES = 32
+TRAILER = struct.Struct("<QQ32s")  # the arrays' length, the modification time, and the arrays' checksum
+CLOCK_TICK_SECONDS = 2  # of the coarsest file system
 PIECE_BYTES = 1024 * PAGE_WORDS * WORD_BYTES
 
 
@@ -53,14 +60,18 @@ class CacheEntry:
     def read(self) -> Any:
         """None if it is missing or damaged. Its arrays are mapped into memory, so processes share them."""
         try:
-            mapped = _map(self.file)
-        except (OSError, ValueError):  # it is missing, or empty
+            with self.file.open("rb") as file:
+                mapped = _map(file)
+                modified = os.fstat(file.fileno()).st_mtime
+            content = memoryview(mapped)[:-DIGEST_BYTES]
+            length, written, checksum = TRAILER.unpack(content[-TRAILER.size :])
+        except (OSError, ValueError, struct.error):  # it is missing, or too short
             return None
-        content = memoryview(mapped)[:-CHECKSUM_BYTES]
-        if len(content) % WORD_BYTES or _checksum([content], self._stamp) != mapped[-CHECKSUM_BYTES:]:
+        if self._digest(content[length:]) != mapped[-DIGEST_BYTES:]:
             return None
-        length = int.from_bytes(content[-WORD_BYTES:], "little")
-        places, pickled = pickle.loads(content[-WORD_BYTES - length :])
+        if modified != written and _checksum([content[:length]]) != checksum:
+            return None
+        places, pickled = pickle.loads(content[length:])
         return pickle.loads(pickled, buffers=[content[place] for place in places])
 
     def write(self, value: Any, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> None:
@@ -75,12 +86,17 @@ class CacheEntry:
             for array in arrays:
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 places.append(slice(file.tell(), file.tell() + file.write(array.raw())))
-            index = pickle.dumps((places, pickled.getvalue()))
-            index += bytes(-(file.tell() + len(index)) % WORD_BYTES)
-            file.write(index + len(index).to_bytes(WORD_BYTES, "little"))
+            file.write(bytes(-file.tell() % WORD_BYTES))
             file.flush()
-            with open(file.name, "rb") as written:  # mapped whole, it would be in memory beside the value
-                file.write(_checksum(iter(functools.partial(written.read, PIECE_BYTES), b""), self._stamp))
+            with open(file.name, "rb") as so_far:  # mapped whole, it would be in memory beside the value
+                checksum = _checksum(iter(functools.partial(so_far.read, PIECE_BYTES), b""))
+            written = (int(time.time()) // CLOCK_TICK_SECONDS - 1) * CLOCK_TICK_SECONDS
+            rest = pickle.dumps((places, pickled.getvalue())) + TRAILER.pack(file.tell(), written, checksum)
+            file.write(rest + self._digest(rest))
+            file.flush()
+            if arrays:
+                os.fsync(file.fileno())
+                os.utime(file.name, (time.time(), written))
 
     def keep(self, value: Any) -> None:
         """As `write`. If that fails, the next start is only as slow as this one."""
@@ -109,6 +125,11 @@ class CacheEntry:
             atexit.register(shutil.rmtree, temporary, ignore_errors=True)
             return _unpack(files, Path(temporary))
 
+    def _digest(self, content: bytes | memoryview) -> bytes:
+        digest = hashlib.sha256(self._stamp)
+        digest.update(content)
+        return digest.digest()
+
 
 def files_in(folder: Path) -> dict[str, bytes]:
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -136,21 +157,20 @@ def _replacing(path: Path, scratch: Path | None = None) -> Iterator[IO[bytes]]:
         os.replace(file.name, path)
 
 
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes no read-only memory
+def _map(file: IO[bytes]) -> mmap.mmap:
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes no read-only memory
     with suppress(AttributeError, OSError):
         mapped.madvise(mmap.MADV_HUGEPAGE)
     return mapped
 
 
-def _checksum(pieces: Iterable[bytes | memoryview], stamp: bytes) -> bytes:
+def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
     """Hashing gigabytes would take longer than the rest of a start, so only the sum of each page's words is hashed.
 
     Every piece but the last is whole pages.
     """
-    digest = hashlib.sha256(stamp)
+    digest = hashlib.sha256()
     for piece in pieces:
-        words = np.frombuffer(piece, np.uint64)
-        digest.update(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes())
+        if len(words := np.frombuffer(piece, np.uint64)):
+            digest.update(np.add.reduceat(words, np.arange(0, len(words), PAGE_WORDS)).tobytes())
     return digest.digest()

@@ -1,6 +1,9 @@
+import os
+
 import numpy as np
 import pytest
 
+from bentobelt import disk_cache
 from bentobelt.disk_cache import CacheEntry
 
 
@@ -31,3 +34,17 @@ def test_an_entry_of_several_pieces_is_read_back():
     entry = CacheEntry("weights", ["model"])
     entry.write(np.arange(1_300_000))
     assert np.array_equal(entry.read(), np.arange(1_300_000))
+
+
+def test_arrays_are_checked_only_once_their_file_has_been_written_to(monkeypatch):
+    entry = CacheEntry("weights", ["model"])
+    entry.write(np.arange(5000))
+    with monkeypatch.context() as unread:
+        unread.delattr(disk_cache, "_checksum")
+        assert entry.read()[-1] == 4999
+    os.utime(entry.file)
+    assert entry.read()[-1] == 4999
+    entry.write(np.arange(5000))
+    with entry.file.open("r+b") as file:
+        file.write(b"\1")
+    assert entry.read() is None

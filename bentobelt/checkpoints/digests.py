@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bentobelt.disk_cache import CacheEntry
+from bentobelt.disk_cache import CLOCK_TICK_SECONDS, CacheEntry
 from bentobelt.errors import StartupError, brief
 
-CLOCK_TICK_SECONDS = 2  # of the coarsest file system. A second write within it would leave a file's times as they are
 READERS = 4
 
 
@@ -38,7 +37,7 @@ def _file_digest(file: Path) -> str:
         entry = CacheEntry("digests", [before])
         if kept := entry.read():
             return str(kept)
-        is_settled = time.time() - file.stat().st_ctime > CLOCK_TICK_SECONDS
+        is_settled = time.time() - file.stat().st_ctime > CLOCK_TICK_SECONDS  # or a write might not show in it
         with file.open("rb") as opened:
             found = hashlib.file_digest(opened, "sha256").hexdigest()
         if is_settled and stamp([file]) == before:

@@ -113,9 +113,11 @@ class EngineRunnable(Runnable):
 
     def _release(self) -> None:
         from bentobelt.generation.process.remote import RemoteEngine
+        from bentobelt.loading import weight_cache
 
         if isinstance(self._engine, RemoteEngine):
             self._engine.close()
+        weight_cache.finish_saving()
 
     @classmethod
     def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,22 +22,39 @@ MAX_BYTES = 64 * 10**9  # of all files but one that is larger by itself; the lea
 SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 
+_saving: dict[Path, threading.Thread] = {}  # the last for each file
+_one_at_a_time = threading.Lock()
+
 
 @contextmanager
 def cached_matrices(entry: CacheEntry) -> Iterator[dict[str, Any]]:
-    """By name. Those that are added are saved at the end."""
+    """By name. Those that are added are saved afterwards, while the model already serves."""
+    if saving := _saving.get(entry.file):
+        saving.join()
     matrices = entry.read() or {}
     kept = len(matrices)
     with suppress(OSError):
-        os.utime(entry.file)
+        os.utime(entry.file, ns=(time.time_ns(), entry.file.stat().st_mtime_ns))
     yield matrices
-    if len(matrices) == kept:
-        return
+    if len(matrices) > kept:
+        saving = threading.Thread(target=_save, args=(entry, matrices), name="bentobelt-weight-cache", daemon=False)
+        saving.start()
+        _saving[entry.file] = saving
+
+
+def finish_saving() -> None:
+    """Before a process stops, which under a server waits for no thread."""
+    for saving in list(_saving.values()):
+        saving.join()
+
+
+def _save(entry: CacheEntry, matrices: dict[str, Any]) -> None:
     try:
-        entry.file.parent.mkdir(parents=True, exist_ok=True)
-        entry.file.unlink(missing_ok=True)
-        _make_room(entry.file.parent, sum(matrix.nbytes for matrix in matrices.values()))
-        entry.write(matrices, {torch.Tensor: lambda tensor: (_as_tensor, (tensor.numpy(),))})
+        with _one_at_a_time:
+            entry.file.parent.mkdir(parents=True, exist_ok=True)
+            entry.file.unlink(missing_ok=True)
+            _make_room(entry.file.parent, sum(matrix.nbytes for matrix in matrices.values()))
+            entry.write(matrices, {torch.Tensor: lambda tensor: (_as_tensor, (tensor.numpy(),))})
     except OSError as error:
         logger.warning("The packed weights are not cached, so the next start will be slow too: %s", brief(error))
 
@@ -49,7 +67,7 @@ def _as_tensor(array: Any) -> torch.Tensor:
 def _make_room(folder: Path, size: int) -> None:
     """Raises OSError if the disk is too full. No file that is still in use makes way for one that is not written."""
     _delete_unused(folder)
-    files = sorted((path for path in folder.iterdir() if path.is_file()), key=os.path.getmtime, reverse=True)
+    files = sorted((path for path in folder.iterdir() if path.is_file()), key=os.path.getatime, reverse=True)
     sizes = {path: path.stat().st_size for path in files}
     if size > MAX_BYTES:
         leaving = [path for path in files if sizes[path] > MAX_BYTES]
@@ -66,7 +84,8 @@ def _make_room(folder: Path, size: int) -> None:
 def _delete_unused(folder: Path) -> None:
     """A folder in there is that of a writer, which may have been killed."""
     for path in folder.iterdir():
-        unused_seconds = time.time() - path.stat().st_mtime
+        status = path.stat()
+        unused_seconds = time.time() - max(status.st_atime, status.st_mtime)
         if path.is_dir() and unused_seconds > 3600:
             shutil.rmtree(path, ignore_errors=True)
         elif unused_seconds > MAX_UNUSED_SECONDS:

@@ -62,6 +62,6 @@ class Chances:
         self._own.record(kind, is_hit)
 
     def skip(self, kind: Hashable) -> None:
-        """No such guess was made in this step. Its record fades, or a run of bad luck would stop all trials for good."""
+        """No such guess was made in this step. Its record fades, or bad luck would stop all trials for good."""
         self._engine.fade(kind, ENGINE_KEPT_UNTRIED)
         self._own.fade(kind, SEQUENCE_KEPT_UNTRIED)

@@ -75,7 +75,7 @@ def machine_code(function: Callable[..., None]) -> bytes:
     for each in module.functions:
         if not each.is_declaration and each.name != SYMBOL:
             each.linkage = "internal"
-    machine = native.host()
+    machine = native.target_machine()
     options = binding.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = True
     builder = binding.create_pass_builder(machine, options)

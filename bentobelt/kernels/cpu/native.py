@@ -8,9 +8,8 @@ import numba
 from llvmlite import binding, ir
 
 from bentobelt.disk_cache import CacheEntry, sources_digest
-from bentobelt.kernels.cpu.isa import FEATURES, ISA
+from bentobelt.kernels.cpu.isa import FEATURES, IS_X86, ISA
 
-AVX512_LANES = 16
 SOURCES = ("kernels/cpu/**/*.py", "kernels/adapters.py", "kernels/batch.py", "quantized.py")
 
 
@@ -18,7 +17,7 @@ class Library:
     """Machine code, whose addresses hold for as long as this lives."""
 
     def __init__(self, code: bytes) -> None:
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), host())
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
@@ -31,14 +30,14 @@ _loaded: dict[str, Library] = {}
 
 def cached(name: str, make: Callable[[], bytes]) -> Library:
     """`name` is all that tells it from other code for this CPU. It stays loaded, and threads that race get the same."""
-    target = f"{binding.get_host_cpu_name()} {sorted(FEATURES)} {ISA}"
+    target = f"{_cpu_and_features()} {ISA.name}"
     tools = f"{numba.__version__} {llvmlite.__version__}"
     code = CacheEntry("kernels", [name, target, tools, sources_digest(*SOURCES)]).get(make)
     return _loaded.setdefault(name, Library(code))
 
 
 def tile_code(module: ir.Module) -> bytes:
-    machine = host()
+    machine = target_machine()
     return bytes(machine.emit_object(in_registers(module, machine)))
 
 
@@ -56,9 +55,12 @@ def in_registers(module: ir.Module, machine: Any) -> Any:
     return parsed
 
 
-def host() -> Any:
-    features = binding.get_host_cpu_features().flatten()
-    if ISA.lanes < AVX512_LANES and "avx512f" in FEATURES:  # a narrower variant was asked for, so be such a CPU
-        features += ",-avx512f"
+def target_machine() -> Any:
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, reloc="pic", jit=True)
+    return target.create_target_machine(*_cpu_and_features(), opt=2, reloc="pic", jit=True)
+
+
+def _cpu_and_features() -> tuple[str, str]:
+    if IS_X86:
+        return "x86-64", ",".join(f"+{feature}" for feature in sorted(FEATURES))
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()

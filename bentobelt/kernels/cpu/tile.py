@@ -29,7 +29,8 @@ from bentobelt.kernels.cpu.isa import (
 )
 from bentobelt.kernels.cpu.vectors import F16, F32, I8, I16, I32, I64, Vectors, begin_function, constant, emit_prefetch
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, SHORTS, BYTES = range(7)
+KINDS = range(7)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, SCALED, SHORTS, BYTES = KINDS
 INTEGER_KINDS = (SCALED, SHORTS, BYTES)
 CACHE_KINDS = (FLOAT32, SHORTS, BYTES)
 # What is in the output is replaced, or added to the finished sums, or (for CACHE_KINDS) is what the sums start from.

@@ -19,6 +19,24 @@ def test_the_other_tile_shapes_pass_too(name):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not isa.IS_X86, reason="an Arm CPU has no variants")
+def test_a_cpu_finds_the_kernels_that_another_has_compiled_for_it(tmp_path):
+    """The one that compiles may have more features, or fewer."""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "BENTOBELT_CPU_VARIANT": "sse"}
+    command = [sys.executable, "-m", "bentobelt.kernels.cpu.precompile"]
+    subprocess.run(command, env=environment | {isa.CROSS_COMPILING: "1"}, check=True)
+    compiled = set(tmp_path.rglob("*.pickle"))
+    program = """
+import torch
+from bentobelt.kernels.cpu.backend import CpuBackend
+backend = CpuBackend(torch.int16, 1)
+print(round(backend.multiply(torch.ones(1, 40), backend.matrix(torch.ones(3, 40)))[0, 0].item()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "40\n"
+    assert set(tmp_path.rglob("*.pickle")) == compiled
+
+
 @pytest.mark.parametrize(
     ("name", "triple", "cpu", "features", "instructions"),
     [
