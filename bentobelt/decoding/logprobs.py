@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from bentobelt.kernels import transfers
+from bentobelt.kernels.interface import Sampler
 
 LOWEST = -9999.0  # JSON has no infinity
 
@@ -20,22 +22,42 @@ class Logprob:
 
 
 class Scoring:
-    """On their way to the host: from row i, the score of `tokens[i]` and the `top_counts[i]` best."""
+    """On their way to the host: from row i of the logits, the logprob of `tokens[i]` and the `top_counts[i]` best.
 
-    def __init__(self, distributions: Tensor, tokens: Tensor, top_counts: Sequence[int]) -> None:
-        columns = tokens.long().clamp(min=0)  # NO_TOKEN fails its request later
-        self._tokens = transfers.to_host(columns)
-        self._own = transfers.to_host(distributions.gather(1, columns[:, None])[:, 0].clamp(min=LOWEST))
-        self._tops = []
-        for count in set(top_counts) - {0}:  # one call for each count, since the order of ties may depend on it
-            rows = [row for row, each in enumerate(top_counts) if each == count]
-            best = transfers.rows_of(distributions, rows).topk(min(count, distributions.shape[1]))
-            self._tops.append((rows, transfers.to_host(best.indices), transfers.to_host(best.values.clamp(min=LOWEST))))
+    The rows that are `as_they_are` hold logprobs already, which need not sum to 1.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        logits: Tensor,
+        tokens: Tensor,
+        top_counts: Sequence[int],
+        as_they_are: Sequence[int] = (),
+    ) -> None:
+        columns = tokens.long().clamp(min=0)[:, None]  # NO_TOKEN fails its request later
+        self._count = min(max([1, *top_counts]), logits.shape[1])
+        self._top_counts = top_counts
+        self._as_they_are = list(as_they_are)
+        self._tokens = transfers.to_host(columns[:, 0])
+        self._own = transfers.to_host(logits.gather(1, columns))
+        self._likeliest = transfers.to_host(sampler.likeliest(logits, self._count))
 
     def read(self) -> list[Logprob]:
         """Once the device has been waited for."""
-        tops: list[list[tuple[int, float]]] = [[] for _ in range(len(self._tokens))]
-        for rows, tokens, values in self._tops:
-            for row, top_tokens, top_values in zip(rows, tokens.tolist(), values.tolist(), strict=True):
-                tops[row] = list(zip(top_tokens, top_values, strict=True))
-        return list(map(Logprob, self._tokens.tolist(), self._own.tolist(), tops))
+        log_total, best, best_tokens = np.split(self._likeliest.numpy(), [1, 1 + self._count], 1)
+        logits = np.concatenate([self._own.numpy(), best], 1)
+        with np.errstate(invalid="ignore"):  # in a row that allows nothing
+            logprobs = logits - best[:, :1] - log_total
+        logprobs[self._as_they_are] = logits[self._as_they_are]
+        rows = zip(
+            self._tokens.tolist(),
+            logprobs.clip(min=LOWEST).tolist(),
+            best_tokens.astype(np.int64).tolist(),
+            self._top_counts,
+            strict=True,
+        )
+        return [
+            Logprob(token, own, list(zip(top[:count], theirs, strict=False)))
+            for token, (own, *theirs), top, count in rows
+        ]

@@ -5,13 +5,14 @@ import math
 import random
 from array import array
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+from torch import Tensor
 
 from bentobelt.kernels.interface import DRAW, Sampler
 from bentobelt.kernels.transfers import to_device
@@ -76,6 +77,7 @@ class SamplingState:
         self.params = params
         self.banned: Collection[int] = ()
         self.repeated = np.unique(prompt if params.repetition_penalty != 1 else [])  # the tokens that it penalizes
+        self._fixed_biases = _as_arrays(params.logit_bias)
         self._counts: Counter[int] = Counter()
         self._uniforms = _Uniforms(params.seed)
         self._position = 0
@@ -100,18 +102,31 @@ class SamplingState:
         uniform = self._uniforms.at(self._position)
         return _Draw(temperature, params.top_p, params.min_p, uniform, min(params.top_k, MAX_TOP_K), mask)
 
-    def biases(self) -> dict[int, float]:
-        """What is added to the logits of these tokens."""
+    @property
+    def changes_logits(self) -> bool:
+        return bool(len(self.repeated)) or self.has_biases
+
+    @property
+    def has_biases(self) -> bool:
+        return bool(self.params.logit_bias or self._counts or self.banned)
+
+    def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """If it has any: tokens, each once, and what is added to their logits."""
         params = self.params
-        if not (params.logit_bias or self._counts or self.banned):
-            return {}
-        biases = dict(params.logit_bias)
-        for token, count in self._counts.items():
-            biases[token] = biases.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
-        return biases | dict.fromkeys(self.banned, -math.inf)
+        parts = [self._fixed_biases] if params.logit_bias else []
+        if self._counts:
+            tokens, counts = _as_arrays(self._counts)
+            parts.append((tokens, -params.presence_penalty - params.frequency_penalty * counts))
+        if self.banned:
+            parts.append(_as_arrays(dict.fromkeys(self.banned, -math.inf)))
+        if len(parts) == 1:
+            return parts[0]
+        tokens, biases = map(np.concatenate, zip(*parts, strict=True))
+        distinct, places = np.unique(tokens, return_inverse=True)
+        return distinct, np.bincount(places, biases).astype(np.float32)
 
 
-def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingState], masks: Masks) -> torch.Tensor:
+def sample(sampler: Sampler, logits: Tensor, states: Sequence[SamplingState], masks: Masks) -> Tensor:
     """A token for each row, or NO_TOKEN, where the logits are. Penalties overwrite the logits."""
     _penalize_repeats(logits, states)
     _add_biases(logits, states)
@@ -120,26 +135,35 @@ def sample(sampler: Sampler, logits: torch.Tensor, states: Sequence[SamplingStat
     return sampler.sample(logits, np.array(draws, DRAW), masks.bitsets)
 
 
-def _penalize_repeats(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
+def _penalize_repeats(logits: Tensor, states: Sequence[SamplingState]) -> None:
     counts = [len(state.repeated) for state in states]
     if not any(counts):
         return
     rows = np.repeat(range(len(states)), counts)
     tokens = np.concatenate([state.repeated for state in states])
     penalties = np.repeat([state.params.repetition_penalty for state in states], counts)
-    places, factors = _as_index(np.column_stack([rows, tokens, penalties]), logits.device)
-    values = logits[places]
-    logits[places] = torch.where(values > 0, values / factors, values * factors)
+    entries = np.column_stack([rows, tokens, penalties])
+    _update(logits, entries, lambda values, factors: torch.where(values > 0, values / factors, values * factors))
 
 
-def _add_biases(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
-    entries = [(row, token, bias) for row, state in enumerate(states) for token, bias in state.biases().items()]
-    if entries:
-        places, biases = _as_index(entries, logits.device)
-        logits[places] += biases
+def _add_biases(logits: Tensor, states: Sequence[SamplingState]) -> None:
+    by_row = {row: state.biases() for row, state in enumerate(states) if state.has_biases}
+    if by_row:
+        rows = np.repeat(list(by_row), [len(tokens) for tokens, _ in by_row.values()])
+        columns = map(np.concatenate, zip(*by_row.values(), strict=True))
+        _update(logits, np.column_stack([rows, *columns]), lambda values, biases: values + biases)
 
 
-def _as_index(entries: ArrayLike, device: torch.device) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-    """Entries of (row, token, value), as an index into the logits and the values. One table makes it one copy."""
-    table = to_device(np.array(entries, np.float32), device)
-    return table[:, :2].long().unbind(1), table[:, 2]
+def _as_arrays(by_token: Mapping[int, float]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    return np.fromiter(by_token, np.int64, len(by_token)), np.fromiter(by_token.values(), np.float32, len(by_token))
+
+
+def _update(logits: Tensor, entries: NDArray[Any], change: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """For entries of (row, token, value), a logit becomes change(logit, value). One table makes it one copy."""
+    table = to_device(entries.astype(np.float32), logits.device)
+    if logits.is_cpu:  # torch's indexing would wake its threads, which then spin beside the kernels' own
+        places = tuple(entries[:, :2].astype(np.int64).T)
+        logits.numpy()[places] = change(torch.from_numpy(logits.numpy()[places]), table[:, 2]).numpy()
+    else:
+        indices = table[:, :2].long().unbind(1)
+        logits[indices] = change(logits[indices], table[:, 2])

@@ -123,7 +123,7 @@ class Executor:
             own = forward.rows[chunk.sequence_id]
             if state.sequence.needs_prompt_logits:
                 logits = forward.logits[own.start : own.stop]
-                execution.prompt_scorings[chunk.sequence_id] = _score_prompt(state.request, chunk, logits)
+                execution.prompt_scorings[chunk.sequence_id] = self._score_prompt(state.request, chunk, logits)
             if chunk.samples:
                 logit_rows += own[-1 - len(chunk.drafts) :]
                 execution.rows[chunk.sequence_id] = draws.add(state, chunk.drafts)
@@ -151,18 +151,26 @@ class Executor:
             logits[row] = logits[row].log_softmax(0)
         for row, (rules, prompt, output) in draws.rules.items():
             rules.apply(logits[row], prompt, output)
-        distributions = None
-        if draws.top_counts:  # before sampling, which overwrites the logits with penalties
-            distributions = transfers.rows_of(logits, execution.scored_rows).log_softmax(1)
+        scored = execution.scored_rows
+        raw = logits
+        if any(draws.states[row].changes_logits for row in scored if row not in draws.beams):
+            raw = logits.clone()
         tokens = sampling.sample(self._model.sampler, logits, draws.states, draws.masks())
         execution.tokens = tokens
         execution.tokens_on_host = transfers.to_host(tokens)
-        if distributions is not None:
-            for index, row in enumerate(execution.scored_rows):
-                if row in draws.beams:
-                    distributions[index] = logits[row].log_softmax(0) if draws.beams[row].renormalizes else logits[row]
-            scored = transfers.rows_of(tokens, execution.scored_rows)
-            execution.scoring = Scoring(distributions, scored, list(draws.top_counts.values()))
+        if scored:
+            for row in draws.beams if raw is not logits else ():
+                raw[row] = logits[row]
+            as_they_are = [scored.index(row) for row, beams in draws.beams.items() if not beams.renormalizes]
+            own_logits, own_tokens = (transfers.rows_of(each, scored) for each in (raw, tokens))
+            counts = list(draws.top_counts.values())
+            execution.scoring = Scoring(self._model.sampler, own_logits, own_tokens, counts, as_they_are)
+
+    def _score_prompt(self, request: Request, chunk: Chunk, logits: torch.Tensor) -> Scoring:
+        following = request.prompt[chunk.start + 1 : chunk.stop + 1]
+        tokens = transfers.to_device(np.array(following, np.int64), logits.device)
+        counts = [request.top_logprobs or 0] * len(following)
+        return Scoring(self._model.sampler, logits[: len(following)], tokens, counts)
 
     def _fence(self) -> Fence:
         return transfers.Fence(self._model.device, self._clock)
@@ -211,9 +219,3 @@ class _Draws:
 def _span(chunk: Chunk, tokens: Sequence[int], start: int, state: RequestState) -> Span:
     adapter, source = state.adapter.on_device, state.request.source
     return Span(chunk.sequence_id, tokens, start, chunk.tables, chunk.logit_count, adapter, chunk.states, source)
-
-
-def _score_prompt(request: Request, chunk: Chunk, logits: torch.Tensor) -> Scoring:
-    following = request.prompt[chunk.start + 1 : chunk.stop + 1]
-    tokens = transfers.to_device(np.array(following, np.int64), logits.device)
-    return Scoring(logits[: len(following)].log_softmax(1), tokens, [request.top_logprobs or 0] * len(following))

@@ -176,3 +176,9 @@ class Sampler(Protocol):
         Tokens that tie at a cut-off are all kept. At temperature 0 the first best token wins.
         The result is on the logits' device, and has not been waited for.
         """
+
+    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
+        """Float32 [rows, 1 + 2 * count]: log(sum(exp(logit - the best))), the best logits in order, and their tokens.
+
+        `count` is from 1 to the vocabulary.
+        """

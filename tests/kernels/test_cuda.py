@@ -256,4 +256,4 @@ def test_adapters_share_a_graph_and_give_the_logits_of_merged_weights(dtype, is_
     for reference, text, logits in zip(references, texts, found, strict=True):
         torch.testing.assert_close(logits, tiny.reference(reference, text), atol=4 * TOLERANCES[dtype], rtol=0)
     assert ("kernels for adapters" in caplog.text) == is_broken
-    assert any(has_adapters for _, has_adapters in kernels._graphs._graphs) != is_broken
+    assert any(has_adapters for _, has_adapters in kernels._graphs[0]._graphs) != is_broken

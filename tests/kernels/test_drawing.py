@@ -62,3 +62,20 @@ def test_each_row_has_its_own_settings_and_a_bad_row_harms_no_other(draw):
     allows_none = settings(temperature=1, mask=1)
     tokens = draw(logits, [greedy, greedy, last, last, allows_one, allows_none, last], masks)
     assert tokens == [7, NO_TOKEN, NO_TOKEN, NO_TOKEN, 63, NO_TOKEN, 900]
+
+
+@pytest.mark.parametrize("vocabulary", [3, 33, 5000])
+def test_the_likeliest_tokens_and_their_logprobs_are_those_of_a_sort_and_a_softmax(vocabulary):
+    from bentobelt.kernels.cpu.backend import CpuSampler
+
+    logits = torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
+    logits[1] = logits[1].sort().values
+    logits[2] = logits[2].round()  # with ties
+    logits[3, 2:] = -torch.inf
+    count = min(20, vocabulary)
+    expected = logits.double().log_softmax(1).sort(descending=True, stable=True)
+    for sampler in (TorchSampler(), CpuSampler(2)):
+        log_total, best, tokens = sampler.likeliest(logits, count).split([1, count, count], 1)
+        torch.testing.assert_close(best - best[:, :1] - log_total, expected.values[:, :count].float())
+        assert torch.equal(logits.gather(1, tokens.long()), best)
+    assert torch.equal(tokens.long(), expected.indices[:, :count])  # on a CPU, ties are in the order of their tokens

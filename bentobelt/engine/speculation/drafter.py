@@ -15,9 +15,9 @@ from adaptive_batching.tokens.sequence import Sequence
 from bentobelt.engine.images import PromptImages
 from bentobelt.engine.speculation.chances import Chances
 from bentobelt.engine.speculation.drafts import Draft, Source
+from bentobelt.kernels import transfers
 from bentobelt.kernels.batch import Span
 from bentobelt.kernels.interface import Forward
-from bentobelt.kernels.transfers import Fence
 from bentobelt.loading.loader import LoadedModel
 
 MAX_DEPTH = 8
@@ -123,12 +123,12 @@ class Drafter(ABC):
     def _likeliest(self, spans: list[Span]) -> tuple[list[float], list[int]]:
         """For each row of logits, the highest probability and its token."""
         started = self._clock()
-        best = self._run(spans)[:, : self._vocabulary].softmax(1).nan_to_num(0).max(1)
-        Fence(self._model.device, self._clock).wait()
+        best = transfers.to_host(self._model.sampler.likeliest(self._run(spans)[:, : self._vocabulary], 1))
+        transfers.Fence(self._model.device, self._clock).wait()
         tokens = sum(len(span.tokens) for span in spans)
         pairs = sum(attention_pairs(span.start, span.start + len(span.tokens)) for span in spans)
         self._cost.observe(self._clock() - started, tokens, pairs)
-        return best.values.tolist(), best.indices.tolist()
+        return (-best[:, 0]).exp().nan_to_num(0).tolist(), best[:, 2].long().tolist()
 
     def _goes_on(self, order: Order, draft: Draft, min_chance: float) -> bool:
         expected = draft.last_chance * order.chances.of(ANY_TOKEN, self.FIRST_BELIEF)

@@ -178,6 +178,8 @@ class CpuSampler:
         self._tokens = Rows(1)
         sample = Instruction(records.SAMPLE, self._tokens, {"x": self._logits})
         self._executable = Executable(self._workspace, [sample], [self._logits, self._tokens])
+        ranking = Instruction(records.LIKELIEST, self._tokens, {"x": self._logits})
+        self._ranking = Executable(self._workspace, [ranking], [self._logits, self._tokens])
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> Tensor:
         vocabulary = logits.shape[1]
@@ -186,6 +188,11 @@ class CpuSampler:
         fields = {"draws": draws.ctypes.data, "masks": masks.ctypes.data, "mask_stride": masks.strides[0]}
         self._executable.run(len(draws), {self._logits: logits, self._tokens: tokens}, width=vocabulary, **fields)
         return tokens
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        out = _empty(len(logits), 1 + 2 * count)
+        self._ranking.run(len(logits), {self._logits: logits, self._tokens: out}, width=logits.shape[1], top_k=count)
+        return out
 
 
 def _empty(rows: int, width: int) -> Tensor:

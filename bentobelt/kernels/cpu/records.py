@@ -10,7 +10,7 @@ from bentobelt.kernels.cpu.scalars import view
 # The codes of the instructions
 END, EMBED, COPY, NORM, TO_HALVES, TO_BYTES, LINEAR, STORE, ATTEND = range(9)
 SAMPLE, ADD, SOFTCAP, LAYER_NORM, ACTIVATE, ATTEND_WITHIN, SHRINK, MULTIPLY, ROPE = range(9, 18)
-CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN, INSERT = range(18, 27)
+CLAMP, JOIN, ROUTE, SORT, EXPERT_LINEAR, WEIGHTED_SUM, CONV, SCAN, INSERT, LIKELIEST = range(18, 28)
 
 SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU, RELU2, SOFTMAX = range(1, 9)
 ACTIVATIONS = {
@@ -36,7 +36,7 @@ OP = np.dtype(
         ("y_stride", "i8"),
         ("out", "i8"),
         ("out_stride", "i8"),
-        ("width", "i8"),  # columns of `out`; for SAMPLE, TO_BYTES and SHRINK, of `x`
+        ("width", "i8"),  # columns of `out`; for SAMPLE, LIKELIEST, TO_BYTES and SHRINK, of `x`
         ("scratch", "i8"),  # memory of each thread's own
         ("scratch_stride", "i8"),
         # Matrices and norms

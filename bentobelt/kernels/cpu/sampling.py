@@ -1,4 +1,4 @@
-"""Drawing a token from a row of logits, with no sort: cut-offs are found by bisection among few candidates."""
+"""Drawing a token from a row of logits, and ranking a row's best. Cut-offs are found by bisection, with no sort."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from bentobelt.kernels.interface import DRAW, NO_TOKEN
 
 GROUP = 32  # tokens that share one word of a mask, and one maximum
 GROUP_BYTES = GROUP * FLOAT_BYTES
+SUM_PIECE = 2048
 SCRATCH_ROWS = 5  # each as long as the vocabulary; see `_draw`
 DRAW_BYTES = DRAW.itemsize
 draw_at = view(numba.from_dtype(DRAW))
@@ -168,3 +169,41 @@ def sample(op: Any, first: int, last: int, scratch: int) -> None:
         draw = draw_at(op.draws + row * DRAW_BYTES)
         mask = op.masks + draw.mask * op.mask_stride if draw.mask >= 0 else 0
         ints(op.out)[row] = _draw(op.x + row * op.x_stride, op.width, draw, mask, scratch)
+
+
+@kernel
+def _rank_row(row: int, vocabulary: int, count: int, out: Any) -> None:
+    """`out` gets a row as `Sampler.likeliest` gives it. Pieces are summed in float32, and those in float64."""
+    logits = floats(row)
+    found = 0
+    for first in range(0, vocabulary, GROUP):
+        size = min(GROUP, vocabulary - first)
+        if found == count and peak(floats(row + first * FLOAT_BYTES), size) <= out[count]:
+            continue
+        for token in range(first, first + size):
+            place = found
+            found = min(found + 1, count)
+            while place and not logits[token] <= out[place]:  # so that a NaN comes first
+                if place < count:
+                    out[1 + place] = out[place]
+                    out[1 + count + place] = out[count + place]
+                place -= 1
+            if place < count:
+                out[1 + place] = logits[token]
+                out[1 + count + place] = token
+    total = 0.0
+    top = out[1]
+    for first in range(0, vocabulary, SUM_PIECE):
+        piece = floats(row + first * FLOAT_BYTES)
+        part = f32(0)
+        for i in range(min(SUM_PIECE, vocabulary - first)):
+            part += exp(piece[i] - top)
+        total += part
+    out[0] = np.log(total)
+
+
+@kernel
+def likeliest(op: Any, first: int, last: int) -> None:
+    """A task is a row."""
+    for row in range(first, last):
+        _rank_row(op.x + row * op.x_stride, op.width, op.top_k, floats(op.out + row * op.out_stride))

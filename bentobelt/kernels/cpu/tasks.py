@@ -91,6 +91,8 @@ def run_on_rows(op: Any, first: int, last: int, scratch: int) -> bool:
         dense.insert_images(op, first, last)
     elif op.code == records.SAMPLE:
         sampling.sample(op, first, last, scratch)
+    elif op.code == records.LIKELIEST:
+        sampling.likeliest(op, first, last)
     else:
         return False
     return True

@@ -52,6 +52,11 @@ class TorchSampler:
             tokens = torch.where(found & (temperature > 0), drawn, tokens)
         return torch.where(usable, tokens[:, 0], NO_TOKEN)
 
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        best = logits.topk(count)
+        log_total = (logits - best.values[:, :1]).exp_().sum(1, keepdim=True).log_()
+        return torch.cat([log_total, best.values, best.indices.float()], 1)
+
     def keep_top(self, weights: Tensor, top_k: Tensor | None, top_p: Tensor, candidates: int) -> Tensor:
         """Zeroes the other weights. All that are kept are among each row's `candidates` best."""
         best = weights.topk(candidates).values
