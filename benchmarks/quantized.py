@@ -52,6 +52,12 @@ def tokens_per_second(url: str, workload: str) -> float:
     return float(bench.READ_TOKENS / row["seconds"] if workload == "read" else row["tokens_per_s"])
 
 
+def bandwidth_share(url: str, file: str) -> float:
+    """A step for one user reads the whole file, if the embedding is also the head."""
+    step_seconds = asyncio.run(bench.measure(url, "one"))["median_gap_ms"] / 1000
+    return float(Path(file).stat().st_size / step_seconds / ceiling.bytes_per_second())
+
+
 def summary(figures: dict[str, list[float]]) -> str:
     medians = {name: statistics.median(values) for name, values in figures.items()}
     lines = []
@@ -98,6 +104,8 @@ def main() -> None:
             with contender as server:
                 rates = {workload: tokens_per_second(server.url, workload) for workload in results}
                 print(json.dumps({"server": name, **rates, "megabytes": server.memory() // 10**6}), flush=True)
+                if name == "bentobelt, Q4_K_M":
+                    print(f"  one user's share of the bandwidth: {bandwidth_share(server.url, options.q4_k_m):.0%}")
             for workload, rate in rates.items():
                 results[workload][name].append(rate)
 

@@ -105,6 +105,15 @@ def seldom_collecting() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def shorten_openmp_waits() -> None:
+    """After each operation, torch's threads would spin for a millisecond on the cores that our kernels then need.
+
+    It counts in processes that have yet to import torch.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
 def child_environment() -> dict[str, str]:
     """For a Python process that is to import what this one does."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from typing import Any
 
 import bentoml
+from _bentoml_sdk.io_models import IORootModel
 from bentoml.exceptions import BadInput, BentoMLException
 from pydantic import ConfigDict, ValidationError
 
@@ -75,7 +76,16 @@ def describe(method: Method, function: Callable[..., Any], path: list[str]) -> A
         route = method.route if isinstance(method.route, str) else "/" + "/".join(path)
         api = _new_api(method, "_".join(path), route)
     api.func = function
+    api.output_spec = _with_known_type(api.output_spec)
     return api
+
+
+def _with_known_type(outputs: Any) -> Any:
+    """BentoML would work out a reply's JSON schema for every request, only to tell its media type."""
+    if not issubclass(outputs, IORootModel):
+        return outputs
+    members = {"__module__": outputs.__module__, "mime_type": staticmethod(functools.cache(outputs.mime_type))}
+    return type(outputs.__name__, (outputs,), members)
 
 
 def _routed_methods(served: ServedModel) -> dict[str, Method]:

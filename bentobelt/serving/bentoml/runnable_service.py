@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 
+from bentobelt import machine
 from bentobelt.address import DEFAULT_HOST
 from bentobelt.errors import StartupError
 from bentobelt.runtime.registry.group import RunnerGroup
@@ -35,6 +36,7 @@ def runnable_service(
     settings: Settings,
     config: Mapping[str, Any],
 ) -> Assembled:
+    machine.shorten_openmp_waits()
     settings = _allowing_for_tasks(settings, served_models)
     group = RunnerGroup(served_models, settings, replicas, balance)
     group.check_names()
