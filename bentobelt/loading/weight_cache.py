@@ -4,7 +4,6 @@ import itertools
 import logging
 import os
 import shutil
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,39 +21,22 @@ MAX_BYTES = 64 * 10**9  # of all files but one that is larger by itself; the lea
 SPARE_BYTES = 2 * 10**9  # that are always left free on the disk
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 
-_saving: dict[Path, threading.Thread] = {}  # the last for each file
-_one_at_a_time = threading.Lock()
-
 
 @contextmanager
 def cached_matrices(entry: CacheEntry) -> Iterator[dict[str, Any]]:
-    """By name. Those that are added are saved afterwards, while the model already serves."""
-    if saving := _saving.get(entry.file):
-        saving.join()
+    """By name. Those that are added are saved at the end."""
     matrices = entry.read() or {}
     kept = len(matrices)
     with suppress(OSError):
         os.utime(entry.file, ns=(time.time_ns(), entry.file.stat().st_mtime_ns))
     yield matrices
-    if len(matrices) > kept:
-        saving = threading.Thread(target=_save, args=(entry, matrices), name="bentobelt-weight-cache", daemon=False)
-        saving.start()
-        _saving[entry.file] = saving
-
-
-def finish_saving() -> None:
-    """Before a process stops, which under a server waits for no thread."""
-    for saving in list(_saving.values()):
-        saving.join()
-
-
-def _save(entry: CacheEntry, matrices: dict[str, Any]) -> None:
+    if len(matrices) == kept:
+        return
     try:
-        with _one_at_a_time:
-            entry.file.parent.mkdir(parents=True, exist_ok=True)
-            entry.file.unlink(missing_ok=True)
-            _make_room(entry.file.parent, sum(matrix.nbytes for matrix in matrices.values()))
-            entry.write(matrices, {torch.Tensor: lambda tensor: (_as_tensor, (tensor.numpy(),))})
+        entry.file.parent.mkdir(parents=True, exist_ok=True)
+        entry.file.unlink(missing_ok=True)
+        _make_room(entry.file.parent, sum(matrix.nbytes for matrix in matrices.values()))
+        entry.write(matrices, {torch.Tensor: lambda tensor: (_as_tensor, (tensor.numpy(),))})
     except OSError as error:
         logger.warning("The packed weights are not cached, so the next start will be slow too: %s", brief(error))
 

@@ -31,7 +31,6 @@ def start(caplog):
         caplog.clear()
         with caplog.at_level(logging.INFO, "bentobelt.loading.progress"):
             decoder = loaded(folder, dtype=dtype).decoder
-        weight_cache.finish_saving()
         phases = [record.message.split()[0] for record in caplog.records if record.name.endswith("progress")]
         return tiny.chunked_logits(decoder, tiny.texts(9), 9)[0], list(dict.fromkeys(phases))
 
