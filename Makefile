@@ -27,8 +27,7 @@ lint: .venv/.installed-test
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check: torch finds no GPU')"
-	$(PYTHON) -m pytest -q tests/kernels/test_cuda.py tests/kernels/test_drawing.py tests/kernels/test_programs.py tests/families tests/engine/test_overlap.py
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu_check
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

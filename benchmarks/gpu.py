@@ -17,13 +17,17 @@ from bentobelt.decoding.sampling import SamplingParams
 from bentobelt.engine.loop import Engine
 from bentobelt.engine.messages import Request
 from bentobelt.engine.speculation.speculator import Speculator
+from bentobelt.errors import brief
 from bentobelt.graph.program import WeightCounts
 from bentobelt.loading.loader import LoadedModel, LoadOptions, load
-from bentobelt.loading.sizing import rounded_bytes
+from bentobelt.loading.weight_sizes import rounded_bytes
+from bentobelt.machine import cores
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 256}
 CONTEXT = 32768
+CUT_LAYERS = 4
+MAX_CUT_PROMPTS = 2048  # tokens
 BITS = {"auto": 16, "int8": 8, "int4": 4}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 TOP_P = {"temperature": 0.8, "top_k": 0, "top_p": 0.95}
@@ -117,6 +121,7 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
         PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
         options = LoadOptions(torch.device(device), cache_tokens=65536, step_tokens=8192, sequences=256)
         loaded = {dtype: load(folder, replace(options, dtype=dtype)) for dtype in BITS}
+        cut = load(folder, replace(options, dtype="int8", cpu_layers=CUT_LAYERS, threads=cores()))
 
     def engine(of: LoadedModel, speculator: Speculator | None = None) -> Engine:
         made = Engine(of, tokenizer, LIMITS, speculator=speculator)
@@ -134,8 +139,14 @@ def main(device: str = "cuda", tiny: bool = False) -> None:
         variants = {dtype: (bits, partial(engine, loaded[dtype])) for dtype, bits in BITS.items()}
         variants["auto, steps not overlapped"] = (16, partial(engine, replace(plain, feed=None)))
         variants["auto, with speculation"] = (16, partial(engine, plain, Speculator()))
+        if work.users * work.length <= MAX_CUT_PROMPTS:
+            variants[f"int8, {CUT_LAYERS} layers in RAM"] = (8, partial(engine, cut))
         for label, (bits, make) in variants.items():
-            taken = timed(partial(ours, make()))
+            try:
+                taken = timed(partial(ours, make()))
+            except Exception as error:
+                print(f"  {label} failed: {brief(error)}")
+                continue
             share = card.least_seconds(config, weights, bits, work) / taken
             print(f"  {label}: {tokens / taken:.0f} tokens/s, {share:.0%} of the card's limit")
 

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,9 @@ M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 USUAL_TRIM_THRESHOLD = 64 << 20
 USUAL_MMAP_THRESHOLD = 32 << 20
+
+# Held to capture a CUDA graph, and to wait for a whole GPU, which would spoil another thread's capture.
+gpu_lock = threading.RLock()
 
 
 def cores(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
@@ -51,9 +55,21 @@ def free_on(device: str) -> int:
         return free_memory()
     import torch
 
-    torch.cuda.empty_cache()
+    empty_gpu_cache()
     free, _ = torch.cuda.mem_get_info(device)
     return free
+
+
+def total_on_gpu(device: str) -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def empty_gpu_cache() -> None:
+    if torch := sys.modules.get("torch"):
+        with gpu_lock:
+            torch.cuda.empty_cache()
 
 
 def used_on(device: str) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 BITS = (4, 5, 6, 8)
 MIN_GROUP = 16
 MAX_ROTATION = 256
+LARGEST_HALF = 14  # a row's largest float16 is under 2 to this power
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,15 @@ class Quantized:
     def group_offsets(self) -> Tensor | None:
         return None if self.offsets is None else multiplied(self.offsets, self.offset_multipliers)
 
+    def in_halves(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """As devices hold them: a float32 factor for each row, and the scales and offsets over that, in float16."""
+        factors = self._row_factors()
+
+        def halves(floats: Tensor) -> Tensor:
+            return (floats / factors).nan_to_num(0, 0, 0).half()  # if one is not finite, nor is its row's factor
+
+        return factors, halves(self.scales), None if self.offsets is None else halves(self.offsets)
+
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
         return self._with_rows(lambda name: getattr(self, name)[rows])
 
@@ -117,6 +127,16 @@ class Quantized:
         if len(parts) == 1:
             return parts[0]
         return parts[0]._with_rows(lambda name: torch.cat([getattr(part, name) for part in parts]))
+
+    def _row_factors(self) -> Tensor:
+        """[outputs, 1]. A power of two brings any floats into float16's range, and leaves one of those exact."""
+        if self.offsets is None and self.scales.shape[1] == 1:
+            return self.scales
+        largest = self.scales.abs().amax(1, keepdim=True)
+        if self.offsets is not None:
+            largest = torch.maximum(largest, self.offsets.abs().amax(1, keepdim=True))
+        power = torch.exp2((largest.frexp().exponent - LARGEST_HALF).clamp_min(-126).float())
+        return torch.where(largest.isfinite(), power, largest)
 
     def _by_row(self) -> dict[str, Tensor]:
         names = ("codes", "scales", "offsets", "scale_multipliers", "offset_multipliers")

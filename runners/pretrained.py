@@ -59,14 +59,15 @@ def load_network(
 def follow_dtype(
     runnable: bentobelt.Runnable, network: Any, sample: Callable[[], object] | None = None
 ) -> tuple[Any, bool]:
-    """On a CPU, the network on the tuned kernels at the setting `dtype`. Also says whether it takes padded batches."""
+    """The network on the tuned kernels, on a CPU at the setting `dtype`. Also says whether it takes padded batches."""
     import torch
 
+    holder = torch.nn.Sequential(network)  # so that the network itself can be replaced
     if runnable.device.type != "cpu":
-        return network, True
+        bentobelt.accelerate(holder, whole_encoders=True)
+        return holder[0], True
     dtype = "int8" if runnable.settings.dtype == "int4" else runnable.settings.dtype
     runnable.precision = "16 bits" if dtype == "auto" else dtype
-    holder = torch.nn.Sequential(network)  # so that the network itself can be replaced
     report = bentobelt.accelerate(holder, dtype, sample, skip_masked=True, whole_encoders=True)
     return holder[0], report.packs_batches
 

@@ -71,6 +71,10 @@ class Checkpoint:
         """The size of the weights' files, if that can be told without fetching them."""
         return self._files.stored_bytes()
 
+    def held_bits(self) -> dict[str, float] | None:
+        """For each weight of its quantized matrices once they are loaded, by name, if that can be told so too."""
+        return self._files.held_bits()
+
     def copy_to(self, path: Path) -> None:
         """All that has been fetched of it."""
         self._files.copy_to(path)

@@ -100,7 +100,12 @@ class PretrainedFiles:
 
     def quantization(self) -> Quantization | None:
         scheme = self._scheme()
-        return Quantization(scheme.label, scheme.has_fp8, scheme.needs_column_groups) if scheme else None
+        if scheme is None:
+            return None
+        return Quantization(scheme.label, scheme.has_fp8, scheme.needs_column_groups, *scheme.stored_and_held_bits())
+
+    def held_bits(self) -> None:
+        """Only its files show which weights are quantized."""
 
     def check_quantization(self) -> bool:
         return self._scheme() is not None or self._check_transformers_can_load()

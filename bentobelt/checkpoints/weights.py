@@ -33,3 +33,6 @@ class Quantization(NamedTuple):
     name: str  # such as "Q4_K_M" or "AWQ"
     has_fp8: bool = False
     reorders_inputs: bool = False  # each matrix in its own way, as with GPTQ's desc_act
+    # For each weight of its narrowest matrices in safetensors, with their scales: at least, and at most.
+    stored_bits: float = 8
+    held_bits: float = 8

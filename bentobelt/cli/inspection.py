@@ -40,14 +40,17 @@ def _facts(settings: Settings) -> dict[str, Any]:
     device = torch.device("cuda" if on_gpu else "cpu")
     free = machine.free_on(device.type)
     free = min(free, settings.max_memory or free)
-    options = load_options(settings, limits_of(settings, device.type), device, threads=1)
+    options = load_options(settings, limits_of(settings, device), device, threads=1)
     loader = Loader(checkpoint_of(model), options)
     dtypes = {}
     for dtype in dict.fromkeys((*DTYPES, settings.dtype)):
         with suppress(StartupError):  # the model cannot be held so
             own = Loader(checkpoint_of(model), replace(options, dtype=dtype))
-            dtypes[dtype] = {"held_as": own.precision, "bytes": own.weight_bytes, "context": own.fitting_context(free)}
-    cache = loader.cache_size
+            context = own.footprint.fitting_context(free)
+            dtypes[dtype] = {"held_as": own.precision, "bytes": own.footprint.weight_bytes, "context": context}
+            if offload := context and own.footprint.offload(free):
+                dtypes[dtype] |= {"cpu_layers": offload.layers, "bytes_in_ram": offload.host_bytes, "cut": str(offload)}
+    cache = loader.footprint.cache
     return {
         "model": settings.model,
         "path": loader.probed.path,
@@ -83,4 +86,6 @@ def _in_words(facts: dict[str, Any]) -> str:
     for dtype, own in facts["dtypes"].items():
         context = "unknown" if own["context"] is None else f"{own['context']:,}" if own["context"] else "none"
         lines.append(f"{dtype:10}{in_words(own['bytes']):>10}{context:>20}   {own['held_as']}")
+    if cuts := [f"In {dtype}, {own['cut']}." for dtype, own in facts["dtypes"].items() if "cut" in own]:
+        lines += ["", *cuts]
     return "\n".join(lines)

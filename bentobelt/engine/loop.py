@@ -318,7 +318,7 @@ class Engine:
     def _recover(self, plan: Plan, error: Exception) -> None:
         """Nothing was committed, so there is nothing to undo. The next plans only need to be different."""
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # raises if the error has broken the device for good
+            torch.cuda.current_stream().synchronize()  # raises if the error has broken the device for good
         if not plan.chunks:
             return
         if is_out_of_memory(error) and self.scheduler.shrink(plan):

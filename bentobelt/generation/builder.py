@@ -9,7 +9,7 @@ from adaptive_batching.tokens.limits import Limits
 from bentobelt.checkpoints.checkpoint import Checkpoint
 from bentobelt.engine.loop import Engine
 from bentobelt.generation.defaults import Defaults, read_defaults
-from bentobelt.generation.drafting import MAIN_SHARE, Drafting, draft_bytes
+from bentobelt.generation.drafting import Drafting, draft_size
 from bentobelt.generation.images.prompts import ImagePrompter
 from bentobelt.generation.prompter import Prompter
 from bentobelt.generation.template_files import check_renders, read_templates
@@ -45,7 +45,7 @@ class EngineBuilder:
 
     def need(self) -> Need:
         options = self._load_options()
-        need = Loader(self.checkpoint, options).need.plus(self._bytes_beside_weights(options))
+        need = Loader(self.checkpoint, options).footprint.need.plus(self.adapter_bytes)
         # A CPU's cache takes memory only as it is used, so only a stated limit refuses one of a stated size.
         is_fixed = options.cache_tokens and self.settings.max_memory and need.enough == need.most
         return Need.exactly(need.most) if is_fixed else need
@@ -59,7 +59,7 @@ class EngineBuilder:
         defaults = read_defaults(self.checkpoint, kind.DEFAULTS)
         tokenizer = self._with_template(loader.tokenizer)
         drafting = Drafting(self.settings, options, tokenizer)
-        loaded = loader.load(self._cache_bytes(loader.weight_bytes, options))
+        loaded = loader.load(None if self.memory_budget is None else self.memory_budget - self.adapter_bytes)
         prompter = self._prompter(kind, tokenizer, defaults, loaded.facts)
         if prompter.chat:
             logger.info("%s writes %s", self.name, prompter.chat.template.describe())
@@ -86,14 +86,6 @@ class EngineBuilder:
         images = ImagePrompter(facts.tower, self.settings.max_image_tokens, room, self.settings.image_hosts)
         return kind(tokenizer, defaults, facts, shields, images)
 
-    def _bytes_beside_weights(self, options: LoadOptions) -> int:
-        return self.adapter_bytes + draft_bytes(self.settings, options)
-
-    def _cache_bytes(self, weight_bytes: int, options: LoadOptions) -> int | None:
-        if self.memory_budget is None:
-            return None
-        return int(options.memory_share * (self.memory_budget - weight_bytes - self._bytes_beside_weights(options)))
-
     def _with_template(self, tokenizer: PreparedTokenizer) -> PreparedTokenizer:
         if not self.settings.chat_template:
             return tokenizer
@@ -114,7 +106,7 @@ def _kind_of_prompter(encoder: EncoderFacts | None) -> type[Prompter]:
 
 
 def load_options(settings: Settings, limits: Limits, device: torch.device, threads: int) -> LoadOptions:
-    return LoadOptions(
+    options = LoadOptions(
         device=device,
         dtype=settings.dtype,
         cache_dtype=settings.kv_cache_dtype,
@@ -128,5 +120,6 @@ def load_options(settings: Settings, limits: Limits, device: torch.device, threa
         image_tokens=settings.max_image_tokens if settings.images == "auto" else 0,
         draft_head=settings.speculation == "auto" and not settings.draft_model,
         frees_windows=not settings.draft_model,
-        memory_share=MAIN_SHARE if settings.draft_model else 1,
+        cpu_layers=settings.cpu_layers,
     )
+    return replace(options, draft=draft_size(settings, options))

@@ -12,12 +12,11 @@ from bentobelt.engine.speculation.speculator import Speculator
 from bentobelt.errors import StartupError
 from bentobelt.loading.head_decoder import HeadDecoder
 from bentobelt.loading.loader import LoadedModel, Loader, LoadOptions
+from bentobelt.loading.options import NO_DRAFT, DraftSize
 from bentobelt.loading.tokenizer import PreparedTokenizer
 from bentobelt.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-MAIN_SHARE = 0.65  # of the room for a KV cache on a GPU. The rest is for the draft model and its own
 
 
 class Drafting:
@@ -25,7 +24,7 @@ class Drafting:
 
     def __init__(self, settings: Settings, options: LoadOptions, tokenizer: PreparedTokenizer) -> None:
         self._is_on = settings.speculation == "auto"
-        self._options = options = replace(options, image_tokens=0)
+        self._options = options = _for_draft(options)
         self._checkpoint = _draft_checkpoint(settings)
         self.held_bytes = 0  # by the draft model, once it is loaded
         if self._checkpoint:
@@ -40,7 +39,7 @@ class Drafting:
         if self._checkpoint is None:
             return Speculator(DraftHead(main, time.monotonic) if isinstance(main.decoder, HeadDecoder) else None)
         tokens, context = main.capacity.cache_tokens, main.capacity.context
-        options = replace(self._options, cache_tokens=tokens, context=context, state_slots=STATE_SLOTS)
+        options = replace(self._options, cache_tokens=tokens, context=context)
         small = Loader(self._checkpoint, options).load()
         if not small.decoder.shares_blocks:
             raise StartupError("setting draft_model: it takes the plain path, which cannot take a token back")
@@ -54,13 +53,16 @@ def _draft_checkpoint(settings: Settings) -> Checkpoint | None:
     return None
 
 
-def draft_bytes(settings: Settings, options: LoadOptions) -> int:
-    """What a draft model takes beside its KV cache: its weights, and any recurrent states."""
+def draft_size(settings: Settings, options: LoadOptions) -> DraftSize:
     checkpoint = _draft_checkpoint(settings)
     if checkpoint is None:
-        return 0
-    loader = Loader(checkpoint, replace(options, image_tokens=0))
-    return loader.weight_bytes + (STATE_SLOTS * loader.cache_size.state_bytes if loader.cache_size else 0)
+        return NO_DRAFT
+    footprint = Loader(checkpoint, _for_draft(options)).footprint
+    return DraftSize(footprint.need.least, footprint.cache.token_bytes if footprint.cache else None)
+
+
+def _for_draft(options: LoadOptions) -> LoadOptions:
+    return replace(options, image_tokens=0, state_slots=STATE_SLOTS, cpu_layers=0, draft=NO_DRAFT)
 
 
 def _check_tokenizers(small: PreparedTokenizer, main: PreparedTokenizer) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from adaptive_batching.tokens.limits import MIN_CHUNK, Limits
+from bentobelt import machine
 from bentobelt.checkpoints.model import Model, checkpoint_of, find
 from bentobelt.engine.messages import Output, Report, Request
 from bentobelt.generation.accounting import Account
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from bentobelt.generation.builder import EngineBuilder
 
 logger = logging.getLogger(__name__)
+
+LARGE_GPU_BYTES = 40 * 10**9
 
 
 class EngineRunnable(Runnable):
@@ -51,7 +54,7 @@ class EngineRunnable(Runnable):
         from bentobelt.generation.builder import EngineBuilder  # here, since `bentoml serve` needs no torch
 
         settings = cls._engine_settings(settings, device.type)
-        return EngineBuilder(name, checkpoint_of(model), settings, limits_of(settings, device.type), device, threads)
+        return EngineBuilder(name, checkpoint_of(model), settings, limits_of(settings, device), device, threads)
 
     def step(self) -> float:
         if report := self._engine.step(self._step_seconds):
@@ -113,11 +116,9 @@ class EngineRunnable(Runnable):
 
     def _release(self) -> None:
         from bentobelt.generation.process.remote import RemoteEngine
-        from bentobelt.loading import weight_cache
 
         if isinstance(self._engine, RemoteEngine):
             self._engine.close()
-        weight_cache.finish_saving()
 
     @classmethod
     def _reconcile_replicas(cls, instances: Sequence[Self]) -> None:
@@ -167,8 +168,10 @@ def model_for(model: Model | str | None, settings: Settings) -> Model:
     return find(name, "generation", revision=settings.revision if name == settings.model else None)
 
 
-def limits_of(settings: Settings, device_type: str) -> Limits:
-    default_step_tokens = 512 if device_type == "cpu" else 8192
+def limits_of(settings: Settings, device: "torch.device") -> Limits:
+    default_step_tokens = 512
+    if device.type != "cpu":  # a step's values take gigabytes, which a small card has better use for
+        default_step_tokens = 8192 if machine.total_on_gpu(str(device)) >= LARGE_GPU_BYTES else 2048
     return Limits(
         max_running=settings.max_running,
         max_waiting=settings.max_waiting,

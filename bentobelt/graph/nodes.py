@@ -29,6 +29,10 @@ class Module(NamedTuple):
     stored_shape: tuple[int, ...] = ()  # of its inputs, if it is stored as a convolution over a patch
     is_transposed: bool = False  # it is stored as [inputs, outputs]
 
+    @property
+    def size(self) -> int:
+        return self.outputs * self.inputs * (self.experts or 1)
+
 
 class Parameter(NamedTuple):
     """A checkpoint's small tensor, by its whole name. It is held in float32."""
@@ -220,6 +224,17 @@ class Route(Value):
     @property
     def parameters(self) -> list[Parameter]:
         return [each for each in self.router or () if isinstance(each, Parameter)]
+
+
+class GivenRoute(Route):
+    """Its input is a routing that has been worked out on another device."""
+
+
+@dataclass(frozen=True, eq=False)
+class OnHost(Value):
+    """The CPU computes `result`, a value of another program, whose Input is these inputs side by side."""
+
+    result: Value = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)

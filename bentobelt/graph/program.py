@@ -116,6 +116,11 @@ class Program:
         return next((value.width for value in self.values if isinstance(value, nodes.KeepHidden)), 0)
 
     @property
+    def is_draft_head(self) -> bool:
+        """Then each of its spans is one token."""
+        return any(isinstance(value, nodes.PreviousHidden) and not value.inputs for value in self.values)
+
+    @property
     def sites(self) -> dict[str, AdapterSite]:
         """By the names of the linear layers."""
         sites = {}
@@ -126,6 +131,11 @@ class Program:
                     sites[module.name] = AdapterSite(value, column, module)
                     column += module.outputs
         return sites
+
+    @property
+    def sites_on_host(self) -> set[str]:
+        pieces = (Program.of(value.result) for value in self.values if isinstance(value, nodes.OnHost))
+        return {name for piece in pieces for name in piece.sites}
 
     @property
     def modules(self) -> list[Module]:
@@ -151,7 +161,7 @@ class Program:
     def weight_counts(self) -> WeightCounts:
         counts: Counter[bool] = Counter()
         for module in self.modules:
-            counts[module.is_table] += _size(module)
+            counts[module.is_table] += module.size
         return WeightCounts(layers=counts[False], tables=counts[True])
 
     @property
@@ -160,9 +170,9 @@ class Program:
         used = 0
         for value in self.values:
             if isinstance(value, nodes.ExpertLinear):
-                routed += sum(map(_size, value.modules))
+                routed += sum(module.size for module in value.modules)
                 used += sum(module.inputs * value.width for module in value.modules)
-        dense = sum(_size(site.module) for site in self.sites.values())
+        dense = sum(site.module.size for site in self.sites.values())
         return Sparsity(dense, routed, used / routed) if routed else None
 
     @cached_property
@@ -182,10 +192,6 @@ class Program:
         """Whether `value` may be computed in the memory of its input `x`."""
         reads = [each for own in value.inputs for each in _sharing_memory(own)]
         return not isinstance(x, nodes.Slice) and self.last_readers[x] is value and reads.count(x) == 1
-
-
-def _size(module: Module) -> int:
-    return module.outputs * module.inputs * (module.experts or 1)
 
 
 def _state_room(value: nodes.Recurrent) -> int:

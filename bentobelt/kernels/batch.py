@@ -237,7 +237,7 @@ class PackedStep:
 class Texts(NamedTuple):
     """An encoder's texts, one after another with no padding."""
 
-    rows: NDArray[Any]  # as in `EncoderInput`
+    rows: Any  # as in `EncoderInput`. On a GPU, a tensor there will do too
     lengths: Sequence[int]
     positions: NDArray[np.int32]  # of each row in its text
     seen: Sequence[int] | None = None  # if not all, how many of each text's first rows are attended to
@@ -253,7 +253,7 @@ class Texts(NamedTuple):
     @classmethod
     def of_rows(cls, rows: Any) -> "Texts":
         """From a tensor, for a program that has no attention."""
-        return cls.of([rows.float().cpu().contiguous().numpy()])
+        return cls.of([rows.float().contiguous().numpy() if rows.is_cpu else rows])
 
 
 def _padded(array: NDArray[np.int32], length: int, axis: int = 0, filling: int = 0) -> NDArray[np.int32]:

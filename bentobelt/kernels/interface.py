@@ -63,7 +63,7 @@ class LoadedProgram(NamedTuple):
     """A program as a backend has fused it, with its weights on that backend's device."""
 
     program: Program
-    matrices: Mapping[Value, Matrix]  # of each Embed, Linear and ExpertLinear
+    matrices: Mapping[Value, Matrix]  # of each Embed, Linear and ExpertLinear. An OnHost has the CPU's Encoder
     norms: Mapping[Norm, NormWeights]
     parameters: Mapping[Parameter, Tensor]
     layers: Mapping[Any, int]  # `Program.layers`, of the whole model even where the program is only a part of it

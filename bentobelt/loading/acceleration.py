@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from bentobelt.kernels.cpu.backend import CpuBackend
 from bentobelt.kernels.cpu.weights import fastest
 from bentobelt.kernels.interface import LoadedProgram, Matrix
 from bentobelt.kernels.stored import StoredMatrix
-from bentobelt.loading import encoder_layers, encoder_models
+from bentobelt.loading import encoder_layers, encoder_models, gpu_encoders
 from bentobelt.loading.calibration import InputSizes
 from bentobelt.loading.encoder_layers import PackedLayer
 from bentobelt.loading.encoder_models import PackedModel
@@ -61,6 +62,7 @@ def accelerate(
     sample: for int8, a function that runs the module on some typical input, which makes the rounding more exact.
     skip_masked: compute nothing for a position that the attention mask hides, whose states are then zeros.
     whole_encoders: replace a base model of transformers that has a family, within the module, by a `PackedModel`.
+        On a GPU, nothing else is replaced, and it keeps the model's own dtype.
     """
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
@@ -98,14 +100,19 @@ class _Replacer:
         self.left: dict[str, str] = {}
         self._rounds = dtype == "int8"
         self._input_sizes = input_sizes
-        self._backend = _LockedBackend(fastest(torch.float16) if dtype in ("auto", "int8") else getattr(torch, dtype))
+        self._dtype = fastest(torch.float16) if dtype in ("auto", "int8") else getattr(torch, dtype)
         self._masks = encoder_layers.Masks(skip_masked)
+
+    @cached_property
+    def _backend(self) -> _LockedBackend:
+        """A module on a GPU does without, and so without compiling its kernels."""
+        return _LockedBackend(self._dtype)
 
     def replacement_for(self, name: str, module: nn.Module) -> nn.Module:
         if isinstance(module, PackedLinear | PackedLayer | PackedModel):
             return module
-        is_on_cpu = all(parameter.is_cpu for parameter in module.parameters())
-        replacement = self._replacement(name, module) if is_on_cpu else None
+        is_on_cpu = _is_on_cpu(module)
+        replacement = self._replacement(name, module) if is_on_cpu else self._on_gpu(module)
         if replacement is None:
             if _has_matrices(module):
                 self.left[name] = f"{type(module).__name__} ({_why_left(module, is_on_cpu)})"
@@ -134,6 +141,11 @@ class _Replacer:
             matrix = self._matrix([weight], module, may_round=not is_sensitive(name, module))
             return PackedLinear(PackedMatrix(matrix, backend, weight, weight.device), module.bias, is_conv1d(module))
         return None
+
+    def _on_gpu(self, module: nn.Module) -> nn.Module | None:
+        """cuBLAS has its products already. What it gains is less padding, and fewer launches."""
+        program = encoder_models.program_of(module) if self._takes_models else None
+        return gpu_encoders.packed(module, program) if program else None
 
     def _load(self, program: Program, module: nn.Module, prefix: str = "") -> LoadedProgram:
         def make(stored: StoredMatrix) -> Matrix:
@@ -167,6 +179,10 @@ def _refuse_state_dict(*_: object) -> None:
 def _weight(linear: Any) -> Tensor:
     weight: Tensor = linear.weight.detach()
     return weight.T if is_conv1d(linear) else weight
+
+
+def _is_on_cpu(module: nn.Module) -> bool:
+    return all(parameter.is_cpu for parameter in module.parameters())
 
 
 def _has_matrices(module: nn.Module) -> bool:

@@ -1,10 +1,12 @@
 """The backend for a device. On a GPU, Triton's must first pass a check against the reference."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,10 +88,10 @@ def checked_products(dtype: torch.dtype, device: torch.device) -> ReferenceBacke
 
     def check() -> None:
         for gate in GATES:
-            found = _triton(dtype, device, graphs=False).gated(both, gate)
+            found = triton_backend(dtype, device, graphs=False).gated(both, gate)
             torch.testing.assert_close(found, reference.gated(both, gate), atol=0.1, rtol=0.02)
 
-    return _triton(dtype, device, graphs=False) if passes("Triton's products", check) else reference
+    return triton_backend(dtype, device, graphs=False) if passes("Triton's products", check) else reference
 
 
 def checked_sampler(device: torch.device) -> TorchSampler:
@@ -124,18 +126,25 @@ def checked_triton(
 ) -> ReferenceBackend:
     """Triton with graphs, or Triton alone, or the reference: the first that builds and agrees with the last."""
     capacity = replace(probe.CAPACITY, int8_cache=int8_cache)
-    expected = probe.mixed_logits(make(ReferenceBackend(dtype, device), capacity))
+    expected = probe.mixed_logits(make(ReferenceBackend(dtype, device), capacity), probe.LONG_STEPS)
     # The last bit of a key can tip it to the next of 256 levels.
     precision = torch.float16 if int8_cache and dtype == torch.float32 else dtype
 
     def check(graphs: bool) -> None:
-        probe.check_logits(make(_triton(dtype, device, graphs), capacity), expected, precision)
+        """Steps this small are split along the context, and large ones are not. So it is run both ways."""
+        unsplit: Any = triton_backend(dtype, device, graphs=False)
+        unsplit.card = unsplit.card._replace(processors=0)
+        for backend in (triton_backend(dtype, device, graphs), unsplit):
+            probe.check_logits(make(backend, capacity), expected, precision, probe.LONG_STEPS)
 
-    if graphs and passes("CUDA graphs", partial(check, graphs=True)):
-        return _triton(dtype, device, graphs=True)
-    if passes("Triton kernels", partial(check, graphs=False)):
-        return _triton(dtype, device, graphs=False)
-    return ReferenceBackend(dtype, device)
+    try:
+        if graphs and passes("CUDA graphs", partial(check, graphs=True)):
+            return triton_backend(dtype, device, graphs=True)
+        if passes("Triton kernels", partial(check, graphs=False)):
+            return triton_backend(dtype, device, graphs=False)
+        return ReferenceBackend(dtype, device)
+    finally:
+        gc.collect()  # the check's graphs are in cycles, and would hold their memory and their stream
 
 
 def on_random_weights(program: Program, backend: Backend, capacity: Capacity) -> Decoder:
@@ -160,7 +169,7 @@ def random_weights(program: Program) -> dict[str, torch.Tensor]:
     return weights
 
 
-def _triton(dtype: torch.dtype, device: torch.device, graphs: bool) -> ReferenceBackend:
+def triton_backend(dtype: torch.dtype, device: torch.device, graphs: bool) -> ReferenceBackend:
     from bentobelt.kernels.cuda.backend import TritonBackend
     from bentobelt.kernels.cuda.graphs import Recorder
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -25,7 +25,7 @@ from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.precision import Precision
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.sizing import CacheSize
-from bentobelt.loading.tuned import load_program
+from bentobelt.loading.tuned import Host, load_program
 from bentobelt.loading.vision import ImageEncoder, Vision
 from bentobelt.loading.weight_cache import cached_matrices
 from bentobelt.loading.weight_checks import WeightCheck
@@ -57,38 +57,42 @@ class Job:
     progress: Progress
     check_unchanged: Callable[[], None]  # as `Checkpoint.watch` gives it
 
-    @contextmanager
-    def making(
-        self, backend: Backend, observed: Callable[[Observer], Decoder] | None, layout: str
-    ) -> Iterator[MakeMatrix]:
-        """Matrices in this precision. Those that are packed for one `layout` are of no use to another.
-
-        `observed` builds the model with all its products on an observer. Without it, the matrices are a vision tower's.
-        """
-        precision = self.precision
-        weight_check = WeightCheck(precision.dtype, self.options.device)
+    def sampled(self, observed: Callable[[Observer], Decoder]) -> Callable[[], calibration.InputSizes]:
+        """`observed` builds the model with all its products on an observer. It is run once, if it is needed."""
 
         @cache
         def input_sizes() -> calibration.InputSizes:
-            if observed is None:
-                return calibration.InputSizes()
             self.progress.begin("Running a sample of text through the model, to round its weights by")
             observer = Observer()
             calibration.run_sample(observed(observer), calibration.sample_tokens(self.encode)[: self.info.context])
             return observer.input_sizes
 
+        return input_sizes
+
+    @contextmanager
+    def making(
+        self, backend: Backend, sampled: Callable[[], calibration.InputSizes] | None, layout: str
+    ) -> Iterator[MakeMatrix]:
+        """Matrices in this precision. Those that are packed for one `layout` are of no use to another.
+
+        With nothing `sampled`, they are a vision tower's.
+        """
+        precision = self.precision
+        weight_check = WeightCheck(precision.dtype, self.options.device)
+        input_sizes = sampled or calibration.InputSizes
+
         def pack(stored: StoredMatrix) -> Matrix:
             parts = stored.read()
             if precision.dequantizes:
                 parts = [as_floats(part) for part in parts]
-            bits_for = rounding.bits_for if observed else rounding.bits_for_tower
+            bits_for = rounding.bits_for if sampled else rounding.bits_for_tower
             if bits := bits_for(stored, parts, precision.rounding_bits):
                 parts = [*rounding.rounded(parts, bits, input_sizes().of(stored.name))]
             elif stored.experts and precision.is_quantized and rounding.were_widened(parts):
                 logger.warning("%s is held in 8 bits, as its experts are not all quantized alike", stored.name)
                 parts = [*rounding.rounded(parts, rounding.BYTE)]
             phase = "Rounding the weights" if precision.rounding_bits else "Packing the weights"
-            if observed:
+            if sampled:
                 self.progress.begin(phase, total=sum(self.info.all_weights or ()))
             else:
                 self.progress.begin("Packing the vision tower")
@@ -111,7 +115,8 @@ class Job:
         return cached_matrices(CacheEntry("weights", facts, code_stamp()))
 
 
-def build_tuned(job: Job, program: Program, vision: Vision | None) -> Built:
+def build_tuned(job: Job, program: Program, vision: Vision | None, on_host: tuple[Job, frozenset[str]] | None) -> Built:
+    """`on_host` is the job for the CPU, with the names of the modules that it keeps."""
     dtype = job.precision.dtype
     assert job.info.tiny_program
     backend = backends.checked_backend(partial(backends.on_random_weights, job.info.tiny_program), dtype, job.options)
@@ -122,14 +127,22 @@ def build_tuned(job: Job, program: Program, vision: Vision | None) -> Built:
             own = with_head.model if with_head else program
             return decoder_of(load_program(own, weights, observer, observer.make), observer, calibration.CAPACITY)
 
-        with job.making(backend, observed, layout="tuned") as make:
+        sampled = job.sampled(observed)
+        with job.making(backend, sampled, layout="tuned") as make, ExitStack() as stack:
+            host = None
+            if on_host:
+                own_job, modules = on_host
+                cpu = backends.for_products(own_job.precision.dtype, own_job.options.device, job.options.threads)
+                making = own_job.making(cpu, sampled, layout="tuned" if backend.fuses else "not fused")
+                host = Host(modules, cpu, stack.enter_context(making))
             try:
-                head = load_program(with_head.head, weights, backend, make) if with_head else None
+                head = load_program(with_head.head, weights, backend, make, host) if with_head else None
             except Unsupported as reason:  # a fine-tune often keeps the config's head, and drops its weights
                 logger.info("%s has no draft head that can be used: %s", job.checkpoint.location, reason)
                 head = with_head = None
             program = with_head.model if with_head else program
-            loaded = load_program(vision.tower.with_images(program) if vision else program, weights, backend, make)
+            whole = vision.tower.with_images(program) if vision else program
+            loaded = load_program(whole, weights, backend, make, host)
     decoder = partial(HeadDecoder, loaded, head, backend) if head else partial(decoder_of, loaded, backend)
     built = Built(decoder, backends.cache_size(program.caches, dtype, job.options, program.state_size), backend)
     if vision is None:

@@ -85,7 +85,7 @@ def _assembled(job: Job, config: Any, products: Backend) -> Any:
             return PlainDecoder(model, "recompute")
 
         try:
-            with job.making(products, observed, layout="assembled") as make:
+            with job.making(products, job.sampled(observed), layout="assembled") as make:
                 dtype = job.precision.dtype
                 return assembly.assemble(config, weights, products, make, dtype, job.options.device, **arguments)
         except assembly.Unmapped:
@@ -100,7 +100,7 @@ def _adopted(job: Job, config: Any, products: Backend) -> Any:
     def observed(observer: calibration.Observer) -> Decoder:
         return PlainDecoder(assembly.adopt(loaded, observer, observer.make, CPU), "recompute")
 
-    with job.making(products, observed, layout="adopted") as make:
+    with job.making(products, job.sampled(observed), layout="adopted") as make:
         return assembly.adopt(loaded, products, make, job.options.device)
 
 

@@ -19,6 +19,7 @@ from bentobelt.loading.probe import ProbeResult
 from bentobelt.loading.progress import Progress
 
 STORED_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+OVERFLOWING = ("gemma2", "gemma3", "gemma4", "glm4", "plamo2", "t5", "mt5", "umt5")  # their values pass 65,504
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ModelInfo:
     with_head: HeadPrograms | None  # if its config tells of a draft head
     weights: WeightCounts | None  # None if they cannot be counted before they are loaded
     stored_dtype: str
+    overflows_float16: bool
     encoder: EncoderFacts | None
     context: int
     end_tokens: list[int]
@@ -83,6 +85,7 @@ def _inspect(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -
         with_head=families.record_with_head(config) if program else None,
         weights=program.weight_counts if program else pretrained.count_weights(config, options.trust_remote_code),
         stored_dtype=STORED_DTYPES.get(config.dtype, "float32"),
+        overflows_float16=config.model_type.startswith(OVERFLOWING),
         encoder=encoder,
         context=sizing.whole_context(encoder) if encoder else sizing.context(config.get_text_config()),
         end_tokens=_end_tokens(config.get_text_config()),

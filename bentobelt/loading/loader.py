@@ -20,15 +20,15 @@ from bentobelt.kernels.reference.backend import ReferenceBackend
 from bentobelt.loading import backends, precision, profiling, sizing
 from bentobelt.loading.building import Built, Job, build_tuned
 from bentobelt.loading.encoder_decoder import EncoderDecoder, EncoderFacts
+from bentobelt.loading.footprint import Footprint
 from bentobelt.loading.head_decoder import HeadDecoder
 from bentobelt.loading.inspection import inspect
+from bentobelt.loading.offload import Offload
 from bentobelt.loading.options import CPU
 from bentobelt.loading.options import LoadOptions as LoadOptions
 from bentobelt.loading.progress import Progress
 from bentobelt.loading.tokenizer import PreparedTokenizer, load_tokenizer
 from bentobelt.loading.vision import ImageEncoder, Vision
-from bentobelt.machine import in_words
-from bentobelt.memory import Need
 
 logger = logging.getLogger(__name__)
 
@@ -93,53 +93,35 @@ class Loader:
             self._precision = precision.choose(self._info, checkpoint.quantization(), options)
             self.why_no_images = ""
             self.vision = self._find_vision()
-            self.weight_bytes = self._expected_weight_bytes() + self._tower_bytes(self._precision)
+            self.footprint = Footprint(checkpoint, self._info, self._precision, self.vision, options)
         self.probed = self._info.probed
         self.encoder = self._info.encoder
         self.precision = str(self._precision)
-        self.context = min(self._info.context, options.context or self._info.context)
-
-    @property
-    def need(self) -> Need:
-        return sizing.need(self.weight_bytes, self._bytes_by_dtype(), self.cache_size, self.context, self._options)
-
-    @property
-    def cache_size(self) -> sizing.CacheSize | None:
-        """Only on the tuned path is it known before the weights are loaded."""
-        program = self._info.with_head.model if self._info.with_head else self._info.program
-        if program is None:
-            return None
-        return backends.cache_size(program.caches, self._precision.dtype, self._options, program.state_size)
-
-    def fitting_context(self, free: int) -> int | None:
-        """With so many bytes free. 0 if it does not fit, and None if that is not known before it is loaded."""
-        if self.need.least > free:
-            return 0
-        if self.cache_size is None:
-            return None
-        try:
-            return sizing.capacity(self.cache_size, self.context, self._options, free - self.weight_bytes).context
-        except Unsupported:
-            return 0
+        self.context = self.footprint.context
 
     @functools.cached_property
     def tokenizer(self) -> PreparedTokenizer:
         return load_tokenizer(self._checkpoint, self._options.trust_remote_code)
 
-    def load(self, cache_bytes: int | None = None) -> LoadedModel:
-        """`cache_bytes` is the most that a KV cache may take, unless its size is given."""
-        options = self._options = replace(self._options, cache_bytes=cache_bytes)
+    def load(self, memory_budget: int | None = None) -> LoadedModel:
+        """It takes no more than that on its device, unless the size of its cache is given."""
+        footprint = self.footprint
         with self._refusing():
-            free = sizing.free_bytes(options.device)
-            self._check_fit(free)
-            built = self._build()
+            free = sizing.free_bytes(self._options.device)  # other programs may have taken some of the budget
+            offload = footprint.offload(
+                free if memory_budget is None else min(free, max(memory_budget, footprint.need.least))
+            )
+            weight_bytes = offload.device_bytes if offload else footprint.weight_bytes
+            fixed_bytes = weight_bytes + footprint.working_bytes
+            options = replace(self._options, cache_bytes=None if memory_budget is None else memory_budget - fixed_bytes)
+            built = self._build(offload)
             self.why_no_images = self.why_no_images or built.why_no_images
             if self.why_no_images and options.image_tokens:
                 logger.warning("%s reads only text, since %s", self._checkpoint.location, self.why_no_images)
             machine.return_freed_memory()
             spare_bytes = sizing.free_bytes(options.device)
             if options.device.type == "cpu":  # its weights may be in files that are mapped, and not yet read
-                spare_bytes = min(spare_bytes, free - self.weight_bytes)
+                spare_bytes = min(spare_bytes, free - weight_bytes)
             capacity = sizing.capacity(built.cache, self.context, options, spare_bytes)
             on_gpu = built.backend if isinstance(built.backend, ReferenceBackend) else None
             sampler = backends.sampler(options.device, options.threads)
@@ -162,6 +144,8 @@ class Loader:
             " in int8" if capacity.int8_cache else "",
             f", and {capacity.state_slots} slots for recurrent states" if capacity.state_slots else "",
         )
+        if offload:
+            logger.info("%s is cut between %s and the CPU: %s", self._checkpoint.location, options.device, offload)
         if isinstance(decoder, HeadDecoder):
             logger.info("%s drafts with its own draft head (MTP)", self._checkpoint.location)
         return LoadedModel(
@@ -173,7 +157,7 @@ class Loader:
             path=self.probed.path,
             device=options.device,
             feed=backends.checked_feed(on_gpu, decoder) if on_gpu else None,
-            held_bytes=self.weight_bytes + built.cache.bytes_of(capacity),
+            held_bytes=fixed_bytes + built.cache.bytes_of(capacity),
             precision=self.precision,
             sparsity=self._info.program.sparsity if self._info.program else None,
             images=built.images,
@@ -190,25 +174,17 @@ class Loader:
             self.why_no_images = str(reason)
             return None
 
-    def _tower_bytes(self, held: precision.Precision) -> int:
-        return self.vision.held_bytes(held) if self.vision else 0
-
-    def _check_fit(self, free: int) -> None:
-        """In what is free now, which other programs may have taken since the ledger counted it."""
-        need = self.need
-        if need.least > free:
-            raise Unsupported(
-                f"its weights take {in_words(self.weight_bytes)} in {self._precision}, which leaves no room for a "
-                f"KV cache in the {in_words(free)} free on {self._options.device}: {need.advice(free)}"
-            )
-
-    def _build(self) -> Built:
+    def _build(self, offload: Offload | None) -> Built:
         checkpoint = self._checkpoint
         job = Job(
             checkpoint, self._options, self._info, self._precision, self._encode, self.progress, checkpoint.watch()
         )
         if self._info.program:
-            return build_tuned(job, self._info.program, self.vision)
+            host = None
+            if offload:
+                on_cpu = replace(job, options=replace(job.options, device=CPU), precision=self.footprint.host_precision)
+                host = (on_cpu, offload.modules)
+            return build_tuned(job, self._info.program, self.vision, host)
         from bentobelt.loading.building_hf import build_on_modules  # which imports transformers
 
         return build_on_modules(job)
@@ -216,27 +192,6 @@ class Loader:
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self.tokenizer.backend.encode(text).ids
         return tokens
-
-    def _expected_weight_bytes(self) -> int:
-        """0 if it cannot be told."""
-        counts = self._info.all_weights
-        held = self._precision
-        if counts is None or self._info.has_foreign_quantization:
-            return self._checkpoint.stored_bytes() or 0
-        if not held.is_quantized:
-            return sum(counts) * held.dtype.itemsize
-        rounded = sizing.rounded_bytes(counts, held.rounding_bits or 8)
-        stored = self._checkpoint.stored_bytes() if held.quantization else None
-        if stored is None:
-            return rounded
-        return min(stored, rounded) if held.rounding_bits else stored
-
-    def _bytes_by_dtype(self) -> dict[str, int]:
-        counts = self._info.all_weights
-        if counts is None or self.probed.against_products:
-            return {}
-        tower = self._tower_bytes(replace(self._precision, rounding_bits=8))
-        return {dtype: sizing.rounded_bytes(counts, bits) + tower for dtype, bits in precision.ROUNDED_BITS.items()}
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

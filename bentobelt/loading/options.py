@@ -1,10 +1,24 @@
 """What the caller decides about how a model is loaded."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 CPU = torch.device("cpu")
+
+
+class DraftSize(NamedTuple):
+    """Of a draft model, whose KV cache holds as many tokens as the model's."""
+
+    fixed_bytes: int
+    token_bytes: int | None  # None if that is not known before it is loaded. It is then taken to be the model's
+
+    def with_own(self, token_bytes: int) -> int:
+        return token_bytes + (token_bytes if self.token_bytes is None else self.token_bytes)
+
+
+NO_DRAFT = DraftSize(0, 0)
 
 
 @dataclass(frozen=True)
@@ -22,5 +36,6 @@ class LoadOptions:
     draft_head: bool = False  # whether one that the model has is loaded
     cache_dtype: str = "auto"  # or "int8"
     frees_windows: bool = True  # not beside a draft model, which needs the model's blocks for all of a text
-    memory_share: float = 1.0  # of what it would take for its KV cache on a GPU, if another model is to follow
+    draft: DraftSize = NO_DRAFT  # that room is left for
+    cpu_layers: int | None = None  # whose weights stay in RAM beside a GPU. By default as few as must
     cache_bytes: int | None = None  # the most that its KV cache may take, unless `cache_tokens` is given

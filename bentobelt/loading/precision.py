@@ -52,7 +52,7 @@ def choose(info: ModelInfo, quantization: Quantization | None, options: LoadOpti
         dtype = _default_on_gpu(info)
     precision = Precision(dtype, rounding_bits=rounding_bits)
     if quantization:
-        dequantizes = not rounding_bits and (widens_fp8 or dtype == torch.float32)
+        dequantizes = not rounding_bits and (widens_fp8 or options.dtype == "float32")
         precision = Precision(dtype, quantization.name, rounding_bits, dequantizes)
     _check(precision, info, options)
     return precision
@@ -67,15 +67,18 @@ def _default_on_cpu(info: ModelInfo, is_quantized: bool) -> torch.dtype:
 
 
 def _default_on_gpu(info: ModelInfo) -> torch.dtype:
-    if info.stored_dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):
+    prefers_float16 = info.stored_dtype == "float16" and not info.overflows_float16
+    if not prefers_float16 and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
-    return torch.float32 if info.encoder and not info.encoder.mel_bins else torch.float16  # in which T5 overflows
+    return torch.float32 if info.overflows_float16 else torch.float16
 
 
 def _check(precision: Precision, info: ModelInfo, options: LoadOptions) -> None:
     probed = info.probed
     if options.dtype == "int16" and options.device.type != "cpu":
         raise Unsupported(f"dtype int16 is for a CPU, not for {options.device}")
+    if options.dtype == "float16" and options.device.type != "cpu" and info.overflows_float16:
+        raise Unsupported("on a GPU its values overflow dtype float16: take auto")
     if options.cache_dtype == "int8" and probed.path == "plain":
         raise Unsupported("kv_cache_dtype int8 is not for the plain path, where the model keeps its own cache")
     needs_products = precision.quantization or options.dtype in ("int16", *ROUNDED_BITS)

@@ -18,8 +18,11 @@ from bentobelt.kernels.batch import EncoderInput, Span, StateSlots, block_tables
 from bentobelt.kernels.interface import Capacity, Decoder
 from bentobelt.loading.encoder_decoder import EncoderDecoder, EncoderFacts
 
+Steps = tuple[tuple[int, ...], ...]
+
 CAPACITY = Capacity(cache_tokens=384, context=128, step_tokens=128, sequences=3, state_slots=6)
 STEPS = ((19, 3, 0), (17, 1, 9), (1, 1, 12), (1, 1, 1), (3, 1, 1))  # tokens of three sequences in each step
+LONG_STEPS = ((77, 3, 0), (1, 1, 9), (1, 1, 1), (3, 1, 1))  # past a GPU's first tile of queries, and of positions
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}  # shares of the largest logit
 
 
@@ -43,9 +46,9 @@ class ProbeResult:
     by_chance: bool = False  # another try may give another result
 
 
-def prompts() -> list[list[int]]:
+def prompts(steps: Steps = STEPS) -> list[list[int]]:
     chance = random.Random(0)
-    return [chance.choices(range(3, 48), k=sum(counts)) for counts in zip(*STEPS, strict=True)]
+    return [chance.choices(range(3, 48), k=sum(counts)) for counts in zip(*steps, strict=True)]
 
 
 def sample_sources(facts: EncoderFacts) -> list[NDArray[Any]]:
@@ -53,9 +56,9 @@ def sample_sources(facts: EncoderFacts) -> list[NDArray[Any]]:
     return [facts.sample(text[:-33:-1]) for text in prompts()]
 
 
-def mixed_logits(decoder: Decoder) -> torch.Tensor:
+def mixed_logits(decoder: Decoder, steps: Steps = STEPS) -> torch.Tensor:
     """Logits for every token of `prompts`, computed in uneven chunks, side by side, in interleaved blocks."""
-    texts = prompts()
+    texts = prompts(steps)
     done = [0] * len(texts)
     pieces: list[list[torch.Tensor]] = [[] for _ in texts]
     tables = [range(index, CAPACITY.cache_tokens // decoder.block_size, len(texts)) for index in range(len(texts))]
@@ -67,7 +70,7 @@ def mixed_logits(decoder: Decoder) -> torch.Tensor:
             offsets[index] = offset = source.positions(decoder.block_size)
             for start, stop in itertools.pairwise(range(0, offset + 1, offset // (1 + index % 2))):
                 decoder.forward([Span(-1 - index, [0] * (stop - start), start, [tables[index]], 0, source=source)])
-    for counts in STEPS:
+    for counts in steps:
         spans = {}
         for index, count in enumerate(counts):
             if count:
@@ -110,8 +113,8 @@ def reference_logits(model: Any) -> torch.Tensor:
     return torch.cat(pieces)
 
 
-def check_logits(decoder: Decoder, expected: torch.Tensor, dtype: torch.dtype) -> None:
-    error = float((mixed_logits(decoder) - expected).abs().max())
+def check_logits(decoder: Decoder, expected: torch.Tensor, dtype: torch.dtype, steps: Steps = STEPS) -> None:
+    error = float((mixed_logits(decoder, steps) - expected).abs().max())
     if not error <= TOLERANCES[dtype] * float(expected.abs().max()):
         raise Unsupported(f"its logits are off by {error:.2g}")
 

@@ -32,11 +32,15 @@ def bits_for(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | 
     """None if it is not to be rounded, or has no more bits than that as it is."""
     if nominal_bits is None or stored.is_exact:
         return None
-    bits = 4 if MLP_IN.search(stored.name) else 6 if MLP_OUT.search(stored.name) else 5
-    if nominal_bits == BYTE or stored.is_table or stored.name.endswith(HEAD_STACKS):
-        bits = BYTE
+    bits = bits_by_name(stored.name, stored.is_table, nominal_bits)
     is_small = all(isinstance(part, Quantized) and part.bits <= bits and part.has_byte_levels for part in parts)
     return None if is_small else bits
+
+
+def bits_by_name(name: str, is_table: bool, nominal_bits: int) -> int:
+    if nominal_bits == BYTE or is_table or name.endswith(HEAD_STACKS):
+        return BYTE
+    return 4 if MLP_IN.search(name) else 6 if MLP_OUT.search(name) else 5
 
 
 def bits_for_tower(stored: StoredMatrix, parts: Sequence[Weight], nominal_bits: int | None) -> int | None:

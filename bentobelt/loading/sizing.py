@@ -10,7 +10,6 @@ import torch
 from adaptive_batching.tokens.cache.windows import most_pages
 from bentobelt import machine
 from bentobelt.errors import Unsupported
-from bentobelt.graph.program import WeightCounts
 from bentobelt.kernels.interface import Capacity
 from bentobelt.loading.encoder_decoder import EncoderFacts
 from bentobelt.loading.options import LoadOptions
@@ -21,7 +20,6 @@ CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_t
 BLOCK_MULTIPLE = 32  # of every backend's block size
 UNPROFILED_GPU_SHARE = 0.8  # of the memory that the weights leave free, if the largest step has not been measured
 CPU_TOKENS_PER_SEQUENCE = 1024
-BITS_WITH_SCALES = {8: 8.05, 4: 4.8}  # for each weight, on average, under int8 and int4
 MIN_SPARE_SHARE = 0.05  # of the weights' size, for a step's rows and the smallest KV cache
 ENOUGH_TOKENS = 4096  # of KV cache, for which other models are unloaded
 GUESSED_CACHE_SHARE = 0.25  # of the weights' size, in place of those, where a token's size is not yet known
@@ -55,10 +53,6 @@ class CacheSize(NamedTuple):
         return math.ceil(pages / len(self.windows)) * BLOCK_MULTIPLE
 
 
-def rounded_bytes(weights: WeightCounts, bits: int) -> int:
-    return int(weights.layers * BITS_WITH_SCALES[bits] + weights.tables * BITS_WITH_SCALES[8]) // 8
-
-
 def free_bytes(device: torch.device) -> int:
     return machine.free_on(str(device))
 
@@ -70,14 +64,27 @@ def need(
     least = int(weight_bytes * (1 + MIN_SPARE_SHARE))
     by_dtype = {dtype: int(size * (1 + MIN_SPARE_SHARE)) for dtype, size in by_dtype.items()}
     if cache is None:
-        return Need(least, int(least * (1 + GUESSED_CACHE_SHARE)), ANY_SIZE, by_dtype)
+        return Need(least, int(least * (1 + GUESSED_CACHE_SHARE)), ANY_SIZE, by_dtype).plus(options.draft.fixed_bytes)
     enough = options.cache_tokens or cache.tokens_for(min(context, ENOUGH_TOKENS), options.step_tokens)
     most = options.cache_tokens or _useful_tokens(cache, context, options)
-    token_bytes = math.ceil(cache.token_bytes / options.memory_share)
+    token_bytes = options.draft.with_own(cache.token_bytes)
     enough_bytes = enough * token_bytes + _further_slots(ENOUGH_STATE_SLOTS, options) * cache.state_bytes
     most_bytes = most * token_bytes + _further_slots(_useful_slots(options), options) * cache.state_bytes
     need = Need(least, least + enough_bytes, least + most_bytes, by_dtype)
-    return need.plus(least_slots(options) * cache.state_bytes)
+    return need.plus(fixed_bytes(cache, options))
+
+
+def fixed_bytes(cache: CacheSize, options: LoadOptions) -> int:
+    """Of the recurrent states that it cannot do without, and of a draft model that is to follow."""
+    return least_slots(options) * cache.state_bytes + options.draft.fixed_bytes
+
+
+def room_for(tokens: int, cache: CacheSize, options: LoadOptions) -> int:
+    """The spare bytes, beside the fixed ones, of which `capacity` makes a cache of so many tokens."""
+    halved = bool(cache.state_bytes and _further_slots(_useful_slots(options), options) and not options.cache_tokens)
+    return math.ceil(
+        tokens * options.draft.with_own(cache.token_bytes) * (1 + halved) / CACHE_SHARES[options.device.type]
+    )
 
 
 def capacity(
@@ -86,19 +93,18 @@ def capacity(
     """`spare_bytes` are what is free beside the weights, and if it `is_profiled`, beside the largest step."""
     is_guessed = options.device.type == "cuda" and not is_profiled
     slots = least_slots(options) if cache.state_bytes else 0
-    fixed_bytes = slots * cache.state_bytes
-    room = (spare_bytes - fixed_bytes) * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
-    if options.device.type == "cuda":
-        room *= options.memory_share
+    fixed = fixed_bytes(cache, options)
+    token_bytes = options.draft.with_own(cache.token_bytes)
+    room = (spare_bytes - fixed) * (UNPROFILED_GPU_SHARE if is_guessed else CACHE_SHARES[options.device.type])
     if options.cache_bytes is not None:
-        room = min(room, options.cache_bytes - fixed_bytes)
+        room = min(room, options.cache_bytes - fixed)
     useful = options.cache_tokens or _useful_tokens(cache, context, options)
     if slots:  # further ones get all that the keys and values leave, or half of the room if those can do with less
-        for_slots = max(0 if options.cache_tokens else room / 2, room - useful * cache.token_bytes)
+        for_slots = max(0 if options.cache_tokens else room / 2, room - useful * token_bytes)
         further = min(int(max(0, for_slots) // cache.state_bytes), _further_slots(_useful_slots(options), options))
         slots += further
         room -= further * cache.state_bytes
-    tokens = options.cache_tokens or int(min(useful, room // cache.token_bytes))
+    tokens = options.cache_tokens or int(min(useful, room // token_bytes))
     tokens -= tokens % BLOCK_MULTIPLE
     if tokens < BLOCK_MULTIPLE:
         raise Unsupported("its weights leave no memory for a KV cache")

@@ -1,6 +1,7 @@
 """The tuned path: a family's program, with its weights, on a backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from bentobelt.checkpoints.stacks import stack_bias, stack_reader
 from bentobelt.checkpoints.weights import Weights
 from bentobelt.errors import Unsupported
 from bentobelt.graph import fusion, nodes
+from bentobelt.graph.cut import cut
 from bentobelt.graph.nodes import Activation, Module, Norm, Parameter, Value
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Span
@@ -44,6 +46,8 @@ class TunedDecoder:
             site = sites.get(family_name(name))
             if not site and name.endswith(".kv_b_proj"):
                 raise Unsupported(f"it adapts {name}, which latent attention takes apart: merge it into the model")
+            if not site and family_name(name) in self._loaded.program.sites_on_host:
+                raise Unsupported(f"it adapts {name}, which is in RAM and not on the GPU: merge it into the model")
             check_update(name, update, site and (site.module.outputs, site.module.inputs))
             assert site
             if site.module.order:
@@ -54,10 +58,26 @@ class TunedDecoder:
         return self._backend.adapter(by_matrix)
 
 
-def load_program(program: Program, weights: Weights, backend: Backend, make: MakeMatrix | None = None) -> LoadedProgram:
+class Host(NamedTuple):
+    """The CPU beside a GPU, with the names of the modules that it keeps."""
+
+    modules: Container[str]
+    backend: Backend
+    make: MakeMatrix | None = None
+
+
+def load_program(
+    program: Program, weights: Weights, backend: Backend, make: MakeMatrix | None = None, host: Host | None = None
+) -> LoadedProgram:
     """Raises Unsupported if a weight is missing or of another shape. Without `make`, matrices stay as stored."""
     program = fusion.fuse(program) if backend.fuses else program  # first, since that joins some weights
-    weights = FamilyWeights(weights)
+    named = FamilyWeights(weights)
+    return _load(cut(program, host.modules) if host else program, named, backend, make, host)
+
+
+def _load(
+    program: Program, weights: Weights, backend: Backend, make: MakeMatrix | None, host: Host | None = None
+) -> LoadedProgram:
     source = Source(weights, {name: name for name in weights.keys()})  # noqa: SIM118
     make = make or as_stored(backend)
     made: dict[tuple[Module, ...], Matrix] = {}
@@ -69,6 +89,10 @@ def load_program(program: Program, weights: Weights, backend: Backend, make: Mak
             if modules not in made:
                 made[modules] = make(_stored(modules, gate, source))
             matrices[value] = made[modules]
+        elif isinstance(value, nodes.OnHost):
+            assert host
+            piece = _load(Program.of(value.result), weights, host.backend, host.make)
+            matrices[value] = host.backend.compile_encoder(piece)
     norms = {norm: _norm(norm, source, backend.device) for norm in program.norms}
     parameters = {each: _parameter(each, source).to(backend.device) for each in set(program.parameters)}
     return LoadedProgram(program, matrices, norms, parameters, program.layers)

@@ -62,6 +62,11 @@ class Vision:
     def programs(self) -> tuple[Program, Program]:
         return Program.of(self.tower.encoder()), Program.of(self.tower.projector())
 
+    @property
+    def stored_bytes(self) -> int:
+        """Where it is in the model's own files, which hold it in 16 bits."""
+        return sum(program.weight_counts.layers for program in self.programs) * torch.float16.itemsize
+
     def held_bytes(self, precision: Precision) -> int:
         """By its weights, and the features that are kept."""
         weights = sum(program.weight_counts.layers for program in self.programs)

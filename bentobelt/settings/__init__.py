@@ -33,6 +33,7 @@ Revision = Annotated[str, Field(pattern=r"^\w[\w./+-]*$")]
 Slots = Annotated[int, Field(ge=1, le=4096)]
 CacheTokens = Annotated[int, Field(ge=32)]
 StateSlots = Annotated[int, Field(ge=2)]
+Layers = Annotated[int, Field(ge=0)]
 Context = Annotated[int, Field(ge=8)]
 Images = Literal["auto", "off"]
 ImageTokens = Annotated[int, Field(ge=64, le=16384)]
@@ -114,6 +115,7 @@ class ExtraModel(BaseModel):
     kv_cache_tokens: CacheTokens | None = None
     state_slots: StateSlots | None = None
     max_context: Context | None = None
+    cpu_layers: Layers | None = None
     chat_template: str | None = None
     images: Images | None = None
     max_image_tokens: ImageTokens | None = None
@@ -188,8 +190,11 @@ class Settings(BaseSettings):
     kv_cache_tokens: CacheTokens | None = Field(None, description="The KV cache's size; by default from free memory")
     state_slots: StateSlots | None = Field(None, description="Recurrent states that a hybrid keeps; the same default")
     max_context: Context | None = Field(None, description="The context length; by default the model's")
+    cpu_layers: Layers | None = Field(
+        None, description="Beside a GPU, the layers whose experts or weights stay in RAM; by default as few as must"
+    )
     step_tokens: int | None = Field(
-        None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 8192 on a GPU"
+        None, ge=1, le=65536, description="The most tokens in a step; by default 512, or 2048 to 8192 on a GPU"
     )
     target_gap_ms: PositiveFloat = Field(150, description="The target inter-token latency, which sizes prefill chunks")
     min_tokens_per_s: float = Field(0, ge=0, description="Start no stream that would slow all below this")

@@ -61,6 +61,7 @@ GRANITE4_TINY = {
     "mamba_d_state": 128,
 }
 # The bytes of 16-bit keys and values for a token, and those of windows and float32 states for a sequence.
+# A draft head is one layer more.
 CASES = {  # a head's key or value has two bytes for each dim, and a scale
     "Qwen3.5-27B": (QWEN3_5_27B, 16 * 4 * 2 * 516, 48 * (48 * 128 * 128 + 3 * 10240) * 4),
     "Gemma 4 31B": (GEMMA4_31B, 10 * 4 * 2 * 1028, 50 * 16 * 2 * 516 * 1024),
@@ -68,8 +69,8 @@ CASES = {  # a head's key or value has two bytes for each dim, and a scale
     "Nemotron 3 Nano": (NEMOTRON_NANO, 6 * 2 * 2 * 260, 23 * (64 * 64 * 128 + 3 * 6144) * 4),
     "Granite 4 Tiny": (GRANITE4_TINY, 4 * 4 * 2 * 260, 36 * (48 * 64 * 128 + 3 * 3328) * 4),
     "GLM-4.7-Flash": ({"model_type": "glm4_moe_lite"}, 47 * 1156, 0),
-    "DeepSeek V3": ({"model_type": "deepseek_v3"}, 61 * 1156, 0),
-    "Qwen3-Next": ({"model_type": "qwen3_next"}, 12 * 2 * 2 * 516, 36 * (32 * 128 * 128 + 3 * 8192) * 4),
+    "DeepSeek V3": ({"model_type": "deepseek_v3"}, (61 + 1) * 1156, 0),
+    "Qwen3-Next": ({"model_type": "qwen3_next"}, (12 + 1) * 2 * 2 * 516, 36 * (32 * 128 * 128 + 3 * 8192) * 4),
     "Muse Glimmer": ({"model_type": "muse_glimmer"}, 13 * 2 * 2 * 260, 39 * 2 * 2 * 260 * 2048),
 }
 

@@ -200,7 +200,7 @@ def test_the_other_backends_agree_with_the_cpus(seer_of, kind, with_triton, monk
         backend = pytest.importorskip("bentobelt.kernels.cuda.backend").TritonBackend(torch.float32, DEVICE, recorder())
     monkeypatch.setattr(backends, "checked_backend", lambda *_: backend)
     monkeypatch.setattr("bentobelt.loading.building.Job._packed_matrices", lambda *_: nullcontext({}))
-    built = Loader(Checkpoint(str(seer.folder)), OPTIONS)._build()
+    built = Loader(Checkpoint(str(seer.folder)), OPTIONS)._build(offload=None)
     model = replace(seer.model, decoder=built.decoder(seer.model.capacity), images=built.images, sampler=TorchSampler())
     found = run(Engine(replace(model, device=DEVICE), tiny.backend(), Limits(max_running=4)), requests)
     for (tokens, logprobs, _), (due_tokens, due, _) in zip(found, expected, strict=True):

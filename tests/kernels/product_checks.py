@@ -35,8 +35,8 @@ def quantized(
     return Quantized(
         codes=codes,
         bits=bits,
-        scales=(1 + torch.rand(outputs, blocks)) * size,
-        offsets=-torch.rand(outputs, blocks) * size * 2**bits if offsets else None,
+        scales=((1 + torch.rand(outputs, blocks)) * size).half().float(),  # as in a file
+        offsets=(-torch.rand(outputs, blocks) * size * 2**bits).half().float() if offsets else None,
         scale_multipliers=multipliers[0],
         offset_multipliers=multipliers[1] if offsets else None,
         zero=zero,

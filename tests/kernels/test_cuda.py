@@ -1,32 +1,34 @@
 """On a GPU if there is one, and else under Triton's interpreter, which has no bfloat16."""
 
-import os
+import gc
 import re
-import subprocess
-import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from bentobelt.graph import ops
 from bentobelt.hf import tiny_model
 from bentobelt.hf.paged import PagedDecoder, declared_caches
 from bentobelt.kernels.reference.backend import ReferenceBackend
+from bentobelt.kernels.reference.matrices import QuantizedPart
 from bentobelt.kernels.reference.sampling import TorchSampler
-from bentobelt.loading import backends
+from bentobelt.loading import backends, probe
 from bentobelt.loading.rounding import rounded
 from bentobelt.lowrank import Update
 from tests import tiny
 from tests.cases import sampled
 from tests.kernels import attention_checks as checks
-from tests.kernels import product_checks
+from tests.kernels import product_checks, running
 from tests.kernels.attention_checks import CAPACITY
-from tests.kernels.backends import DEVICE, ON_GPU, recorder
+from tests.kernels.backends import DEVICE, ON_GPU, backend_named, recorder
 
 pytest.importorskip("triton")
-from bentobelt.kernels.cuda import products
+from bentobelt.kernels.cuda import attending, products
 from bentobelt.kernels.cuda.backend import TritonBackend
+from bentobelt.kernels.cuda.card import Card
 from bentobelt.kernels.cuda.sampling import TritonSampler
 from tests.kernels import fake_graphs
 
@@ -56,8 +58,51 @@ def test_paged_attention_agrees_with_the_oracle(dtype, options, shape):
 @pytest.mark.parametrize("options", checks.OPTIONS)
 def test_attention_that_is_split_along_the_context_agrees_with_the_oracle(options):
     kernels = TritonBackend(torch.float32, DEVICE)
-    kernels.processors = 6  # which gives three segments
+    kernels.card = Card(80, processors=6)  # which gives three segments
     checks.check_paged_attention(kernels, 1e-4, options, checks.HEAD_SHAPES[1])
+
+
+@pytest.mark.slow
+def test_among_many_streams_a_long_context_is_split_and_the_short_ones_are_not(monkeypatch):
+    assert attending.splits_for(Card(90, 132), programs=17 * 8, rows=17, context=32768) == (8, 1024)
+    monkeypatch.setattr(attending, "LONG_SHARE", 48)
+    launched = []
+    monkeypatch.setattr(attending, "splits_for", lambda *a, f=attending.splits_for: launched.append(f(*a)) or f(*a))
+    kernels = TritonBackend(torch.float16, DEVICE)
+    kernels.card = Card(80, processors=1)
+    checks.check_paged_attention(kernels, 1e-2, checks.OPTIONS[3], checks.HEAD_SHAPES[1])
+    assert set(launched) == {(8, 48)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_a_cache_of_8_bits_is_not_spoiled_by_a_keys_outliers(backend):
+    """Queries are small in the dim in which all keys are large, as in real models."""
+    qkv = torch.randn(30, 3, 64, generator=torch.Generator().manual_seed(0))
+    qkv[:, 0, 5] = 0
+    qkv[:, 1, 5] += 150
+
+    def attended(int8_cache):
+        kernels = backend_named(backend, torch.float32 if backend == "reference" else torch.float16, graphs=False)
+        capacity = replace(running.CAPACITY, cache_tokens=128, int8_cache=int8_cache)
+        layer = lambda x: ops.attend(*ops.split(x, [64] * 3), head_dim=64)  # noqa: E731
+        return running.run_on_rows(kernels, layer, qkv.flatten(1), capacity=capacity)
+
+    expected = attended(int8_cache=False)
+    assert (attended(int8_cache=True) - expected).norm() < 0.08 * expected.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", product_checks.KINDS)
+def test_many_rows_share_a_kernels_dequantization(kind, monkeypatch):
+    kernels = products.TritonProducts(torch.float16, DEVICE)
+    weight = product_checks.quantized(70, **product_checks.KINDS[kind])
+    matrix = kernels.matrix(weight)
+    monkeypatch.delattr(QuantizedPart, "dequantize")
+    monkeypatch.setattr("bentobelt.kernels.reference.products.WIDENED_WEIGHTS", 33 * weight.shape[1])
+    x = torch.randn(products.MAX_QUANTIZED_ROWS + 1, weight.shape[1]).half()
+    found = kernels.linear(x.to(DEVICE), matrix).float().cpu()
+    torch.testing.assert_close(found, x.float() @ weight.dequantize().T, atol=2e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("with_top_k", [False, True])
@@ -105,7 +150,7 @@ def test_attention_over_a_cache_of_8_bits_is_close_to_the_oracle():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "rows"), list(zip(TOLERANCES, (70, 3, 1), strict=False)))
+@pytest.mark.parametrize(("dtype", "rows"), list(zip(TOLERANCES, (3, 70, 1), strict=False)))
 @pytest.mark.parametrize("kind", product_checks.KINDS)
 def test_a_quantized_product_is_that_of_the_dequantized_weights(dtype, rows, kind, caplog):
     product_checks.check_product(products.TritonProducts(dtype, DEVICE), TOLERANCES[dtype], kind, rows)
@@ -119,7 +164,7 @@ def test_the_parts_of_a_matrix_may_differ_in_format(gate):
 
 
 def test_a_quantized_kernel_that_is_wrong_is_not_used(caplog, monkeypatch):
-    monkeypatch.setattr(products, "_launch", lambda x, part, add_to: x.new_ones(len(x), part.outputs))
+    monkeypatch.setattr(products.TritonProducts, "_launch", lambda _, x, part, add_to: x.new_ones(len(x), part.outputs))
     product_checks.check_product(products.TritonProducts(torch.float32, DEVICE), 1e-4, "reordered", rows=2)
     assert caplog.text.count("without the Triton product") == 2  # with a bias, and without
 
@@ -215,18 +260,47 @@ def test_the_self_check_keeps_just_what_works(kind, given_up, caplog, monkeypatc
     def triton_backend(dtype, device, graphs):
         return kind(dtype, device, recorder() if graphs else None)
 
-    monkeypatch.setattr(backends, "_triton", triton_backend)
+    monkeypatch.setattr(backends, "triton_backend", triton_backend)
     backend = backends.checked_triton(on_tiny_mistral(), torch.float16, DEVICE)
     assert re.findall(r"Going on without ([\w ]+),", caplog.text) == given_up
     assert type(backend) is (ReferenceBackend if "Triton kernels" in given_up else kind)
     assert (getattr(backend, "_record", None) is None) == bool(given_up)
 
 
+class WrongUnlessSplit(TritonBackend):
+    def paged_attention(self, queries, cache, options):
+        return super().paged_attention(queries, cache, options) * bool(self.card.processors)
+
+
+class WrongPastATile(TritonBackend):
+    def paged_attention(self, queries, cache, options):
+        return super().paged_attention(queries, cache, options) * (self.indices.positions < 64)[:, None, None]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", sampled(["80 *fp16", "90 *bf16", "80 *bf16", "90 *fp16"], 2))
-def test_the_kernels_compile_for_sm_80_and_sm_90(target):
-    command = [sys.executable, "-m", "tests.kernels.compile_triton", *target.split()]
-    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+@pytest.mark.parametrize("kind", [WrongUnlessSplit, WrongPastATile])
+def test_the_self_check_reads_a_prompt_as_a_busy_card_does_and_past_its_first_tile(kind, monkeypatch):
+    monkeypatch.setattr(backends, "triton_backend", lambda dtype, device, graphs: kind(dtype, device))
+    assert type(backends.checked_triton(on_tiny_mistral(), torch.float16, DEVICE, graphs=False)) is ReferenceBackend
+
+
+@pytest.mark.slow
+def test_the_self_checks_graphs_are_gone_when_it_ends(monkeypatch):
+    made = []
+
+    def triton_backend(dtype, device, graphs):
+        backend = TritonBackend(dtype, device, recorder() if graphs else None)
+        made.append(weakref.ref(backend))
+        return backend
+
+    monkeypatch.setattr(backends, "triton_backend", triton_backend)
+    monkeypatch.setattr(probe, "LONG_STEPS", ((1, 1, 1),))
+    gc.disable()
+    try:
+        kept = backends.checked_triton(on_tiny_mistral(), torch.float16, DEVICE)
+        assert [each() for each in made if each()] == [kept]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow

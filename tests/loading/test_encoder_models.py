@@ -9,6 +9,9 @@ import transformers
 from torch import nn
 
 import bentobelt
+from bentobelt.loading import acceleration, backends, gpu_encoders
+from tests.cases import sampled
+from tests.kernels.backends import DEVICE, backend_named
 
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 24}
@@ -112,3 +115,24 @@ def test_an_empty_text_has_zeros():
 def test_a_model_that_asks_for_what_its_family_lacks_keeps_its_own_code():
     holder = nn.Sequential(built("qwen3", hidden_act="mish"))
     assert not bentobelt.accelerate(holder, whole_encoders=True).packs_batches
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
+@pytest.mark.parametrize("kind", sampled(["roberta", "modernbert", "qwen3", "bart", "gemma3_text/both ways"], 3))
+def test_on_a_gpu_it_runs_its_program_in_a_graph(kind, monkeypatch):
+    backend = backend_named("triton")
+    monkeypatch.setattr(acceleration, "_is_on_cpu", lambda _: False)
+    monkeypatch.setattr(backends, "triton_backend", lambda *_, **__: backend)
+    monkeypatch.setattr(gpu_encoders, "CHECK_LENGTHS", (12, 5))
+    model = built(kind).to(DEVICE)
+    holder = nn.Sequential(model)
+    assert bentobelt.accelerate(holder, whole_encoders=True).packs_batches
+    texts = texts_of(1, 20, 7)
+    with monkeypatch.context() as no_eager_pass:
+        no_eager_pass.setattr(backend, "compute", None)
+        found = holder[0].states(texts)
+    long = texts_of(70)
+    for text, own in zip(texts + long, found + holder[0].states(long), strict=True):
+        expected = model(torch.tensor([text], device=DEVICE)).last_hidden_state[0]
+        torch.testing.assert_close(own, expected, atol=2e-4, rtol=0)

@@ -1,11 +1,14 @@
 """Sizing a GPU's cache by its largest step, with the reference backend on the CPU and a pretend card."""
 
+import math
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
+from bentobelt.decoding.sampling import SamplingParams
+from bentobelt.engine.messages import Request
 from bentobelt.errors import StartupError, Unsupported
 from bentobelt.kernels.interface import Capacity
 from bentobelt.kernels.reference.backend import ReferenceBackend
@@ -85,3 +88,18 @@ def test_a_model_on_the_reference_backend_is_profiled_and_overlaps_its_steps(car
     assert_matches(model.decoder, models.build("llama"))
     with pytest.raises(StartupError, match="kv_cache_tokens can be"):
         load(str(tiny), options(cache_tokens=2048))
+
+
+def test_echo_with_logprobs_takes_no_more_logits_in_a_step_than_the_profiled_one(card, tiny):
+    card.profile()
+    [(spans, _)] = card.steps
+    engine = models.engine(tiny, step_tokens=1024, max_running=8)
+    rows = []
+    forward = engine._model.decoder.forward
+    engine._model.decoder.forward = lambda spans: rows.append(sum(span.logit_count for span in spans)) or forward(spans)
+    for text in models.texts(200, 200, 200):
+        engine.add(Request(text, 1, SamplingParams(), top_logprobs=1, wants_prompt_logprobs=True))
+    while engine.seconds_until_work() < math.inf:
+        engine.step()
+    assert sum(rows) >= 600
+    assert max(rows) <= sum(span.logit_count for span in spans)

@@ -75,7 +75,7 @@ def test_an_answer_has_the_same_bits_under_any_load(tmp_path, dtype, cache_dtype
 
 
 def test_a_kernel_that_is_wrong_for_a_kind_of_weight_stops_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("bentobelt.kernels.cpu.quantized.packing._column_scales", lambda weight: weight.scales * 1e-9)
+    monkeypatch.setattr("bentobelt.quantized.Quantized._row_factors", lambda weight: weight.scales * 1e-9)
     model = tiny.build("llama")
     model.model.norm.weight += 0.125  # or another test may have left these weights in the cache, already checked
     with pytest.raises(StartupError, match="kernels for weights in 8 bits fail their check"):

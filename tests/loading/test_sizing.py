@@ -36,7 +36,7 @@ def test_yarn_gives_its_factor_times_the_original_context(tmp_path, stated, expe
 
 @pytest.mark.parametrize(
     ("free", "advice"),
-    [(200_000, "with --dtype int8"), (60_000, "with --dtype int4"), (20_000, "take a smaller model")],
+    [(200_000, "with --dtype int8"), (70_000, "with --dtype int4"), (20_000, "take a smaller model")],
 )
 def test_a_model_that_cannot_fit_is_refused_with_the_option_that_would(tmp_path, monkeypatch, free, advice):
     (models.save(models.build("llama"), tmp_path) / "model.safetensors").unlink()
@@ -68,11 +68,11 @@ def test_a_hybrids_states_share_the_room_for_its_cache_and_are_counted(tmp_path)
     folder = models.save(models.build("qwen3_5_text", **ARCHITECTURES["qwen3_5_text"][1]), tmp_path)
     state_bytes = (4 * 10 * 64 + 576) * 4
     loader = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32"))
-    model = loader.load(cache_bytes=10**6)
+    model = loader.load(loader.footprint.weight_bytes + 10**6)
     assert model.capacity.state_slots == 4 + (10**6 - 4 * state_bytes) // 2 // state_bytes
-    assert 0.95 * 10**6 < model.held_bytes - loader.weight_bytes <= 10**6
+    assert 0.95 * 10**6 < model.held_bytes - loader.footprint.weight_bytes <= 10**6
     more = Loader(Checkpoint(str(folder)), LoadOptions(dtype="float32", state_slots=1004))
-    assert more.need.least - loader.need.least == 1000 * state_bytes
+    assert more.footprint.need.least - loader.footprint.need.least == 1000 * state_bytes
 
 
 def test_stated_sizes_of_a_hybrids_two_caches_are_kept_and_the_other_gets_what_is_left():

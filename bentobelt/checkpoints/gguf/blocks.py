@@ -166,3 +166,15 @@ class WidenedType:
 
 def block_type(name: str) -> BlockType | WidenedType:
     return BLOCK_TYPES.get(name) or WidenedType(name)
+
+
+def held_bits(name: str) -> float:
+    """For each weight of this type, on any device: its code, float16 scales and offsets, and their multipliers."""
+    kind = BLOCK_TYPES.get(name)
+    if kind is None:
+        return WidenedType.bits + 16 / WIDENED_GROUP
+    size = sum(form if isinstance(form, int) else np.dtype(form).itemsize for form in kind.fields.values())
+    codes, *floats, scale_multipliers, offset_multipliers = kind.unpack(bytes(size))
+    halves = sum(each.size for each in floats if each is not None)
+    multipliers = sum(each.size for each in (scale_multipliers, offset_multipliers) if each is not None)
+    return float(kind.bits + (16 * halves + 8 * multipliers) / codes.size)

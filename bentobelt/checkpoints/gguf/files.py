@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from bentobelt.checkpoints.digests import stamp
+from bentobelt.checkpoints.gguf.blocks import held_bits
 from bentobelt.checkpoints.gguf.choosing import Chosen, choose
-from bentobelt.checkpoints.gguf.index import INDEX_FILE, Index
+from bentobelt.checkpoints.gguf.index import FLOAT_TYPES, INDEX_FILE, Index
 from bentobelt.checkpoints.gguf.names import Reference
 from bentobelt.checkpoints.gguf.projector_files import find_tower, projectors_among
 from bentobelt.checkpoints.repository import Folder, Repository, Snapshot
@@ -58,6 +59,11 @@ class GgufFiles:
 
     def stored_bytes(self) -> int:
         return sum(self._index.shard_sizes)
+
+    def held_bits(self) -> dict[str, float]:
+        entries = self._index.entries
+        by_type = {kind: held_bits(kind) for kind in {entry.type for entry in entries.values()} - {*FLOAT_TYPES}}
+        return {name: by_type[entry.type] for name, entry in entries.items() if entry.type in by_type}
 
     def fetch_weights(self) -> list[Path]:
         files = []

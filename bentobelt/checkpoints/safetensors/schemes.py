@@ -3,6 +3,7 @@
 Which modules are quantized is not read from here. Configs name them in many ways, and the tensors show it.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,6 +63,15 @@ class Scheme:
     has_lowered_zeros: bool = False  # as in GPTQ's first version
     is_early_gptqmodel: bool = False  # written by GPTQModel before 7.0, which lowered those of 3 bits in its own way
     has_fp8: bool = False
+
+    def stored_and_held_bits(self) -> tuple[float, float]:
+        """As in `Quantization`. A file's scale takes a byte or more. A device's takes two, and an offset two more."""
+        has_fp4 = NVFP4_BLOCK in self.blocks or not (self.bits or self.has_fp8)
+        bits = min(*self.bits, 4 if has_fp4 else 8, 8)
+        block = min((each for each in self.blocks if each.columns), key=lambda each: each.columns, default=None)
+        scales = 1 / block.columns if block else 0
+        shared_by = (block.rows if block else 1) or math.inf
+        return bits + 8 * scales / shared_by, (8 if bits == 7 else max(4, bits)) + (32 if self.bits else 16) * scales
 
 
 def read_scheme(read_json: Callable[[str], Any]) -> Scheme | None:

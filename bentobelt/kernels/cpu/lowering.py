@@ -157,11 +157,11 @@ class Lowering:
             fields |= {name: getattr(router, name) for name in ("normalizes", "eps", "scale", "groups", "top_groups")}
             fields |= {"bias": self._parameter(router.choice_bias), "weights": self._parameter(router.expert_scales)}
             fields["activation"] = records.ACTIVATIONS[router.scoring]
-        routing = Rows(value.width, logits.count_field)
+        routing = logits
+        if not isinstance(value, nodes.GivenRoute):
+            routing = self._extend(Instruction(records.ROUTE, Rows(value.width, logits.count_field), fields))
         pairs = self._pairs[value] = Rows(experts.sorted_width(value.top_k), logits.count_field)
-        self._extend(
-            Instruction(records.ROUTE, routing, fields), Instruction(records.SORT, pairs, sizes | {"x": routing})
-        )
+        self._extend(Instruction(records.SORT, pairs, sizes | {"x": routing}))
         return routing
 
     def _conv(self, value: nodes.CausalConv, x: Rows) -> Rows:

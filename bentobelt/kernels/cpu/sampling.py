@@ -198,7 +198,7 @@ def _rank_row(row: int, vocabulary: int, count: int, out: Any) -> None:
         part = f32(0)
         for i in range(min(SUM_PIECE, vocabulary - first)):
             part += exp(piece[i] - top)
-        total += part
+        total += float(part)
     out[0] = np.log(total)
 
 

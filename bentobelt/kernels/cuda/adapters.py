@@ -17,7 +17,7 @@ from bentobelt.kernels.transfers import to_device
 from bentobelt.lowrank import Update
 
 TILE_ROWS = 16
-TILE_INPUTS = 128
+TILE_INPUTS = 64
 PANEL_COLUMNS = 128
 FEW_ROWS = 256  # these split their inputs too, so that every multiprocessor has weights to read
 SPLITS = 8

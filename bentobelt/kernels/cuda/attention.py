@@ -6,7 +6,8 @@ import triton.language as tl
 from bentobelt.kernels.cuda.fused import SCALE_BYTES
 
 
-@triton.jit
+# Numbers that change from step to step, and indices that lie anywhere in one tensor, must cause no new compilation.
+@triton.jit(do_not_specialize=["window", "chunk_size", "splits", "least_share", "runs", "tables", "sees_until"])
 def paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -26,6 +27,7 @@ def paged_attention(
     window: int,
     chunk_size: int,
     splits: int,
+    least_share: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -44,18 +46,18 @@ def paged_attention(
     CROSS: tl.constexpr,
     AHEAD: tl.constexpr,
     INT8: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     """A program takes one run, one kv_head, and TILE_QUERIES of the run's (token, head in the group) pairs.
 
     queries and out are [rows, heads, dim]; the rest is a `LayerCache`, whose pages are PAGE_STRIDE keys apart. The
-    WIDTHs are the dims rounded up to powers of two. Positions are read TILE_POSITIONS at a time, in order, under a
-    running softmax. `window` and `chunk_size` are larger than any position when they do not apply. A `bias`
-    of this REACH is as in `ops.attend`. With CROSS, all of a run's rows see up to its position. With AHEAD, each
+    WIDTHs are powers of two, and a wider key is read in pieces. Positions are read TILE_POSITIONS at a time, in order,
+    under a running softmax. `window` and `chunk_size` are larger than any position when they do not apply. A
+    `bias` of this REACH is as in `ops.attend`. With CROSS, all of a run's rows see up to its position. With AHEAD, each
     row sees the positions before its `sees_until`.
 
-    With SPLIT, a program takes only one of `splits` parts of the positions. It leaves its weighted sum of values
-    in partial_sums [rows, heads, splits, dim], and its top score and total in partial_weights, for `join_splits`.
+    With several `splits`, a program takes one part of the positions, of `least_share` or more, so a short sequence
+    leaves some with none. It leaves its top score and total in partial_weights, for `join_splits`, and unless that
+    total is 0, its weighted sum of values in partial_sums [rows, heads, splits, dim].
     """
     run = runs + tl.program_id(0) * RUN_FIELDS
     kv_head = tl.program_id(1)
@@ -73,7 +75,9 @@ def paged_attention(
         place = (first_row + token) * KV_HEADS * GROUP + head
         key_dims = tl.arange(0, KEY_WIDTH)
         value_dims = tl.arange(0, VALUE_WIDTH)
-        query = tl.load(queries + place[:, None] * KEY_DIM + key_dims[None, :], key_dims[None, :] < KEY_DIM, other=0.0)
+        of_query = queries + place[:, None] * KEY_DIM + key_dims[None, :]
+        if KEY_DIM <= KEY_WIDTH:
+            query = tl.load(of_query, key_dims[None, :] < KEY_DIM, other=0.0)
         own = (position + token * (0 if CROSS else 1)).to(tl.int32)
         last_visible = own
         if AHEAD:
@@ -81,7 +85,7 @@ def paged_attention(
         first_visible = tl.maximum(own - window + 1, own - own % chunk_size)
         first_block = tl.min(first_visible, 0) // BLOCK_SIZE
         last_block = tl.max(last_visible, 0) // BLOCK_SIZE
-        share = ((last_block - first_block) // splits + 1) * BLOCK_SIZE
+        share = tl.maximum(((last_block - first_block) // splits + 1) * BLOCK_SIZE, least_share)
         begin = first_block * BLOCK_SIZE + split * share
         end = tl.minimum(begin + share, tl.max(last_visible, 0) + 1)
 
@@ -99,11 +103,19 @@ def paged_attention(
             in_page = seen % BLOCK_SIZE * KV_HEADS + kv_head
             of_scale = page // SCALE_BYTES + in_page
 
-            key_mask = exists[None, :] & (key_dims[:, None] < KEY_DIM)
-            key = tl.load(keys + (page + in_page * KEY_DIM)[None, :] + key_dims[:, None], key_mask, other=0.0)
+            of_key = keys + (page + in_page * KEY_DIM)[None, :] + key_dims[:, None]
+            if KEY_DIM <= KEY_WIDTH:
+                key = tl.load(of_key, exists[None, :] & (key_dims[:, None] < KEY_DIM), other=0.0)
+                scores = tl.dot(query, key.to(query.dtype), input_precision="ieee")
+            else:
+                scores = tl.zeros([TILE_QUERIES, TILE_POSITIONS], tl.float32)
+                for dim in range(0, KEY_DIM, KEY_WIDTH):
+                    piece = tl.load(of_query + dim, dim + key_dims[None, :] < KEY_DIM, other=0.0)
+                    key = tl.load(of_key + dim, exists[None, :] & (dim + key_dims[:, None] < KEY_DIM), other=0.0)
+                    scores += tl.dot(piece, key.to(piece.dtype), input_precision="ieee")
             if INT8:
-                key = (key * tl.load(key_scales + of_scale, exists, other=0.0)[None, :]).to(query.dtype)
-            scores = tl.dot(query, key, input_precision="ieee") * scale
+                scores *= tl.load(key_scales + of_scale, exists, other=0.0)[None, :]
+            scores *= scale
             if REACH:
                 distance = tl.minimum(tl.maximum(seen[None, :] - own[:, None], -REACH), REACH)
                 scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
@@ -121,21 +133,21 @@ def paged_attention(
             of_value = (page + in_page * VALUE_STRIDE)[:, None] + value_dims[None, :]
             value = tl.load(values + of_value, value_mask, other=0.0)
             if INT8:
-                value = (value * tl.load(value_scales + of_scale, exists, other=0.0)[:, None]).to(query.dtype)
+                value = (value * tl.load(value_scales + of_scale, exists, other=0.0)[:, None]).to(out.dtype.element_ty)
             mixed = mixed * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
             total = total * fade + tl.sum(weights, 1)
             top = new_top
         out_mask = real[:, None] & (value_dims[None, :] < VALUE_DIM)
-        if SPLIT:
+        if splits > 1:
             part = place * splits + split
-            tl.store(partial_sums + part[:, None] * VALUE_DIM + value_dims[None, :], mixed, out_mask)
+            tl.store(partial_sums + part[:, None] * VALUE_DIM + value_dims[None, :], mixed, out_mask & (begin < end))
             tl.store(partial_weights + 2 * part, top, real)
             tl.store(partial_weights + 2 * part + 1, total, real)
         else:
             tl.store(out + place[:, None] * VALUE_DIM + value_dims[None, :], mixed / total[:, None], out_mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def join_splits(
     partial_sums: tl.tensor,
     partial_weights: tl.tensor,
@@ -155,6 +167,6 @@ def join_splits(
     dims = tl.arange(0, VALUE_WIDTH)
     real = dims < VALUE_DIM
     sums = tl.load(
-        partial_sums + parts[:, None] * VALUE_DIM + dims[None, :], exists[:, None] & real[None, :], other=0.0
+        partial_sums + parts[:, None] * VALUE_DIM + dims[None, :], (totals > 0)[:, None] & real[None, :], other=0.0
     )
     tl.store(out + place * VALUE_DIM + dims, tl.sum(sums * fades[:, None], 0) / tl.sum(totals * fades, 0), real)

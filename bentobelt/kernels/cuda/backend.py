@@ -1,6 +1,6 @@
 """The backend for a GPU: the reference one, with programs fused, slow parts replaced, and steps captured."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import triton
@@ -8,42 +8,37 @@ from torch import Tensor
 
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import Activation, KVCache
-from bentobelt.kernels.batch import RUN_FIELDS, Span
+from bentobelt.kernels.batch import Span
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.cuda import fused, recurrent
 from bentobelt.kernels.cuda.adapters import TILE_ROWS, TritonAdapters
-from bentobelt.kernels.cuda.attention import join_splits, paged_attention
-from bentobelt.kernels.cuda.graphs import Replay
+from bentobelt.kernels.cuda.attending import Runs, attend
+from bentobelt.kernels.cuda.card import MAX_REGISTERS, MIN_TILE, width_of
+from bentobelt.kernels.cuda.encoder import GraphedEncoder
+from bentobelt.kernels.cuda.graphs import Record
 from bentobelt.kernels.cuda.products import TritonProducts, or_unread
 from bentobelt.kernels.cuda.steps import GraphedSteps
-from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Forward, LoadedProgram, StepRows
+from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference.adapters import DenseAdapter
 from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
 from bentobelt.kernels.reference.cache import LayerCache
+from bentobelt.kernels.reference.encoder import PackedTexts
 from bentobelt.kernels.reference.matrices import Matrix
 from bentobelt.kernels.reference.products import ACTIVATIONS
 from bentobelt.lowrank import Update
 from bentobelt.quantized import Weight
 
-ENDLESS = 2**30  # a window or a chunk that no position reaches
-MIN_TILE = 16  # `tl.dot` takes nothing smaller
-WIDE_HEAD_BYTES = 256  # wider heads get smaller tiles, to stay within shared memory
-MAX_SPLITS = 32
 CONV_COLUMNS = 256
 SCAN_COLUMNS = 32
-PROGRAMS_PER_PROCESSOR = 2
 
 
 class TritonBackend(TritonProducts, ReferenceBackend):
     fuses = True
     run_length = 64
 
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, record: Callable[[Replay], Replay] | None = None
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, record: Record | None = None) -> None:
         """With no `record`, it captures no graphs."""
         super().__init__(dtype, device)
-        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._record = record
         self._graphs: list[GraphedSteps] = []  # of each program
         self._adapters: TritonAdapters
@@ -84,7 +79,7 @@ class TritonBackend(TritonProducts, ReferenceBackend):
         out = x.new_empty(rows, dim)
         if rows:
             warps = 4 if dim <= 2048 else 8
-            fused.rms_norm[(rows,)](x.contiguous(), weight, out, eps, DIM=dim, WIDTH=_width(dim), num_warps=warps)
+            fused.rms_norm[(rows,)](x.contiguous(), weight, out, eps, DIM=dim, WIDTH=width_of(dim), num_warps=warps)
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
@@ -120,10 +115,11 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             HEADS=heads,
             KV_HEADS=kv_heads,
             DIM=dim,
-            WIDTH=_width(dim),
+            WIDTH=width_of(dim),
             ROTARY_DIM=value.rotary.dim if value.rotary else 0,
             INT8=cache.key_scales is not None,
             NORMS=bool(value.norms),
+            HADAMARD_STAGES=cache.rotation.bit_length() - 1,
             LATENT=value.cache.is_latent,
             num_warps=1,
         )
@@ -162,75 +158,44 @@ class TritonBackend(TritonProducts, ReferenceBackend):
             GROUP=value.heads // value.key_heads,
             KEY_DIM=value.key_dim,
             VALUE_DIM=value.value_dim,
-            KEY_WIDTH=_width(value.key_dim),
+            KEY_WIDTH=width_of(value.key_dim),
             TILE_COLUMNS=SCAN_COLUMNS,
             DELTA=value.skip is None,
+            maxnreg=MAX_REGISTERS,
         )
         return out
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
-        rows, heads, key_dim = queries.shape
-        _, _, kv_heads, value_dim = cache.values.shape
-        group = heads // kv_heads
-        longest_run = self.shape.longest_run
-        head_bytes = _width(key_dim) * self.dtype.itemsize
-        tile_positions = 64 if head_bytes <= WIDE_HEAD_BYTES else 32 if head_bytes <= 2 * WIDE_HEAD_BYTES else MIN_TILE
-        tile_queries = MIN_TILE if longest_run == 1 else tile_positions
-        out = queries.new_empty(rows, heads, value_dim)
-        splits = self._splits(kv_heads * (rows if longest_run == 1 else triton.cdiv(rows * group, tile_queries)))
-        parts = rows * heads * splits if splits > 1 else 1
-        partial_sums = out.new_empty(parts, value_dim, dtype=torch.float32)
-        partial_weights = out.new_empty(parts, 2, dtype=torch.float32)
-        paged_attention[self.shape.runs, kv_heads, triton.cdiv(longest_run * group, tile_queries) * splits](
-            queries=queries.to(self.dtype).contiguous(),
-            keys=cache.keys,
-            values=cache.values,
-            key_scales=or_unread(cache.key_scales, out),
-            value_scales=or_unread(cache.value_scales, out),
-            out=out,
-            partial_sums=partial_sums,
-            partial_weights=partial_weights,
-            runs=self.indices.runs[-1 if options.is_cross else cache.table],
-            tables=self.indices.tables,
-            sinks=or_unread(options.sinks, out),
-            bias=or_unread(options.bias, out),
-            sees_until=or_unread(options.sees_until, self.indices.tables),
-            scale=float(options.scale),
-            softcap=float(options.softcap),
-            window=cache.window or ENDLESS,
-            chunk_size=options.chunk_size or ENDLESS,
-            splits=splits,
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            KEY_DIM=key_dim,
-            VALUE_DIM=value_dim,
-            VALUE_STRIDE=cache.values.stride(2),
-            KEY_WIDTH=_width(key_dim),
-            VALUE_WIDTH=_width(value_dim),
-            PAGE_STRIDE=cache.keys.stride(0),
-            BLOCK_SIZE=self.block_size,
-            RUN_FIELDS=RUN_FIELDS,
-            TILE_QUERIES=tile_queries,
-            TILE_POSITIONS=tile_positions,
-            CAPPED=bool(options.softcap),
-            SINKS=options.sinks is not None,
-            REACH=0 if options.bias is None else options.bias.shape[1] // 2,
-            CROSS=options.is_cross,
-            AHEAD=options.sees_until is not None,
-            INT8=cache.key_scales is not None,
-            SPLIT=splits > 1,
-            num_stages=2 if head_bytes <= 2 * WIDE_HEAD_BYTES else 1,
-        )
-        if splits > 1:
-            widths = {"VALUE_DIM": value_dim, "VALUE_WIDTH": _width(value_dim), "MAX_SPLITS": MAX_SPLITS}
-            join_splits[(rows * heads,)](partial_sums, partial_weights, out, splits, **widths)
-        return out
+        runs = self.indices.runs[-1 if options.is_cross else cache.table]
+        step = Runs(runs, self.indices.tables, self.shape.longest_run, self.capacity.context)
+        return attend(self.card, cache.turned(queries.to(self.dtype)).contiguous(), cache, options, step)
 
-    def forward_of(self, run: Callable[[], Tensor]) -> Forward:
-        eager = super().forward_of(run)
+    def attend_within(
+        self, value: nodes.AttendWithin, qkv: list[Tensor], packed: PackedTexts, bias: Tensor | None
+    ) -> Tensor:
+        """Each row's key and value are a page of their own. Under a mask with holes, positions are not those pages'."""
+        if packed.texts.seen:
+            return super().attend_within(value, qkv, packed, bias)
+        queries, keys, values = (each.unflatten(1, (-1, value.head_dim)) for each in qkv)
+        if keys.stride() != values.stride():
+            keys, values = keys.contiguous(), values.contiguous()
+        ahead = 1 if value.is_causal else value.window
+        sees_until = torch.minimum(packed.lengths, packed.positions + ahead) if ahead else packed.lengths
+        options = AttentionOptions(value.scale, bias=bias, sees_until=sees_until)
+        cache = LayerCache(0, value.window, keys[:, None], values[:, None])
+        step = Runs(packed.runs, packed.numbers, self.run_length, context=0)
+        return attend(self.card, queries.contiguous(), cache, options, step).flatten(1)
+
+    def compile_encoder(self, loaded: LoadedProgram) -> Encoder:
+        if self._record is None or self.reads_on_host or (loaded.layers and not self.capacity.cache_tokens):
+            return super().compile_encoder(loaded)
+        return GraphedEncoder(self, loaded, self._record)
+
+    def forward_of(self, loaded: LoadedProgram) -> Forward:
+        eager = super().forward_of(loaded)
         if self._record is None or self.reads_on_host or not self.capacity.cache_tokens:
             return eager
-        graphs = GraphedSteps(self, run, self._record)
+        graphs = GraphedSteps(self, loaded, self._record)
         self._graphs.append(graphs)
 
         def forward(spans: Sequence[Span]) -> Tensor:
@@ -249,12 +214,3 @@ class TritonBackend(TritonProducts, ReferenceBackend):
     def _launches_adapters(self) -> bool:
         """In the step that has begun. The paged path has adapters of its own kind."""
         return any(isinstance(segment.adapter, Tensor) for segment in self.segments.of_rows[:1])
-
-    def _splits(self, programs: int) -> int:
-        """Into how many parts to cut the context, so that a few sequences still keep the whole card busy."""
-        return max(1, min(MAX_SPLITS, PROGRAMS_PER_PROCESSOR * self.processors // programs))
-
-
-def _width(dim: int) -> int:
-    """Triton's ranges are powers of two."""
-    return max(MIN_TILE, 1 << (dim - 1).bit_length())

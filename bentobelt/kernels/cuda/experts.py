@@ -37,23 +37,17 @@ def expert_product(
     chosen: tl.tensor,
     pairs: tl.tensor,
     extents: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
-    scale_multipliers: tl.tensor,
-    offset_multipliers: tl.tensor,
-    levels: tl.tensor,
+    part: tl.tuple,
     bias: tl.tensor,
     out: tl.tensor,
     outputs: int,
-    zero: float,
     is_by_pair: int,
     PAIRS_A_ROW: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE_SPAN: tl.constexpr,
-    NIBBLES: tl.constexpr,
+    BITS: tl.constexpr,
     LEVELS: tl.constexpr,
     OFFSETS: tl.constexpr,
     MULTIPLIERS: tl.constexpr,
@@ -77,13 +71,12 @@ def expert_product(
         stop = tl.where(first == number, stop, first)
     output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     weight_row = expert * outputs + tl.minimum(output, outputs - 1)
-    part = (codes, scales, offsets, scale_multipliers, offset_multipliers, levels, zero)
     while first < stop:
         place = first + tl.arange(0, TILE_ROWS)[:, None]
         pair = tl.load(pairs + place, place < stop, other=0)
         total = tile_product(
             x + pair // PAIRS_A_ROW * INPUTS, place < stop, weight_row[:, None], part, INPUTS,
-            GROUP, SCALE_SPAN, NIBBLES, LEVELS, OFFSETS, MULTIPLIERS, TILE_ROWS, TILE_OUTPUTS, TILE_INPUTS, PIECE,
+            GROUP, SCALE_SPAN, BITS, LEVELS, OFFSETS, MULTIPLIERS, TILE_ROWS, TILE_OUTPUTS, TILE_INPUTS, PIECE,
         )  # fmt: skip
         if BIAS:
             total += tl.load(bias + weight_row).to(tl.float32)[None, :]

@@ -8,6 +8,7 @@ import triton.language as tl
 from bentobelt.kernels.reference import cache
 
 ROOT_OF_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
+ROOT_OF_HALF = tl.constexpr(math.sqrt(0.5))
 GELU_CUBIC = tl.constexpr(0.044715)
 INT8_MAX = tl.constexpr(cache.INT8_MAX)
 SCALE_BYTES = tl.constexpr(cache.SCALE_BYTES)
@@ -41,7 +42,7 @@ def gated(both: tl.tensor, out: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexp
     tl.store(out + row * DIM + columns, gate * tl.sigmoid(opening) * up, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions", "slots"])
 def rotate_and_store(
     new_queries: tl.tensor,
     new_keys: tl.tensor,
@@ -70,6 +71,7 @@ def rotate_and_store(
     NORMS: tl.constexpr,
     LATENT: tl.constexpr,
     INT8: tl.constexpr,
+    HADAMARD_STAGES: tl.constexpr,
 ) -> None:
     """A program takes one query head of a row, or one key head and its value. The key and value go to the cache."""
     row = tl.program_id(0).to(tl.int64)
@@ -103,10 +105,22 @@ def rotate_and_store(
         page = slot // BLOCK_SIZE * PAGE_STRIDE
         in_page = slot % BLOCK_SIZE * KV_HEADS + head - HEADS
         scale = page // SCALE_BYTES + in_page
+        if HADAMARD_STAGES:
+            x = _hadamard(x, WIDTH, HADAMARD_STAGES)
         _keep(x, keys + page + in_page * DIM + dims, key_scales + scale, real, INT8)
         if not LATENT:
             value = tl.load(new_values + row * VALUE_STRIDE + (head - HEADS) * DIM + dims, real, other=0.0)
             _keep(value.to(tl.float32), values + page + in_page * DIM + dims, value_scales + scale, real, INT8)
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, WIDTH: tl.constexpr, STAGES: tl.constexpr) -> tl.tensor:
+    """As `quantized.rotate`, in blocks of 2 ** STAGES. A stage lists neighbours' sums, and then their differences."""
+    BLOCK: tl.constexpr = 1 << STAGES
+    for _ in tl.static_range(STAGES):
+        even, odd = tl.split(tl.reshape(x, [WIDTH // BLOCK, BLOCK // 2, 2]))
+        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), [WIDTH]) * ROOT_OF_HALF
+    return x
 
 
 @triton.jit

@@ -16,7 +16,7 @@ SEGMENT_FIELDS = tl.constexpr(len(adapters.Segment._fields))
 TILE_RANKS = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["site", "rows"])
+@triton.jit(do_not_specialize=["segments", "site", "rows"])
 def shrink(
     x: tl.tensor,
     shrunk: tl.tensor,
@@ -52,7 +52,7 @@ def shrink(
         first_rank += TILE_RANKS
 
 
-@triton.jit(do_not_specialize=["site", "rows"])
+@triton.jit(do_not_specialize=["segments", "site", "rows"])
 def expand(
     shrunk: tl.tensor,
     out: tl.tensor,

@@ -10,22 +10,24 @@ from torch import Tensor
 
 from bentobelt.graph.nodes import Activation
 from bentobelt.kernels.cuda import experts, fused, quantized
-from bentobelt.kernels.reference.matrices import Dense, Matrix, Part, QuantizedPart
+from bentobelt.kernels.cuda.card import MAX_REGISTERS, MIN_TILE, Card, ProductTiles
+from bentobelt.kernels.reference.matrices import BYTE_BITS, Dense, Matrix, Part, QuantizedPart
 from bentobelt.kernels.reference.products import TorchProducts
 from bentobelt.kernels.self_check import passes
 from bentobelt.quantized import Transform, Weight
 
 GATE_COLUMNS = 1024
-MAX_QUANTIZED_ROWS = 512  # more share one widening of the weights, and cuBLAS multiplies them
-FEW_ROWS = 16  # these get narrow tiles, so that every multiprocessor has weights to read
-TILE_INPUTS = 128
+# More rows than these share one dequantization of the weights, and cuBLAS multiplies them.
+MAX_QUANTIZED_ROWS = 512
+MAX_WITHOUT_TENSOR_CORES = 8  # cuBLAS has them even on a T4
 CHECK_TOLERANCE = 0.02  # of the product's length
-OPTIONAL_TENSORS = ("scales", "offsets", "scale_multipliers", "offset_multipliers", "levels", "bias")
+OPTIONAL_TENSORS = ("row_factors", "scales", "offsets", "scale_multipliers", "offset_multipliers", "levels")
 
 
 class TritonProducts(TorchProducts):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
+        self.card = Card.of(device)
         self.reads_on_host = False  # which experts were chosen, for want of a kernel. No graph can do that
         self._kernel_works: dict[tuple[Any, ...], bool] = {}  # by what it is compiled for
 
@@ -59,19 +61,54 @@ class TritonProducts(TorchProducts):
         return out
 
     def quantized_product(self, x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
-        if 0 < len(x) <= MAX_QUANTIZED_ROWS and self._kernel_works[_kind(part)]:
-            return _launch(x, part, add_to)
+        if 0 < len(x) <= self._max_quantized_rows and self._kernel_works[_kind(part)]:
+            return self._launch(x, part, add_to)
         return super().quantized_product(x, part, add_to)
+
+    def dequantized(self, part: QuantizedPart, rows: slice, dtype: torch.dtype) -> Tensor:
+        if not self._kernel_works[_kind(part)]:
+            return super().dequantized(part, rows, dtype)
+        return self._launch_dequantize(part, rows, dtype)
+
+    @property
+    def _max_quantized_rows(self) -> int:
+        return MAX_QUANTIZED_ROWS if self.card.has_tensor_cores(self.dtype) else MAX_WITHOUT_TENSOR_CORES
 
     def _check(self, part: QuantizedPart) -> None:
         chance = torch.Generator().manual_seed(0)
-        for rows in (1, FEW_ROWS + 1):
+        reference = TorchProducts(self.dtype, self.device)
+        for rows in (1, min(MIN_TILE + 1, self._max_quantized_rows)):
             x = torch.randn(rows, part.inputs, generator=chance, device="cpu").to(self.device, self.dtype)
-            _check_close(_launch(x, part, None), super().quantized_product(x, part, None))
+            _check_close(self._launch(x, part, None), reference.quantized_product(x, part, None))
+        last = slice(max(0, part.outputs - MIN_TILE - 1), None)
+        _check_close(self._launch_dequantize(part, last, self.dtype), part.dequantize(last))
+
+    def _launch(self, x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
+        rows = len(x)
+        out = x.new_empty(rows, part.outputs) if add_to is None else add_to
+        tiles = self.card.product_tiles(rows, self.dtype)
+        quantized.quantized_product[triton.cdiv(part.outputs, tiles.outputs), triton.cdiv(rows, tiles.rows)](
+            x=x.contiguous(),
+            **_product_arguments(part, tiles),
+            out=out,
+            rows=rows,
+            outputs=part.outputs,
+            ADDS=add_to is not None,
+        )
+        return out
+
+    def _launch_dequantize(self, part: QuantizedPart, rows: slice, dtype: torch.dtype) -> Tensor:
+        own = range(part.outputs)[rows]
+        out = torch.empty(len(own), part.inputs, dtype=dtype, device=self.device)
+        tiles = self.card.product_tiles(1, self.dtype)
+        quantized.dequantize[triton.cdiv(len(own), tiles.outputs), triton.cdiv(part.inputs, tiles.inputs)](
+            **_arguments(part, tiles), out=out, first_row=own.start, rows=len(own)
+        )
+        return out
 
     def _check_experts(self, matrix: Matrix) -> None:
         chance = torch.Generator().manual_seed(0)
-        for rows in (1, FEW_ROWS * matrix.experts // 2 + 1):
+        for rows in (1, MIN_TILE * matrix.experts // 2 + 1):
             x = torch.randn(rows, matrix.parts[0].inputs, generator=chance, device="cpu").to(self.device, self.dtype)
             chosen = torch.tensor([[matrix.experts - 1, 0]], device=self.device).repeat(rows, 1)
             expected = TorchProducts(self.dtype, self.device).expert_linear(x, chosen, matrix)
@@ -86,25 +123,23 @@ class TritonProducts(TorchProducts):
         experts.sort_pairs[(matrix.experts,)](chosen, pairs, extents, count)
         outputs = matrix.parts[0].outputs // matrix.experts
         out = x.new_empty(count, len(matrix.parts) * outputs)
-        tile = FEW_ROWS if count <= FEW_ROWS * matrix.experts else 64
+        tiles = self.card.expert_tiles(triton.cdiv(count, matrix.experts), self.dtype)
         inputs: dict[Transform | None, Tensor] = {None: x.contiguous()}
         for part, columns in zip(matrix.parts, out.split(outputs, 1), strict=True):
             transform = part.transform if isinstance(part, QuantizedPart) else None
             if transform and transform not in inputs:
                 inputs[transform] = self.transformed(x, transform).contiguous()
-            experts.expert_product[triton.cdiv(outputs, tile), min(count, matrix.experts)](
+            experts.expert_product[triton.cdiv(outputs, tiles.outputs), min(count, matrix.experts)](
                 inputs[transform],
                 chosen,
                 pairs,
                 extents,
-                **_arguments(part),
+                **_product_arguments(part, tiles),
                 out=columns,
                 outputs=outputs,
                 is_by_pair=int(count < matrix.experts),
                 PAIRS_A_ROW=count // len(x),
                 OUT_STRIDE=out.stride(0),
-                TILE_ROWS=tile,
-                TILE_OUTPUTS=tile,
             )
         return out
 
@@ -115,52 +150,45 @@ def _check_close(found: Tensor, expected: Tensor) -> None:
         raise ValueError(f"it is off by {error:.0%}")
 
 
-def _launch(x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
-    rows = len(x)
-    out = x.new_empty(rows, part.outputs) if add_to is None else add_to
-    tile = FEW_ROWS if rows <= FEW_ROWS else 64
-    quantized.quantized_product[triton.cdiv(part.outputs, tile), triton.cdiv(rows, tile)](
-        x=x.contiguous(),
-        **_arguments(part),
-        out=out,
-        rows=rows,
-        outputs=part.outputs,
-        ADDS=add_to is not None,
-        TILE_ROWS=tile,
-        TILE_OUTPUTS=tile,
-    )
-    return out
+def _product_arguments(part: Part, tiles: ProductTiles) -> dict[str, Any]:
+    """Those that both products take."""
+    arguments = _arguments(part, tiles)
+    bias = or_unread(part.bias, arguments["part"][0])
+    return arguments | {"bias": bias, "BIAS": part.bias is not None, "TILE_ROWS": tiles.rows, "num_stages": 2}
 
 
-def _arguments(part: Part) -> dict[str, Any]:
-    """Those that both kernels take."""
+def _arguments(part: Part, tiles: ProductTiles) -> dict[str, Any]:
     codes = part.weight if isinstance(part, Dense) else part.codes
-    tensors = {name: or_unread(getattr(part, name, None), codes) for name in OPTIONAL_TENSORS}
-    fixed = {"zero": getattr(part, "zero", 0.0), "TILE_INPUTS": TILE_INPUTS, "num_stages": 2}
-    return {"codes": codes, **tensors, **_constants(part), **fixed}
+    tensors = [or_unread(getattr(part, name, None), codes) for name in OPTIONAL_TENSORS]
+    group = getattr(part, "group", part.inputs)
+    return _constants(part) | {
+        "part": (codes, *tensors, getattr(part, "zero", 0.0)),
+        "TILE_OUTPUTS": tiles.outputs,
+        "TILE_INPUTS": tiles.inputs,
+        "PIECE": tiles.inputs if group == part.inputs else math.gcd(group, tiles.inputs),
+        "num_warps": tiles.warps,
+        "maxnreg": MAX_REGISTERS,
+    }
 
 
 def _constants(part: Part) -> dict[str, Any]:
     if isinstance(part, Dense):
-        unused = dict.fromkeys(("GROUP", "SCALE_SPAN", "NIBBLES", "OFFSETS", "MULTIPLIERS", "PIECE"), 0)
-        return {"INPUTS": part.inputs, "LEVELS": "floats", "BIAS": part.bias is not None, **unused}
+        unused = dict.fromkeys(("GROUP", "SCALE_SPAN", "OFFSETS", "MULTIPLIERS"), 0)
+        return {"INPUTS": part.inputs, "LEVELS": "floats", "BITS": BYTE_BITS, **unused}
     levels = "codes" if part.levels is None else "table"
-    is_one_group = part.group == part.inputs
     return {
         "INPUTS": part.inputs,
         "GROUP": part.group,
         "SCALE_SPAN": part.inputs // part.scales.shape[1],
-        "NIBBLES": part.has_nibbles,
+        "BITS": part.bits,
         "LEVELS": "e4m3" if part.is_e4m3 else levels,
         "OFFSETS": part.offsets is not None,
         "MULTIPLIERS": part.scale_multipliers is not None,
-        "BIAS": part.bias is not None,
-        "PIECE": TILE_INPUTS if is_one_group else math.gcd(part.group, TILE_INPUTS),
     }
 
 
 def _kind(part: Part) -> tuple[Any, ...]:
-    return tuple(_constants(part).values())
+    return (*_constants(part).values(), part.bias is not None)
 
 
 def or_unread(tensor: Tensor | None, stand_in: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ SOFTPLUS_LIMIT = tl.constexpr(20.0)  # from here on it is its input
 SOFTPLUS_SERIES = tl.constexpr(0.01)  # below this, 1 + exp(x) would lose the digits of exp(x)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["spans", "saves"])
 def conv(
     x: tl.tensor,
     conv_weight: tl.tensor,
@@ -72,7 +72,7 @@ def _conv_inputs(
     return inputs
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["spans", "saves"])
 def scan(
     q: tl.tensor,
     k: tl.tensor,

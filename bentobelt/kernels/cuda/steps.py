@@ -1,32 +1,44 @@
 """Running steps as graphs: each is padded to the next of a few shapes."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from adaptive_batching.tokens.cache.windows import most_pages
+from bentobelt.graph.nodes import OnHost, Value
 from bentobelt.kernels.batch import RUN_FIELDS, SPAN_FIELDS, Shape, Span
-from bentobelt.kernels.cuda.graphs import Replay
-from bentobelt.kernels.reference.backend import FixedInputs, ReferenceBackend
+from bentobelt.kernels.cuda.graphs import Record
+from bentobelt.kernels.interface import LoadedProgram
+from bentobelt.kernels.reference.backend import Alive, FixedInputs, ReferenceBackend
 
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 MIXED_ROWS = (4, 8, 16, 32, 64, 128, 256, 384, 512)  # a larger step takes longer than its launches do
 MAX_LOGIT_ROWS = DECODE_ROWS[-1]
+MAX_CUT_ROWS = 32  # beyond this, the CPU's share of a step takes longer than the launches do
 
 
 class GraphedSteps:
-    """A shape's graph is captured when it is first needed. Steps that fit none run eagerly."""
+    """A shape's graph is captured when it is first needed. Steps that fit none run eagerly.
 
-    def __init__(
-        self, backend: ReferenceBackend, forward: Callable[[], Tensor], record: Callable[[Replay], Replay]
-    ) -> None:
+    A program with OnHost values has a graph for each piece between those.
+    """
+
+    def __init__(self, backend: ReferenceBackend, loaded: LoadedProgram, record: Record) -> None:
         self._backend = backend
-        self._forward = forward
+        self._loaded = loaded
         self._record = record
         self._shapes = _shapes(backend.capacity.sequences, backend.capacity.step_tokens, backend.run_length)
-        self._graphs: dict[tuple[Shape, bool], Replay] = {}  # by shape, and by whether it has adapters
+        if loaded.program.is_draft_head:
+            self._shapes = [shape for shape in self._shapes if shape.longest_run == 1]
+        if any(map(_is_on_host, loaded.program.values)):
+            self._shapes = [shape for shape in self._shapes if shape.rows <= MAX_CUT_ROWS]
+        self._graphs: dict[
+            tuple[Shape, bool], list[Callable[[], object]]
+        ] = {}  # by shape, and by whether it has adapters
         rows = max(shape.rows for shape in self._shapes)
         capacity = backend.capacity
         windows = backend.layout.windows
@@ -55,20 +67,49 @@ class GraphedSteps:
         self._backend.begin(spans, FixedInputs(self._inputs, shape))
         key = (shape, bool(self._backend.segments.of_rows))
         if key not in self._graphs:
-            self._graphs[key] = self._record(self._forward_into_logits)
-        return self._graphs[key]()[: sum(span.logit_count for span in spans)]
+            self._graphs[key] = list(self._capture())
+        for replay in self._graphs[key]:
+            replay()
+        assert self._logits is not None
+        return self._logits[: sum(span.logit_count for span in spans)]
 
     def capture_all(self) -> None:
         """Those without adapters. The largest first, so that the others can use its memory."""
         for shape in sorted(self._shapes, reverse=True):
             self.run([], shape)
 
-    def _forward_into_logits(self) -> Tensor:
-        logits = self._forward()
+    def _capture(self) -> Iterator[Callable[[], object]]:
+        """Each piece finds the results of earlier ones where those first put them. What it computes now is not used."""
+        alive: Alive = {}
+        for is_on_host, values in itertools.groupby(self._loaded.program.values, _is_on_host):
+            if is_on_host:
+                for value in values:
+                    run = partial(self._run, [value], alive)
+                    alive = run()
+                    yield partial(_run_into, run, value, alive[value])
+            else:
+                replay = self._record(partial(self._run, list(values), alive))
+                alive = replay()
+                yield replay
+
+    def _run(self, values: list[Value], before: Alive) -> Alive:
+        alive = self._backend.run_values(self._loaded, values, before)
+        if values[-1] is not self._loaded.program.values[-1]:
+            return alive
+        logits = alive[values[-1]]
         if self._logits is None:  # in the run before the first capture
             rows = max(shape.logit_rows for shape in self._shapes)
             self._logits = logits.new_empty(rows, logits.shape[1], dtype=torch.float32)
-        return self._logits[: len(logits)].copy_(logits)
+        self._logits[: len(logits)].copy_(logits)
+        return {}
+
+
+def _is_on_host(value: Value) -> bool:
+    return isinstance(value, OnHost)
+
+
+def _run_into(run: Callable[[], Alive], value: Value, target: Tensor) -> None:
+    target.copy_(run()[value])
 
 
 def _shapes(sequences: int, step_tokens: int, run_length: int) -> list[Shape]:

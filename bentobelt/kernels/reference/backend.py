@@ -1,9 +1,9 @@
 """The backend in plain PyTorch. It walks through a program at every step, an operation at a time."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,19 +13,22 @@ from torch.nn import functional
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import KVCache, Rotary, Value
 from bentobelt.kernels.adapters import ANY_ROWS, Segments
-from bentobelt.kernels.batch import KEPT, PackedStep, Run, Shape, Span, StepImages
+from bentobelt.kernels.batch import KEPT, PackedStep, Run, Shape, Span, StepImages, Texts
 from bentobelt.kernels.cache_layout import CacheLayout
 from bentobelt.kernels.interface import Adapter, AttentionOptions, Capacity, Encoder, Forward, LoadedProgram, StepRows
 from bentobelt.kernels.reference import attention, experts, recurrent
 from bentobelt.kernels.reference.adapters import DenseAdapter, add_updates
 from bentobelt.kernels.reference.cache import LayerCache, token_bytes
-from bentobelt.kernels.reference.encoder import ReferenceEncoder
+from bentobelt.kernels.reference.encoder import PackedTexts, ReferenceEncoder
 from bentobelt.kernels.reference.matrices import Matrix
 from bentobelt.kernels.reference.products import ACTIVATIONS, TorchProducts
 from bentobelt.kernels.transfers import to_device
 from bentobelt.lowrank import Update
 
 MAX_PADDING = 2  # a step that is padded for a graph has up to this many times its rows
+HOST_ROWS = 2048  # at a time
+
+Alive: TypeAlias = dict[Value, Tensor]
 
 
 class Indices(NamedTuple):
@@ -102,13 +105,15 @@ class ReferenceBackend(TorchProducts):
         if program.hidden_width and not len(self.hidden_states):
             padded = MAX_PADDING * max(self.capacity.step_tokens, self.capacity.sequences, 2)
             self.hidden_states = torch.zeros(padded, 2, program.hidden_width, dtype=self.dtype, device=self.device)
-        return self.forward_of(partial(self._run, loaded))
+        return self.forward_of(loaded)
 
-    def forward_of(self, run: Callable[[], Tensor]) -> Forward:
+    def forward_of(self, loaded: LoadedProgram) -> Forward:
+        values = loaded.program.values
+
         @torch.inference_mode()
         def forward(spans: Sequence[Span]) -> Tensor:
             self.begin(spans)
-            return run().float()
+            return self.run_values(loaded, values, {})[values[-1]].float()
 
         return forward
 
@@ -177,6 +182,7 @@ class ReferenceBackend(TorchProducts):
 
     def paged_attention(self, queries: Tensor, cache: LayerCache, options: AttentionOptions) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
+        queries = cache.turned(queries.float())
         for run in map(Run._make, self._runs[-1 if options.is_cross else cache.table]):
             first = max(0, run.position + 1 - cache.window) if cache.window else 0
             rows = slice(run.first_row, run.first_row + run.rows)
@@ -188,7 +194,7 @@ class ReferenceBackend(TorchProducts):
             seen = torch.arange(first, end, device=self.device)
             blocks = self.indices.tables[run.table_start + seen // self.block_size]
             keys, values = cache.read(blocks, seen % self.block_size)
-            out[rows] = attention.causal(queries[rows].float(), keys, values, seen, own, until, cache.window, options)
+            out[rows] = attention.causal(queries[rows], keys, values, seen, own, until, cache.window, options)
         return out
 
     def attend_in_program(self, value: nodes.Attend, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
@@ -212,15 +218,21 @@ class ReferenceBackend(TorchProducts):
         """Those of the step's adapters."""
         add_updates(matrix, x, out, self.segments.of_logit_rows if on_logit_rows else self.segments.of_rows)
 
-    def _run(self, loaded: LoadedProgram) -> Tensor:
+    def attend_within(
+        self, value: nodes.AttendWithin, qkv: list[Tensor], packed: PackedTexts, bias: Tensor | None
+    ) -> Tensor:
+        return attention.within_texts(value, qkv, packed.texts, packed.positions, bias)
+
+    def run_values(self, loaded: LoadedProgram, values: Sequence[Value], before: Alive) -> Alive:
+        """Some of a step's, in order. Returns all that later ones need, of these and of those `before`."""
         program = loaded.program
-        alive: dict[Value, Tensor] = {}
-        for value in program.values:
+        alive = dict(before)
+        for value in values:
             inputs = [alive[x] for x in value.operands]
             alive[value] = self.compute(value, loaded, inputs, self.indices.tokens, self.indices.positions)
             for dead in [each for each in alive if program.last_readers.get(each) is value]:
                 del alive[dead]
-        return alive[program.values[-1]]
+        return alive
 
     def compute(
         self, value: Value, loaded: LoadedProgram, inputs: list[Tensor], tokens: Tensor, positions: Tensor
@@ -240,6 +252,8 @@ class ReferenceBackend(TorchProducts):
                 chosen = others[0].chunk(2, 1)[0].long()
                 products = self.expert_linear(x.reshape(-1, module.inputs), chosen, loaded.matrices[value])
                 return products.view(len(x), value.width)
+            case nodes.OnHost():
+                return self._on_host(value, loaded, inputs)
             case nodes.Route():
                 return experts.route(value, x, loaded.parameters)
             case nodes.WeightedSum():
@@ -292,6 +306,16 @@ class ReferenceBackend(TorchProducts):
                 self.hidden_states[: len(x), KEPT] = x
                 return x
         raise NotImplementedError(f"the reference backend has no {type(value).__name__}")
+
+    def _on_host(self, value: Value, loaded: LoadedProgram, inputs: list[Tensor]) -> Tensor:
+        """It waits for the device. Rows that only pad the step get zeros."""
+        rows = len(self.packed.logit_rows if value in loaded.program.on_logit_rows else self.packed.tokens)
+        out = torch.zeros(len(inputs[0]), value.width, dtype=self.dtype, device=self.device)
+        for first in range(0, rows, HOST_ROWS):
+            own = slice(first, min(rows, first + HOST_ROWS))
+            given = torch.cat([each[own].float() for each in inputs], 1).cpu().numpy()
+            out[own] = to_device(loaded.matrices[value].encode(Texts.of([given])).numpy(), self.device)
+        return out
 
     def _linear(self, value: Value, loaded: LoadedProgram, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         matrix = loaded.matrices[value]

@@ -1,5 +1,6 @@
 """One layer's KV cache on a PyTorch device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from bentobelt.graph.nodes import KVCache
 from bentobelt.kernels.cache_layout import LayerPlace
+from bentobelt.quantized import MAX_ROTATION, rotate
 
 SCALE_BYTES = 4
 INT8_MAX = 127
@@ -22,7 +24,11 @@ def _kept_dims(cache: KVCache) -> list[int]:
 
 
 class LayerCache(NamedTuple):
-    """Keys and values are [pages, block size, kv_heads, dim]. If they are int8, each head has a float32 scale."""
+    """Keys and values are [pages, block size, kv_heads, dim]. If they are int8, each head has a float32 scale.
+
+    A key has a few dims far larger than the rest, which would set that scale. So it is first turned by a Hadamard
+    transform, in blocks of `rotation`. Queries turn alike, so scores stay.
+    """
 
     table: int
     window: int
@@ -30,6 +36,7 @@ class LayerCache(NamedTuple):
     values: Tensor
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
+    rotation: int = 1
 
     @classmethod
     def within(cls, pages: Tensor, place: LayerPlace, block_size: int, dtype: torch.dtype, int8: bool) -> "LayerCache":
@@ -45,11 +52,16 @@ class LayerCache(NamedTuple):
             start = end
         if is_latent:
             views = [views[0], views[0][..., :value_dim], *views[1:] * 2]
-        return cls(place.table, window, *views)
+        rotation = math.gcd(dims[0], MAX_ROTATION) if int8 and not is_latent else 1
+        return cls(place.table, window, *views)._replace(rotation=rotation)
+
+    def turned(self, heads: Tensor) -> Tensor:
+        return rotate(heads, self.rotation)
 
     def write(self, slots: Tensor, *new: Tensor) -> None:
         """Keys, and then any values."""
         places = (slots // self.keys.shape[1], slots % self.keys.shape[1])
+        new = (self.turned(new[0].float()), *new[1:]) if new and self.rotation > 1 else new
         for kept, scales, heads in zip(
             (self.keys, self.values), (self.key_scales, self.value_scales), new, strict=False
         ):

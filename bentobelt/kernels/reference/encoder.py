@@ -1,6 +1,7 @@
 """An encoder on a PyTorch device. Its pass can stop after any operation."""
 
-from typing import TYPE_CHECKING
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -8,13 +9,61 @@ from torch import Tensor
 
 from bentobelt.graph import nodes
 from bentobelt.graph.nodes import Value
-from bentobelt.kernels.batch import Texts
-from bentobelt.kernels.interface import LoadedProgram
-from bentobelt.kernels.reference import attention
+from bentobelt.kernels.adapters import Segments
+from bentobelt.kernels.batch import RUN_FIELDS, Run, Texts
+from bentobelt.kernels.interface import EncoderPass, LoadedProgram
 from bentobelt.kernels.transfers import to_device
 
 if TYPE_CHECKING:
     from bentobelt.kernels.reference.backend import ReferenceBackend
+
+MIN_ROTARY_ROWS = 2048  # as many as a graph's texts may have
+
+
+class Padding(NamedTuple):
+    """For a graph. The further rows are in no text, and are stored in the spare slot."""
+
+    rows: int
+    runs: int
+    spare_slot: int
+
+
+class PackedTexts(NamedTuple):
+    """Texts on the device. The other tensors are views of `indices`, so that one copy renews them all."""
+
+    texts: Texts
+    rows: Tensor
+    indices: Tensor
+    positions: Tensor
+    lengths: Tensor  # of each row's text
+    slots: Tensor
+    numbers: Tensor  # of the rows
+    runs: Tensor  # as in `PackedStep`, where `numbers` is the table of blocks that hold one row each
+
+    @classmethod
+    def of(cls, texts: Texts, device: torch.device, run_length: int, padding: Padding | None = None) -> "PackedTexts":
+        count = len(texts.rows)
+        firsts = itertools.accumulate(texts.lengths, initial=0)
+        runs = [
+            Run(first + position, min(run_length, length - position), position, first)
+            for first, length in zip(firsts, texts.lengths, strict=False)
+            for position in range(0, length, run_length)
+        ]
+        rows, run_count, spare_slot = padding or (count, len(runs), 0)
+        indices = np.zeros(4 * rows + RUN_FIELDS * run_count, np.int64)
+        positions, lengths, slots, numbers = indices[: 4 * rows].reshape(4, rows)
+        positions[:count] = texts.positions
+        lengths[:count] = np.repeat(texts.lengths, texts.lengths)
+        slots[:] = spare_slot
+        slots[:count] = 0 if texts.slots is None else texts.slots
+        numbers[:] = np.arange(rows)
+        indices[4 * rows :][: RUN_FIELDS * len(runs)] = np.ravel(runs)
+        on_device = to_device(indices, device)
+        given = texts.rows
+        if not isinstance(given, Tensor):
+            given = to_device(given if given.ndim > 1 else given.astype(np.int64), device)
+        *by_row, own_runs = on_device.tensor_split([rows, 2 * rows, 3 * rows, 4 * rows])
+        return cls._make([texts, given, on_device, *by_row, own_runs.view(-1, RUN_FIELDS)])
 
 
 class ReferenceEncoder:
@@ -27,23 +76,24 @@ class ReferenceEncoder:
         whole.advance(1)
         return whole.result
 
-    def begin(self, text: Texts) -> "_Pass":
+    def begin(self, text: Texts) -> EncoderPass:
+        return self._pass(PackedTexts.of(text, self._backend.device, self._backend.run_length))
+
+    def _pass(self, packed: PackedTexts) -> "_Pass":
         backend = self._backend
-        length = max(text.lengths)
+        length = max(MIN_ROTARY_ROWS, *packed.texts.lengths)
         for rotary in self._loaded.program.rotaries:
             if len(backend.rotary_tables.get(rotary, ())) < length:
                 backend.rotary_tables[rotary] = rotary.table(0, length).to(backend.device)
-        return _Pass(backend, self._loaded, text)
+        return _Pass(backend, self._loaded, packed)
 
 
 class _Pass:
-    def __init__(self, backend: "ReferenceBackend", loaded: LoadedProgram, texts: Texts) -> None:
+    def __init__(self, backend: "ReferenceBackend", loaded: LoadedProgram, packed: PackedTexts) -> None:
         self.alive: dict[Value, Tensor] = {}
         self._backend = backend
         self._loaded = loaded
-        self._texts = texts
-        self._rows = to_device(texts.rows if texts.rows.ndim > 1 else texts.rows.astype(np.int64), backend.device)
-        self._positions = to_device(texts.positions.astype(np.int64), backend.device)
+        self._packed = packed
         self._done = 0
 
     @property
@@ -53,6 +103,7 @@ class _Pass:
     @torch.inference_mode()
     def advance(self, share: float) -> None:
         program = self._loaded.program
+        self._backend.segments = Segments([], [])  # or it would take the adapters of the decoder's last step
         for value in program.values[self._done : int(share * len(program.values))]:
             self.alive[value] = self._compute(value, [self.alive[x] for x in value.inputs])
             self._done += 1
@@ -60,18 +111,15 @@ class _Pass:
                 del self.alive[dead]
 
     def _compute(self, value: Value, inputs: list[Tensor]) -> Tensor:
-        backend, loaded, texts = self._backend, self._loaded, self._texts
+        backend, loaded, packed = self._backend, self._loaded, self._packed
         match value:
             case nodes.Input():
-                return self._rows.to(backend.dtype, copy=True)
+                return packed.rows.to(backend.dtype, copy=True)
             case nodes.AttendWithin():
-                bias = loaded.parameters[value.bias] if value.bias else texts.bias
-                return attention.within_texts(value, inputs, texts, self._positions, bias)
+                bias = loaded.parameters[value.bias] if value.bias else packed.texts.bias
+                return backend.attend_within(value, inputs, packed, bias)
             case nodes.Store(cache=cache):
-                assert texts.slots is not None
-                slots = to_device(texts.slots.astype(np.int64), backend.device)
-                backend.caches[loaded.layers[value]].write(
-                    slots, *(x.unflatten(1, (-1, cache.key_dim)) for x in inputs)
-                )
-                return inputs[0].new_empty(len(slots), 0)
-        return backend.compute(value, loaded, inputs, self._rows, self._positions)
+                heads = (x.unflatten(1, (-1, cache.key_dim)) for x in inputs)
+                backend.caches[loaded.layers[value]].write(packed.slots, *heads)
+                return inputs[0].new_empty(len(packed.slots), 0)
+        return backend.compute(value, loaded, inputs, packed.rows, packed.positions)

@@ -1,5 +1,7 @@
 """How a matrix is kept on a PyTorch device."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -11,7 +13,7 @@ from bentobelt.graph.nodes import Activation
 from bentobelt.quantized import Quantized, Transform, Weight, join_alike, multiplied
 
 NIBBLE_BITS = 4
-LOW_NIBBLE = 15
+BYTE_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,17 @@ class Dense:
 
 @dataclass(frozen=True)
 class QuantizedPart:
-    """A Quantized on the device, with every tensor contiguous."""
+    """A Quantized on the device, with every tensor contiguous.
 
-    codes: Tensor  # uint8 [outputs, inputs], or half as wide: then an even column is a byte's low nibble
+    With fewer than 8 bits, a row of codes has all their low nibbles, and then any higher bits. A byte's lowest field
+    comes first.
+    """
+
+    codes: Tensor  # uint8 [outputs, inputs * bits / 8]
+    bits: int
     inputs: int
     group: int
+    row_factors: Tensor  # this and the next two are as `Quantized.in_halves` gives them
     scales: Tensor
     offsets: Tensor | None
     scale_multipliers: Tensor | None
@@ -49,21 +57,20 @@ class QuantizedPart:
     def outputs(self) -> int:
         return len(self.codes)
 
-    @property
-    def has_nibbles(self) -> bool:
-        return self.codes.shape[1] < self.inputs
-
     def dequantize(self, rows: slice | Tensor) -> Tensor:
         """In float32, for the transformed input. It sends nothing to the device, so a graph can capture it."""
         codes = self.codes[rows]
-        if self.has_nibbles:
-            codes = torch.stack([codes & LOW_NIBBLE, codes >> NIBBLE_BITS], -1).flatten(1)
+        if self.bits < BYTE_BITS:
+            low, high = codes.tensor_split([self.inputs // 2], 1)
+            codes = _unpacked(low, NIBBLE_BITS)
+            if self.bits > NIBBLE_BITS:
+                codes |= _unpacked(high, self.bits - NIBBLE_BITS) << NIBBLE_BITS
         levels = codes.float() if self.levels is None else self.levels[codes.int()]
         groups: Tensor = levels.sub_(self.zero).unflatten(1, (-1, self.group))
         groups *= _for_each_group(self.scales, self.scale_multipliers, rows)
         if self.offsets is not None:
             groups += _for_each_group(self.offsets, self.offset_multipliers, rows)
-        return groups.flatten(1)
+        return groups.flatten(1).mul_(self.row_factors[rows])
 
 
 Part: TypeAlias = Dense | QuantizedPart
@@ -111,15 +118,20 @@ def _quantized(
 ) -> QuantizedPart:
     inputs = weight.shape[1]
     codes = weight.codes
-    if weight.bits == NIBBLE_BITS and inputs % 2 == 0:
-        codes = codes[:, 0::2] | codes[:, 1::2] << NIBBLE_BITS
+    bits = BYTE_BITS if inputs % BYTE_BITS else weight.bits
+    if bits < BYTE_BITS:
+        high = [_packed(codes >> NIBBLE_BITS, bits - NIBBLE_BITS)] if bits > NIBBLE_BITS else []
+        codes = torch.cat([_packed(codes & (2**NIBBLE_BITS - 1), NIBBLE_BITS), *high], 1)
+    row_factors, scales, offsets = weight.in_halves()
     levels = None if weight.levels is None else torch.tensor(weight.levels, dtype=torch.float32)
     return QuantizedPart(
         codes=codes.to(device).contiguous(),
+        bits=bits,
         inputs=inputs,
         group=weight.group,
-        scales=weight.scales.to(device).contiguous(),
-        offsets=_moved(weight.offsets, device),
+        row_factors=row_factors.to(device).contiguous(),
+        scales=scales.to(device).contiguous(),
+        offsets=_moved(offsets, device),
         scale_multipliers=_moved(weight.scale_multipliers, device),
         offset_multipliers=_moved(weight.offset_multipliers, device),
         zero=float(weight.zero),
@@ -128,6 +140,15 @@ def _quantized(
         transform=transform,
         bias=bias,
     )
+
+
+def _packed(fields: Tensor, bits: int) -> Tensor:
+    count = BYTE_BITS // bits
+    return functools.reduce(operator.or_, (fields[:, index::count] << index * bits for index in range(count)))
+
+
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
+    return torch.stack([packed >> shift & (2**bits - 1) for shift in range(0, BYTE_BITS, bits)], -1).flatten(1)
 
 
 def _is_e4m3(levels: Tensor) -> bool:
@@ -148,4 +169,4 @@ def _moved(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 
 def _for_each_group(floats: Tensor, multipliers: Tensor | None, rows: slice | Tensor) -> Tensor:
     """[rows, groups, 1]."""
-    return multiplied(floats[rows], None if multipliers is None else multipliers[rows])[..., None]
+    return multiplied(floats[rows].float(), None if multipliers is None else multipliers[rows])[..., None]

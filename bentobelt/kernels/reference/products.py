@@ -74,13 +74,16 @@ class TorchProducts:
     def transformed(self, x: Tensor, transform: Transform) -> Tensor:
         return transform.apply(x.float()).to(x.dtype)
 
+    def dequantized(self, part: QuantizedPart, rows: slice, dtype: torch.dtype) -> Tensor:
+        return part.dequantize(rows).to(dtype)
+
     def quantized_product(self, x: Tensor, part: QuantizedPart, add_to: Tensor | None) -> Tensor:
         """`x` is already transformed."""
         out = x.new_empty(len(x), part.outputs)
         step = max(1, WIDENED_WEIGHTS // part.inputs)
         for first in range(0, part.outputs, step):
             rows = slice(first, first + step)
-            out[:, rows] = functional.linear(x, part.dequantize(rows).to(x.dtype))
+            out[:, rows] = functional.linear(x, self.dequantized(part, rows, x.dtype))
         if part.bias is not None:
             out += part.bias
         return out if add_to is None else add_to.add_(out)

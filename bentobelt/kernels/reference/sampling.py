@@ -10,6 +10,7 @@ from torch import Tensor
 from bentobelt.kernels.interface import DRAW, NO_TOKEN
 from bentobelt.kernels.transfers import to_device
 
+SAMPLED_AT_ONCE = 2**24  # logits, of which it makes several copies
 WORD_BITS = 32
 ALLOW_ALL = -1  # a word of a mask, with every bit set
 FIELDS = list(DRAW.names or ())  # each is one word
@@ -32,6 +33,12 @@ class TorchSampler:
     """Which work is needed is decided from the host's copy of the draws, so that it never waits for the device."""
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> Tensor:
+        rows = max(1, SAMPLED_AT_ONCE // logits.shape[1])
+        parts = [slice(first, first + rows) for first in range(0, len(logits), rows)]
+        tokens = [self._sample(logits[part], draws[part], masks) for part in parts]
+        return torch.cat(tokens) if len(tokens) > 1 else tokens[0]
+
+    def _sample(self, logits: Tensor, draws: NDArray[np.void], masks: NDArray[np.int32]) -> Tensor:
         on_device = _send(draws, masks, logits.device)
         usable = (logits < torch.inf).all(1)
         if len(masks):

@@ -48,7 +48,8 @@ class Ledger:
             share = CACHE_SHARES[self.device.partition(":")[0]]
             return min(need.most, need.enough + int(share * spare) // growing)
         over_least = self.free - sum(each.least for each in sharing)
-        return min(need.enough, need.least + max(0, over_least) // growing)
+        wanted = max(1, sum(each.enough - each.least for each in sharing))
+        return min(need.enough, need.least + max(0, over_least) * (need.enough - need.least) // wanted)
 
     def objection(self, replicas: Sequence[Need], staying: Mapping[str, int]) -> str | None:
         """Why a model's replicas cannot fit beside the models, by name, that are never unloaded for them."""

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -278,5 +277,4 @@ def collect_garbage() -> None:
     if was_frozen:
         gc.freeze()
     machine.return_freed_memory()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
+    machine.empty_gpu_cache()

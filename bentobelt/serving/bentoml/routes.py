@@ -11,7 +11,7 @@ from contextlib import aclosing
 from typing import Any
 
 import bentoml
-from _bentoml_sdk.io_models import IORootModel
+from _bentoml_sdk.io_models import IORootModel  # type: ignore[import-untyped]
 from bentoml.exceptions import BadInput, BentoMLException
 from pydantic import ConfigDict, ValidationError
 

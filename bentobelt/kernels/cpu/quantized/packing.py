@@ -14,7 +14,6 @@ from bentobelt.quantized import Quantized
 
 SHORT_STEP = 32  # inputs that share a scale, unless a rotation has evened out their sizes
 MAX_STEP = 2**16  # any longer could overflow int32
-LARGEST_HALF = 14  # a column's largest float16 is under 2 to this power
 
 
 class Plan(NamedTuple):
@@ -69,12 +68,8 @@ def fill(panels: Tensor, weight: Quantized, plan: Plan, width: int) -> None:
         padded = functional.pad(rows, (0, 0, 0, count * width - len(rows)))
         return padded.view(count, width, blocks, -1)
 
-    column_scales = _column_scales(weight)
-    fields = []
-    for floats in (weight.scales, weight.offsets):
-        if floats is not None:
-            halves = (floats / column_scales).nan_to_num(0, 0, 0).half()  # if one is not finite, nor is its column's
-            fields.append(by_panel(halves).permute(0, 2, 3, 1))
+    column_scales, *halves = weight.in_halves()
+    fields = [by_panel(each).permute(0, 2, 3, 1) for each in halves if each is not None]
     for multipliers in (weight.scale_multipliers, weight.offset_multipliers):
         if multipliers is not None:
             for_each_step = multipliers.repeat_interleave(blocks * plan.counts.steps // multipliers.shape[1], 1)
@@ -87,17 +82,6 @@ def fill(panels: Tensor, weight: Quantized, plan: Plan, width: int) -> None:
     in_bytes = [field.reshape(count, blocks, -1).contiguous().view(torch.uint8) for field in fields]
     panels[:, : -trailer.shape[1]] = torch.cat(in_bytes, 2).flatten(1)
     panels[:, -trailer.shape[1] :] = trailer
-
-
-def _column_scales(weight: Quantized) -> Tensor:
-    """[outputs, 1]. A power of two brings any floats into float16's range, and leaves one of those exact."""
-    if weight.offsets is None and weight.scales.shape[1] == 1:
-        return weight.scales
-    largest = weight.scales.abs().amax(1, keepdim=True)
-    if weight.offsets is not None:
-        largest = torch.maximum(largest, weight.offsets.abs().amax(1, keepdim=True))
-    power = torch.exp2((largest.frexp().exponent - LARGEST_HALF).clamp_min(-126).float())
-    return torch.where(largest.isfinite(), power, largest)
 
 
 def _units(codes: Tensor, bits: int) -> Tensor:
