@@ -60,25 +60,26 @@ def attention(config: Config, x: Value, name: str, index: int) -> Value:
     return blocks.attention(config, queries, keys, values, name, rotary_of(config, index, partial=True), gate=gate)
 
 
+def layer(config: Config, x: Value, name: str, index: int, mlp: llama.Block, project: Project | None) -> Value:
+    """Of delta net if it has a way to `project`, and otherwise of attention."""
+    normed = norm(config, x, f"{name}.input_layernorm")
+    if project:
+        x = ops.add(x, delta_net(config, project(config, normed, f"{name}.linear_attn"), f"{name}.linear_attn"))
+    else:
+        x = ops.add(x, attention(config, normed, f"{name}.self_attn", index))
+    return ops.add(x, mlp(config, norm(config, x, f"{name}.post_attention_layernorm"), f"{name}.mlp", index))
+
+
 def model(config: Config, mlp: llama.Block = llama.mlp, project: Project = project) -> Value:
     x = blocks.embed(config)
     for index, layer_type in enumerate(config.layer_types):
-        name = f"model.layers.{index}"
-        normed = norm(config, x, f"{name}.input_layernorm")
-        if layer_type == "linear_attention":
-            x = ops.add(x, delta_net(config, project(config, normed, f"{name}.linear_attn"), f"{name}.linear_attn"))
-        else:
-            x = ops.add(x, attention(config, normed, f"{name}.self_attn", index))
-        x = ops.add(x, mlp(config, norm(config, x, f"{name}.post_attention_layernorm"), f"{name}.mlp", index))
+        x = layer(config, x, f"model.layers.{index}", index, mlp, project if layer_type == "linear_attention" else None)
     return blocks.head(config, norm(config, x, "model.norm"))
 
 
 def draft_head(config: Config, embedded: Value, hidden: Value, mlp: llama.Block = llama.mlp) -> Value:
     """One layer of gated attention, which is built as the model's last is."""
-    name = "mtp.layers.0"
-    index = len(config.layer_types) - 1
     both = ops.join(norm(config, embedded, "mtp.pre_fc_norm_embedding"), norm(config, hidden, "mtp.pre_fc_norm_hidden"))
     x = ops.linear(both, "mtp.fc", config.hidden_size)
-    x = ops.add(x, attention(config, norm(config, x, f"{name}.input_layernorm"), f"{name}.self_attn", index))
-    x = ops.add(x, mlp(config, norm(config, x, f"{name}.post_attention_layernorm"), f"{name}.mlp", index))
+    x = layer(config, x, "mtp.layers.0", len(config.layer_types) - 1, mlp, project=None)
     return norm(config, x, "mtp.norm")

@@ -64,15 +64,13 @@ class Footprint:
     @property
     def need(self) -> Need:
         """The least is with all in RAM that can be there."""
-        if self._options.cpu_layers is not None or not self._offloadable.layers:
+        if not self._chooses_cut:
             return self._need_with(self._stated_layers)
         return replace(self._need_with(0), least=self._need_with(self._most_layers()).least)
 
     def offload(self, room: int) -> Offload | None:
         """As little as lets it fit in `room` on its device. Raises Unsupported if nothing does."""
-        count = self._stated_layers
-        if self._options.cpu_layers is None and self._offloadable.layers:
-            count = self._fewest_layers(room)
+        count = self._fewest_layers(room) if self._chooses_cut else self._stated_layers
         need = self._need_with(count)
         found = self._offload(count) if count else None
         if found and count > self._most_layers():
@@ -103,6 +101,10 @@ class Footprint:
     def _offloadable(self) -> Offloadable:
         may_cut = self._options.device.type != "cpu" and not self._info.encoder
         return Offloadable.of(self._programs if may_cut else [])
+
+    @property
+    def _chooses_cut(self) -> bool:
+        return self._options.cpu_layers is None and bool(self._offloadable.layers)
 
     @property
     def _stated_layers(self) -> int:
@@ -157,7 +159,7 @@ class Footprint:
             name: replace(self._held, rounding_bits=bits, dequantizes=False)
             for name, bits in precision.ROUNDED_BITS.items()
         }
-        if self._options.cpu_layers is not None or not self._offloadable.layers:
+        if not self._chooses_cut:
             return {name: self._weight_bytes(held) for name, held in smaller.items()}
         sizes = {}
         for name, held in smaller.items():  # with all in RAM that can then be there
@@ -174,7 +176,5 @@ class Footprint:
             norm.size for norm in self._programs[0].norms
         )
         matrices = sum(weight_sizes.module_bytes(self._modules, self._stored_bits, held).values())
-        return matrices + floats * torch.float32.itemsize + self._tower_bytes(held)
-
-    def _tower_bytes(self, held: Precision) -> int:
-        return self._vision.held_bytes(held) if self._vision else 0
+        tower = self._vision.held_bytes(held) if self._vision else 0
+        return matrices + floats * torch.float32.itemsize + tower

@@ -23,6 +23,7 @@ from bentobelt.loading.options import LoadOptions
 from bentobelt.loading.precision import Precision
 
 COPIES_OF_A_STEP = 2  # the graphs hold memory of their own, and the allocator's blocks fragment
+MAX_MORE_LOGITS = max(MAX_DRAFTS, MAX_PROMPT_LOGITS)  # rows, beyond one for each sequence. No step has both
 MASK_WORD_BITS = 32
 FLOAT_BYTES = torch.float32.itemsize
 ROTATION_COPIES = 3
@@ -61,7 +62,7 @@ def expected_bytes(programs: Sequence[Program], held: Precision, context: int, o
 
 def step_bytes(program: Program, held: Precision, options: LoadOptions) -> int:
     """The peak of the largest step, from the values that are alive together."""
-    logit_rows = min(options.step_tokens, options.sequences + max(MAX_DRAFTS, MAX_PROMPT_LOGITS))
+    logit_rows = min(options.step_tokens, options.sequences + MAX_MORE_LOGITS)
     copies = ROTATION_COPIES if held.rounding_bits else 1  # in float32, of an operation's input
 
     def count(value: Value) -> int:
@@ -98,7 +99,7 @@ def _peak_bytes(decoder: Decoder, sampler: Sampler, capacity: Capacity, device: 
 def _largest_step(capacity: Capacity, decoder: Decoder) -> list[Span]:
     """All of its tokens, at the end of the context, with all the logits that it can need. Every block is block 0."""
     tables = [[0] * math.ceil(capacity.context / decoder.block_size)] * len(decoder.windows)
-    logits_left = capacity.sequences + max(MAX_DRAFTS, MAX_PROMPT_LOGITS)  # no step has both
+    logits_left = capacity.sequences + MAX_MORE_LOGITS
     spans = []
     for first in range(0, capacity.step_tokens, capacity.context):
         count = min(capacity.context, capacity.step_tokens - first)

@@ -63,15 +63,18 @@ class Vision:
         return Program.of(self.tower.encoder()), Program.of(self.tower.projector())
 
     @property
+    def _weight_count(self) -> int:
+        return sum(program.weight_counts.layers for program in self.programs)
+
+    @property
     def stored_bytes(self) -> int:
         """Where it is in the model's own files, which hold it in 16 bits."""
-        return sum(program.weight_counts.layers for program in self.programs) * torch.float16.itemsize
+        return self._weight_count * torch.float16.itemsize
 
     def held_bytes(self, precision: Precision) -> int:
         """By its weights, and the features that are kept."""
-        weights = sum(program.weight_counts.layers for program in self.programs)
-        each = 1 if precision.rounding_bits else precision.dtype.itemsize
-        return min(weights * each, self.files.stored_bytes or weights * each) + KEPT_BYTES
+        weights = self._weight_count * (1 if precision.rounding_bits else precision.dtype.itemsize)
+        return min(weights, self.files.stored_bytes or weights) + KEPT_BYTES
 
     def working_bytes(self, max_tokens: int) -> int:
         """While the largest image is being encoded."""

@@ -10,9 +10,9 @@ from bentobelt.kernels.batch import Texts
 from bentobelt.kernels.cuda.graphs import Record
 from bentobelt.kernels.interface import EncoderPass, LoadedProgram
 from bentobelt.kernels.reference.backend import ReferenceBackend
-from bentobelt.kernels.reference.encoder import PackedTexts, Padding, ReferenceEncoder
+from bentobelt.kernels.reference.encoder import MAX_GRAPH_ROWS, PackedTexts, Padding, ReferenceEncoder
 
-ROWS = (32, 64, 128, 256, 512, 768, 1024, 1536, 2048)  # a larger pass takes longer than its launches do
+ROWS = (32, 64, 128, 256, 512, 768, 1024, 1536, MAX_GRAPH_ROWS)
 MAX_TEXTS = 64
 
 

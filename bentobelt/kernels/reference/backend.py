@@ -313,8 +313,8 @@ class ReferenceBackend(TorchProducts):
         out = torch.zeros(len(inputs[0]), value.width, dtype=self.dtype, device=self.device)
         for first in range(0, rows, HOST_ROWS):
             own = slice(first, min(rows, first + HOST_ROWS))
-            given = torch.cat([each[own].float() for each in inputs], 1).cpu().numpy()
-            out[own] = to_device(loaded.matrices[value].encode(Texts.of([given])).numpy(), self.device)
+            given = Texts.of_rows(torch.cat([each[own].float() for each in inputs], 1).cpu())
+            out[own] = to_device(loaded.matrices[value].encode(given).numpy(), self.device)
         return out
 
     def _linear(self, value: Value, loaded: LoadedProgram, x: Tensor, add_to: Tensor | None = None) -> Tensor:

@@ -17,7 +17,7 @@ from bentobelt.kernels.transfers import to_device
 if TYPE_CHECKING:
     from bentobelt.kernels.reference.backend import ReferenceBackend
 
-MIN_ROTARY_ROWS = 2048  # as many as a graph's texts may have
+MAX_GRAPH_ROWS = 2048  # a larger pass takes longer than its launches do
 
 
 class Padding(NamedTuple):
@@ -81,7 +81,7 @@ class ReferenceEncoder:
 
     def _pass(self, packed: PackedTexts) -> "_Pass":
         backend = self._backend
-        length = max(MIN_ROTARY_ROWS, *packed.texts.lengths)
+        length = max(MAX_GRAPH_ROWS, *packed.texts.lengths)  # so a graph's table serves all texts that fit it
         for rotary in self._loaded.program.rotaries:
             if len(backend.rotary_tables.get(rotary, ())) < length:
                 backend.rotary_tables[rotary] = rotary.table(0, length).to(backend.device)
