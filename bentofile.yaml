@@ -19,7 +19,7 @@ python:
   # For a CPU image, which is several GB smaller:
   # extra_index_url: ["https://download.pytorch.org/whl/cpu"]
   packages:
-    - "av>=18.1" # for speech
+    - "av>=18.1,<19" # for speech
     - "gguf>=0.19"
     - "greenlet>=3"
     - "httptools>=0.6"

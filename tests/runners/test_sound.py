@@ -24,12 +24,13 @@ CODECS = {
 }
 
 
-def encoded(kind, rate=48000, gains=(1, 1), pitch=440, seconds=1.0):
+def encoded(kind, rate=48000, gains=(1, 1), pitch=440, seconds=1.0, **tags):
     file = io.BytesIO()
     tone = 0.5 * np.sin(2 * np.pi * pitch * np.arange(int(rate * seconds)) / rate)
     layout = {1: "mono", 2: "stereo", 8: "7.1"}[len(gains)]
     samples = np.outer(tone, gains).astype(np.float32).reshape(1, -1)
     with av.open(file, "w", format=kind) as media:
+        media.metadata.update(tags)
         stream = media.add_stream(CODECS[kind], rate=rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(samples, "flt", layout)
         frame.sample_rate, frame.pts = rate, 0
@@ -56,6 +57,12 @@ def test_a_file_is_read_by_its_content_whatever_its_name_and_whatever_pads_it(re
     for padding, name in ((b"", "a.MP3"), (b"\0", "a.webm"), (bytes(4096), "unnamed"), (b"TAG" + b" " * 125, "a.wav")):
         samples = read(data + padding, name)
         assert (len(samples), pitch(samples)) == (pytest.approx(RATE, rel=0.1), 440)
+
+
+@pytest.mark.parametrize("kind", ["wav", "ipod", "flac"])
+def test_a_title_that_is_not_utf8_does_no_harm(read, kind):
+    before, after = encoded(kind, title="Resume").split(b"Resume")
+    assert pitch(read(before + "Résumé".encode("latin-1") + after)) == 440
 
 
 @pytest.mark.parametrize("kind", ["wav", "mp3", "ipod", "adts", "ogg", "webm", "flac"])
