@@ -23,6 +23,7 @@ from bentobelt.kernels.reference.sampling import TorchSampler
 from bentobelt.loading import backends
 from bentobelt.loading.loader import Loader, LoadOptions
 from tests import tiny, vision
+from tests.cases import interpreted
 from tests.engine.test_hybrids import collected, run
 from tests.kernels.backends import DEVICE, recorder
 from tests.vision import picture
@@ -189,8 +190,14 @@ def test_a_stream_keeps_its_gap_while_a_large_image_is_encoded(seer_of, monkeypa
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("with_triton", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "gemma4/small"])
+@pytest.mark.parametrize(
+    ("kind", "with_triton"),
+    [
+        case
+        for kind in ("qwen3_vl", "gemma3", "gemma4/small")
+        for case in ((kind, False), interpreted(kind, True, usual=kind == "gemma3"))
+    ],
+)
 def test_the_other_backends_agree_with_the_cpus(seer_of, kind, with_triton, monkeypatch):
     seer = seer_of(kind)
     requests = [seer.request("the", picture(30, 60), " name", max_tokens=2), seer.request("then", max_tokens=2)]

@@ -8,6 +8,7 @@ from bentobelt.loading import probe
 from bentobelt.loading.encoder_decoder import decoder_of
 from bentobelt.loading.tuned import load_program
 from tests import encoder_decoders
+from tests.cases import sampled
 from tests.kernels.backends import backend_named
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
@@ -28,6 +29,6 @@ def test_variant_it_gives_transformers_logits(kind, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["t5", "whisper"])
+@pytest.mark.parametrize("kind", sampled(["t5", "whisper"]))
 def test_it_gives_transformers_logits_on_triton(kind):
     check_against_transformers(kind, backend_named("triton"))

@@ -18,7 +18,8 @@ from bentobelt.kernels.interface import Capacity
 from bentobelt.loading import backends, probe
 from bentobelt.loading.rounding import rounded
 from tests import tiny
-from tests.kernels.backends import NAMES, ON_GPU, backend_named
+from tests.cases import interpreted, sampled
+from tests.kernels.backends import ON_GPU, backend_named
 from tests.loading.architectures import ARCHITECTURES
 
 CAPACITY = Capacity(cache_tokens=512, context=128, step_tokens=128, sequences=3, state_slots=4)
@@ -26,6 +27,11 @@ ENTRIES = {name: changes for name, (path, changes) in ARCHITECTURES.items() if p
 CONFIGS = list(families.FAMILIES | ENTRIES)
 TEXTS = tiny.texts(44, 3)
 PROMPTS = [43, 2]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+USUAL_ON_TRITON = {
+    torch.float32: ["llama", "gemma2", "gemma4_text", "gpt_oss", "qwen3_next", "nemotron_h", "lfm2", "deepseek_v3"],
+    torch.float16: ["qwen3", "gpt_oss", "granitemoehybrid", "glm4_moe_lite"],
+}
 OUTLIER = 60
 WAY_OUT = r"model\.layers\..*(down|out|o)_proj\.weight"
 
@@ -69,9 +75,30 @@ def error(found, expected):
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("backend", NAMES)
-@pytest.mark.parametrize("name", CONFIGS)
+def on_each_backend(name, *others, usual_on_triton):
+    yield name, "reference", *others
+    yield name, "cpu", *others
+    yield interpreted(name, "triton", *others, usual=usual_on_triton)
+
+
+def test_the_families_that_are_usually_interpreted_have_every_operation():
+    def operations(names):
+        programs = [families.record(with_outliers(name).config.get_text_config()) for name in names]
+        return {type(value) for program in programs for value in program.values}
+
+    assert operations(USUAL_ON_TRITON[torch.float32]) == operations(CONFIGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "dtype"),
+    [
+        case
+        for name in CONFIGS
+        for dtype in DTYPES
+        for case in on_each_backend(name, dtype, usual_on_triton=name in USUAL_ON_TRITON.get(dtype, ()))
+    ],
+    ids=str,
+)
 def test_a_family_matches_transformers(name, backend, dtype):
     """In 16 bits, it may err a little more than transformers does in the same dtype, as chance has it."""
     if backend == "triton" and not ON_GPU and dtype == torch.bfloat16:
@@ -87,8 +114,14 @@ def test_a_family_matches_transformers(name, backend, dtype):
         assert error(found, expected) < 2.5 * error(logits_of(copy.deepcopy(model).to(dtype)), expected)
 
 
-@pytest.mark.parametrize("backend", NAMES)
-@pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *on_each_backend("glm4_moe_lite", usual_on_triton=True),
+        *on_each_backend("gemma4_text", usual_on_triton=False),
+        *on_each_backend("gpt_oss", usual_on_triton=False),
+    ],
+)
 def test_a_family_stays_close_with_weights_and_a_cache_of_8_bits(name, backend):
     """These have a latent cache, caches that layers share, and experts with biases."""
     model = tiny.build(name, **ENTRIES[name])
@@ -114,7 +147,7 @@ def test_on_the_cpu_a_long_text_has_the_same_bits_however_it_is_cut(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", sampled(["qwen3_5_moe_text", "deepseek_v3"]))
 def test_experts_and_recurrent_layers_run_in_graphs(name):
     model = with_outliers(name)
     decoder = tiny.tuned(model, backend_named("triton"), replace(CAPACITY, step_tokens=8))

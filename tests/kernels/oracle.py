@@ -12,26 +12,23 @@ def attention(queries, keys, values, scale, window=0, chunk_size=0, softcap=0.0,
     out = np.zeros((rows, heads, value_dim))
     for row in range(rows):
         own = positions - rows + row
-        visible = [other for other in range(positions) if _sees(own, other, window, chunk_size)]
+        visible = _visible(own, window, chunk_size)
         for head in range(heads):
             kv_head = head * kv_heads // heads
-            total = 0.0 if sinks is None else math.exp(sinks[head])
-            for other in visible:
-                score = scale * float(queries[row, head] @ keys[other, kv_head])
-                if softcap:
-                    score = softcap * math.tanh(score / softcap)
-                out[row, head] += math.exp(score) * values[other, kv_head]
-                total += math.exp(score)
-            out[row, head] /= total
+            scores = scale * (keys[visible, kv_head] @ queries[row, head])
+            weights = np.exp(softcap * np.tanh(scores / softcap) if softcap else scores)
+            sink = 0.0 if sinks is None else math.exp(sinks[head])
+            out[row, head] = weights @ values[visible, kv_head] / (weights.sum() + sink)
     return out
 
 
-def _sees(own, other, window, chunk_size):
-    if other > own:
-        return False
-    if window and own - other >= window:
-        return False
-    return not chunk_size or own // chunk_size == other // chunk_size
+def _visible(own, window, chunk_size):
+    others = np.arange(own + 1)
+    if window:
+        others = others[own - others < window]
+    if chunk_size:
+        others = others[others // chunk_size == own // chunk_size]
+    return others
 
 
 def rms_norm(x, weight, eps):

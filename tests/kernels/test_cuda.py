@@ -253,7 +253,7 @@ class SeesOneTokenTooMany(TritonBackend):
     [
         (TritonBackend, []),
         pytest.param(ReadsIndicesBack, ["CUDA graphs"], marks=only_faked),
-        (SeesOneTokenTooMany, ["CUDA graphs", "Triton kernels"]),
+        pytest.param(SeesOneTokenTooMany, ["CUDA graphs", "Triton kernels"], marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_self_check_keeps_just_what_works(kind, given_up, caplog, monkeypatch):

@@ -119,7 +119,7 @@ def test_a_model_that_asks_for_what_its_family_lacks_keeps_its_own_code():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the rows that pad a graph
-@pytest.mark.parametrize("kind", sampled(["roberta", "modernbert", "qwen3", "bart", "gemma3_text/both ways"], 3))
+@pytest.mark.parametrize("kind", sampled(["roberta", "modernbert", "qwen3", "bart", "gemma3_text/both ways"], 2))
 def test_on_a_gpu_it_runs_its_program_in_a_graph(kind, monkeypatch):
     backend = backend_named("triton")
     monkeypatch.setattr(acceleration, "_is_on_cpu", lambda _: False)
