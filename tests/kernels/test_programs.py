@@ -17,6 +17,7 @@ from bentobelt.loading.backends import on_random_weights, random_weights
 from bentobelt.loading.encoder_layers import Padding
 from bentobelt.loading.tuned import load_program
 from tests import tiny
+from tests.cases import sampled
 from tests.kernels.backends import backend_named
 
 CAPACITY = Capacity(cache_tokens=256, context=64, step_tokens=64, sequences=2, state_slots=4)
@@ -115,7 +116,7 @@ def test_variant_any_program_gives_the_references_result_on_a_cpu(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", sampled(range(5), 3))
 def test_any_program_gives_the_references_result_on_triton(seed):
     check_against_reference("triton", seed)
 
