@@ -14,6 +14,9 @@ FORMS = {
     "4 bits, rotated": {"bits": 4, "group": 128, "levels": tuple(range(-32, 32, 4)), "rotation": 64},
     "5 bits": {"bits": 5, "group": 32, "offsets": True},
     "6 bits": {"bits": 6, "group": 16, "block": 128, "zero": 32},
+    "4 bits in groups of 16": {"bits": 4, "group": 16, "block": 128, "offsets": True},
+    "4 bits with levels of 7": {"bits": 4, "group": 32, "levels": tuple(range(-56, 56, 7))},
+    "6 bits, rotated": {"bits": 6, "zero": 32, "rotation": 64},
     "8 bits by row": {"bits": 8, "zero": 128, "inputs": 77},
     "8 bits, rotated": {"bits": 8, "zero": 128, "rotation": 4, "inputs": 100},
 }

@@ -9,6 +9,8 @@ import torch
 
 from bentobelt.kernels.cpu.isa import CACHE_LINE_FLOATS, WIDTH, round_up
 
+SPARE_ROWS = 1  # after a buffer's last, since a kernel may read a whole line from any column
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:

@@ -15,8 +15,8 @@ from bentobelt.graph import nodes
 from bentobelt.graph.program import Program
 from bentobelt.kernels.batch import Texts
 from bentobelt.kernels.cpu import encoding, records
-from bentobelt.kernels.cpu.buffers import Buffer, Instruction, Rows, padded_width
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL
+from bentobelt.kernels.cpu.buffers import SPARE_ROWS, Buffer, Instruction, Rows, padded_width
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES
 from bentobelt.kernels.cpu.lowering import Lowering
 from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.workspace import Executable, Workspace
@@ -72,7 +72,7 @@ class CpuEncoder:
 
     def begin(self, text: Texts) -> "_Pass":
         self._lowered.rotary.fill(len(text.rows))
-        rows = len(text.rows) + TALL
+        rows = len(text.rows) + SPARE_ROWS
         memory = self._spare_memory
         self._spare_memory = {}
         for buffer in self.stages.homes.values():

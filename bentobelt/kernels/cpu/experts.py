@@ -29,8 +29,8 @@ def sorted_width(top_k: int) -> int:
 
 
 def scratch_floats(piece_bytes: int) -> int:
-    """For a band's products, its gates, and its inputs with room for a whole last tile."""
-    return (2 * BAND_BYTES + 2 * BAND * (piece_bytes + 2 * CACHE_LINE_BYTES)) // FLOAT_BYTES
+    """For a band's products, its gates, and its inputs."""
+    return (2 * BAND_BYTES + BAND * (piece_bytes + 2 * CACHE_LINE_BYTES)) // FLOAT_BYTES
 
 
 @kernel
@@ -107,28 +107,28 @@ def _gather(op: Any, pairs: Any, count: int, x: Input) -> None:
         row, slot = divmod(pairs[member], op.top_k)
         source = op.x + row * op.x_stride + slot % op.pieces * op.piece_bytes
         if op.tile_rows:
-            own = member % op.tile_rows
-            _interleave(op, source, x.address + (member - own) * x.stride, own)
+            first = member // op.tile_rows * op.tile_rows  # of its tile
+            _interleave(op, source, x.address + first * x.stride, member - first, min(op.tile_rows, count - first))
         else:
             for i in range(op.piece_bytes // INT_BYTES):
                 ints(x.address + member * x.stride)[i] = ints(source)[i]
 
 
 @kernel
-def _interleave(op: Any, source: int, tile: int, own: int) -> None:
-    """From a row that was rounded alone, to its place in the layout that `rounding` describes."""
+def _interleave(op: Any, source: int, tile: int, own: int, rows: int) -> None:
+    """From a row that was rounded alone, to its place among a tile's `rows`, as `rounding` describes it."""
     unit_bytes = UNIT * op.input_bytes
     size = op.depth * op.input_bytes
-    apart = op.tile_rows * unit_bytes
+    apart = rows * unit_bytes
     for offset in range(0, unit_bytes, UNIT):
         target = tile + own * unit_bytes + offset
         for unit in range(source + offset, source + size, unit_bytes):
             _copy_unit(unit, target)
             target += apart
-    target = tile + op.tile_rows * size + own * FACTORS_BYTES
+    target = tile + rows * size + own * FACTORS_BYTES
     for factors in range(source + size, source + size + op.blocks * op.steps * FACTORS_BYTES, FACTORS_BYTES):
         _copy_factors(factors, target)
-        target += op.tile_rows * FACTORS_BYTES
+        target += rows * FACTORS_BYTES
 
 
 @kernel

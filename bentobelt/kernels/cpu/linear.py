@@ -85,7 +85,7 @@ def _multiply_quantized(op: Any, rows: int, x: Input, panel: int, out: Output) -
         arguments = TileArguments(
             rows=count,
             inputs=inputs,
-            factors=inputs + op.tile_rows * op.depth * op.input_bytes,
+            factors=inputs + count * op.depth * op.input_bytes,
             panel=panel,
             blocks=op.blocks,
             steps=op.steps,

@@ -1,9 +1,9 @@
 """Rounding rows of inputs for a product. A task is a row, and nothing in it depends on another row.
 
-For quantized weights, each `op.tile_rows` rows lie together, in the room of as many strides:
+For quantized weights, a tile's rows lie together, in the room of as many strides. Each but the last has `op.tile_rows`.
 
-    inputs   [depth / UNIT, tile_rows, UNIT]   int8; or int16, with the even two of each four first
-    factors  [steps, tile_rows]                each a `records.FACTORS`
+    inputs   [depth / UNIT, rows, UNIT]   int8; or int16, with the even two of each four first
+    factors  [steps, rows]                each a `records.FACTORS`
 
 With `op.binary_scales`, each scale is a power of two, and the factors hold it times TO_INTEGER. The tile's integer sums
 start from that float's bits. So as floats, they exceed it by the scaled sum, which then needs no multiplication.
@@ -88,7 +88,7 @@ def to_halves(op: Any, first: int, last: int) -> None:
 
 
 @kernel
-def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
+def to_bytes(op: Any, rows: int, first: int, last: int, scratch: int) -> None:
     """To 8 bits, with a scale for each step, which is NaN or infinite if any of its inputs is."""
     steps = op.blocks * op.steps
     step_units = op.depth // UNIT // steps
@@ -97,28 +97,29 @@ def to_bytes(op: Any, first: int, last: int, scratch: int) -> None:
         row, piece = divmod(index, op.pieces)
         _transform(op, floats(op.x + row * op.x_stride + piece * op.width * FLOAT_BYTES), scratch)
         own = row % op.tile_rows
+        together = min(op.tile_rows, rows - (row - own))
         tile = op.out + (row - own) * op.out_stride + piece * op.piece_bytes
-        factors = tile + op.tile_rows * op.depth * op.input_bytes + own * FACTORS_BYTES
+        factors = tile + together * op.depth * op.input_bytes + own * FACTORS_BYTES
         for number in range(steps):  # apart from the rounding, so that the CPU works on several steps at once
             largest = unrank(_largest_rank(scratch + number * step_units * UNIT_BYTES, step_units))
             scale = largest / f32(MAX_BYTE) + f32(MIN_SCALE)
             if op.binary_scales:
                 scale = unrank(np.int32(rank(scale) + MANTISSA & ~MANTISSA)) + f32(0) * scale  # a NaN stays
-            factors_at(factors + number * op.tile_rows * FACTORS_BYTES).scale = scale
+            factors_at(factors + number * together * FACTORS_BYTES).scale = scale
         source = scratch
         target = tile + own * unit_bytes
         for _ in range(steps):
             step = factors_at(factors)
             inverse = f32(1) / step.scale
-            total = _round(source, step_units, inverse, target, op.tile_rows * unit_bytes, op.input_bytes)
+            total = _round(source, step_units, inverse, target, together * unit_bytes, op.input_bytes)
             step.sum = f32(total) * step.scale
             step.start = -op.zero * total
             if op.binary_scales:
                 step.scale *= f32(TO_INTEGER)
                 step.start += rank(step.scale)
             source += step_units * UNIT_BYTES
-            target += step_units * op.tile_rows * unit_bytes
-            factors += op.tile_rows * FACTORS_BYTES
+            target += step_units * together * unit_bytes
+            factors += together * FACTORS_BYTES
 
 
 @kernel

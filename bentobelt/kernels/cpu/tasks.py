@@ -58,7 +58,7 @@ def run_on_rows(op: Any, first: int, last: int, scratch: int) -> bool:
     elif op.code == records.TO_HALVES:
         rounding.to_halves(op, first, last)
     elif op.code == records.TO_BYTES:
-        rounding.to_bytes(op, first, last, scratch)
+        rounding.to_bytes(op, longs(op.rows)[0], first, last, scratch)
     elif op.code == records.SHRINK:
         lowrank.shrink(op, first, last)
     elif op.code == records.ADD:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from bentobelt.kernels.cpu import buffers, records
-from bentobelt.kernels.cpu.buffers import Buffer, Instruction, Rows
-from bentobelt.kernels.cpu.isa import FLOAT_BYTES, TALL, WIDTH, round_up
+from bentobelt.kernels.cpu.buffers import SPARE_ROWS, Buffer, Instruction, Rows
+from bentobelt.kernels.cpu.isa import FLOAT_BYTES, WIDTH, round_up
 from bentobelt.kernels.cpu.memory import pages
 from bentobelt.kernels.cpu.thread_pool import ThreadPool
 from bentobelt.kernels.cpu.weights import MAX_INPUTS
@@ -43,7 +43,7 @@ class Workspace:
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
-            self._buffers[buffer] = _floats(self._rows + TALL, buffer.width)  # with room for whole tiles
+            self._buffers[buffer] = _floats(self._rows + SPARE_ROWS, buffer.width)
         return self._buffers[buffer]
 
 

@@ -1,4 +1,5 @@
 import platform
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_a_tables_rows_are_the_publishers_weights(products, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_row_has_the_same_bits_beside_any_others(products, form):
+def test_variant_gives_a_row_the_same_bits_beside_any_others(products, form):
     weight = quantized_weights.random(OUTPUTS, **FORMS[form])
     matrix = products.matrix(weight, weight, bias=noise(2 * OUTPUTS), gate="silu")
     x = noise(211, weight.shape[1])
@@ -66,7 +67,7 @@ def test_a_row_has_the_same_bits_beside_any_others(products, form):
     x[7] = 0
     together = products.multiply(x, matrix)
     assert (~together.isfinite().all(1)).nonzero().flatten().tolist() == [5, 6]
-    for count in range(1, isa.TALL + 3):
+    for count in range(1, dots.MAX_ROWS + 3):
         assert torch.equal(products.multiply(x[-count:], matrix), together[-count:])
 
 
@@ -75,13 +76,16 @@ def test_a_row_has_the_same_bits_beside_any_others(products, form):
 def test_the_largest_levels_and_inputs_overflow_nothing(products, bits, sign):
     codes = torch.full((1, 64), 2**bits - 1, dtype=torch.uint8)
     matrix = products.matrix(Quantized(codes, bits, scales=torch.ones(1, 2)))
-    assert products.multiply(torch.full((1, 64), sign * 127.0), matrix) == sign * 127 * 64 * (2**bits - 1)
+    for rows in (1, dots.MAX_ROWS):
+        found = products.multiply(torch.full((rows, 64), sign * 127.0), matrix)
+        assert found.flatten().tolist() == [sign * 127 * 64 * (2**bits - 1)] * rows
 
 
 AVX2 = {"sse2", "ssse3", "avx2", "f16c"}
 INSTRUCTIONS = {
     "plain": set(),
     "avx2": set(),
+    "avx2, row by row": set(),
     "avx512": {"avx512bw"} & isa.FEATURES,
     "avxvnni": {"avxvnni"},
     "dotprod": {"dotprod"},
@@ -108,6 +112,7 @@ def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
     ("instructions", "form"),
     [
         *(("avx2", form) for form in ("4 bits with multipliers", "4 bits, rotated", "8 bits, rotated")),
+        *(("avx2, row by row", form) for form in ("4 bits with multipliers", "4 bits, rotated", "5 bits", "6 bits")),
         ("avx512", "6 bits"),
         ("plain", "6 bits"),
         ("avxvnni", "6 bits"),
@@ -116,13 +121,14 @@ def call_with_dots_spelled_out(v, name, result, *arguments, call=Vectors.call):
 )
 def test_other_instructions_give_the_same_bits(products, form, instructions, monkeypatch):
     weight = quantized_weights.random(OUTPUTS, **FORMS[form])
-    x = noise(17, weight.shape[1])
+    x = noise(23, weight.shape[1])
     expected = products.multiply(x, products.matrix(weight))
     features = AVX2 & isa.FEATURES | INSTRUCTIONS[instructions] if instructions != "plain" else set()
     monkeypatch.setattr(Vectors, "call", call_with_dots_spelled_out)
     layout = packing.plan(packing.with_byte_levels(weight)).layout
-    code = native.tile_code(Emitter(layout, isa.ISA, features).module())
-    tile = Tile(native.Library(code), dots.choose(layout, isa.ISA, features))
+    shape = replace(isa.ISA, rows=2) if "row by row" in instructions else isa.ISA  # as with few registers
+    code = native.tile_code(Emitter(layout, shape, features).module())
+    tile = Tile(native.Library(code), dots.choose(layout, shape, features))
     monkeypatch.setattr(cpu_instructions, "tile_for", lambda _: tile)
     assert torch.equal(products.multiply(x, products.matrix(weight)), expected)
 
