@@ -13,7 +13,8 @@ from bentobelt.kernels.cpu.tile import SCALED, Input, Output, multiply, whole_pa
 BAND = 8 * TALL  # rows that stay in the L2 cache while panels stream past them
 AHEAD = 384  # bytes to prefetch for each row, when one pass over a panel is all there is
 FLOAT_ROWS = 4  # a few rows of floats take as long as this many
-QUANTIZED_AHEAD = 6144  # bytes: enough to cover the latency of memory at 40 GB/s for each core
+# Bytes: enough to cover the latency of memory, at 40 GB/s for each core of a Zen 5 and 20 of a Zen 3. More is slower.
+QUANTIZED_AHEAD = 6144 if WIDTH > 16 else 2048
 
 
 @kernel

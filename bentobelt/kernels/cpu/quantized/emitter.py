@@ -63,7 +63,8 @@ class Emitter:
         panel = PanelReader(v, self._layout, dot.shift, given)
         inputs, factors, ahead = (Cursor(b, each) for each in (given.inputs, given.factors, given.ahead))
         totals = [[v.variable(v.floats, dot.totals_in_memory) for _ in HALVES] for _ in range(rows)]
-        sums = [[v.variable(v.words, dot.sums_in_memory) for _ in HALVES] for _ in range(rows)]
+        sums_in_memory = dot.sums_in_memory and 2 * rows > dot.register_rows + 1  # fewer leave registers for them
+        sums = [[v.variable(v.words, sums_in_memory) for _ in HALVES] for _ in range(rows)]
         for places in totals:
             _store(v, [v.floats(None)] * 2, places)
 

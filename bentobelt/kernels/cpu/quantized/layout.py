@@ -6,19 +6,50 @@
     chunk   one or two units, which the tile's innermost loop takes at once
     unit    16 of depth, in 4 lines. A line is two vectors of bytes: 4 of depth for each of half the columns.
 
-At 8 bits, a unit is its 8 vectors. With fewer, each line is one vector that has the first half's low nibbles and the
-second's above them. One more vector for each further bit follows, in whose bytes the 8 vectors' high bits lie in turn.
+A unit's 8 vectors of codes are stored in as many vectors as a code has bits. `PIECES` says where each lies.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bentobelt.kernels.cpu.isa import FLOAT_BYTES, HALF_BYTES
 
 UNIT = 16
 LINE = 4
 LINES = UNIT // LINE  # in a unit
-NIBBLE = 4
 BYTE = 8
+
+
+class Piece(NamedTuple):
+    """Some bits of a vector of codes."""
+
+    stored: int  # which of the unit's stored vectors has them
+    shift: int  # by how much they lie higher there
+    mask: int  # which they are
+
+
+def _whole(stored: int, bits: int, shift: int = 0) -> list[Piece]:
+    return [Piece(stored, shift, 2**bits - 1)]
+
+
+def _of_six(first: int) -> list[list[Piece]]:
+    tops = [Piece(first, 2, 0b110000), Piece(first + 1, 4, 0b1100), Piece(first + 2, 6, 0b11)]
+    return [*(_whole(first + each, 6) for each in range(3)), tops]
+
+
+def _of_five(first: int) -> list[list[Piece]]:
+    return [_whole(first, 5), _whole(first + 1, 5), [Piece(first, 3, 0b11100), Piece(first + 1, 6, 0b11)]]
+
+
+# By bits, for each vector of codes. It is the XOR of its pieces' stored vectors, each shifted down as uint32, cut to
+# the codes' bits. No piece is masked, which halves the instructions: the other bits that a shift brings along belong
+# to earlier codes, and the packing has cancelled them.
+PIECES = {
+    4: [_whole(line, 4, shift) for line in range(LINES) for shift in (0, 4)],
+    5: [*_of_five(0), *_of_five(2), _whole(4, 5), [Piece(4, 3, 0b11100), Piece(1, 4, 0b10), Piece(3, 5, 0b1)]],
+    6: [*_of_six(0), *_of_six(3)],
+    BYTE: [_whole(each, BYTE) for each in range(2 * LINES)],
+}
 
 
 @dataclass(frozen=True)

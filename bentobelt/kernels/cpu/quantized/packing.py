@@ -2,18 +2,22 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from bentobelt.kernels.cpu.isa import round_up
-from bentobelt.kernels.cpu.quantized.layout import BYTE, LINE, LINES, NIBBLE, Counts, Layout
+from bentobelt.kernels.cpu.quantized.layout import BYTE, LINE, LINES, PIECES, Counts, Layout
 from bentobelt.quantized import Quantized
 
 SHORT_STEP = 32  # inputs that share a scale, unless a rotation has evened out their sizes
 MAX_STEP = 2**16  # any longer could overflow int32
+EACH_BYTE = 0x01010101
 
 
 class Plan(NamedTuple):
@@ -87,17 +91,18 @@ def fill(panels: Tensor, weight: Quantized, plan: Plan, width: int) -> None:
 def _units(codes: Tensor, bits: int) -> Tensor:
     """From [panels, width, blocks, a block's depth]. Four codes are moved at once, as an int32."""
     count, width, _, _ = codes.shape
-    words = codes.view(count, width, -1).view(torch.int32).transpose(1, 2).contiguous()
-    vectors = words.view(torch.uint8).view(count, -1, 2 * LINES, LINE * width // 2)
-    if bits == BYTE:
-        return vectors
-    nibbles = vectors & (2**NIBBLE - 1) if bits > NIBBLE else vectors
-    lines = nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << NIBBLE
-    if bits == NIBBLE:
-        return lines
-    more_bits = bits - NIBBLE
-    high = (vectors >> NIBBLE).unflatten(2, (more_bits, -1))
-    together = high[:, :, :, 0].clone()
-    for index in range(1, BYTE // more_bits):
-        together |= high[:, :, :, index] << index * more_bits
-    return torch.cat([lines, together], 2)
+    words = codes.view(count, 2, width // 2, -1, LINES, LINE).view(torch.int32)[..., 0]
+    vectors = words.permute(4, 1, 0, 3, 2).contiguous().flatten(0, 1)  # [8, panels, units, lanes]
+    if bits < BYTE:
+        vectors = torch.from_numpy(_stored(vectors.numpy().view(np.uint32), bits).view(np.int32))
+    return vectors.permute(1, 2, 0, 3)
+
+
+def _stored(vectors: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
+    stored = np.zeros((bits, *vectors.shape[1:]), np.uint32)
+    for codes, pieces in zip(vectors, PIECES[bits], strict=True):
+        if len(pieces) > 1:  # cancel what the shifts will bring along
+            codes = reduce(np.bitwise_xor, [stored[piece.stored] >> piece.shift for piece in pieces], codes)
+        for piece in pieces:
+            stored[piece.stored] |= (codes & piece.mask * EACH_BYTE) << piece.shift
+    return stored

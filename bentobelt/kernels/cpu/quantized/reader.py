@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,7 +11,7 @@ from numba.core import cgutils
 from bentobelt.kernels.cpu.calls import LookupArguments, TileArguments
 from bentobelt.kernels.cpu.isa import HALF_BYTES
 from bentobelt.kernels.cpu.quantized import dots
-from bentobelt.kernels.cpu.quantized.layout import BYTE, LINE, LINES, NIBBLE, Layout
+from bentobelt.kernels.cpu.quantized.layout import LINE, LINES, PIECES, Layout, Piece
 from bentobelt.kernels.cpu.vectors import I8, I64, Vectors, constant
 
 HALVES = (0, 1)  # of a panel's columns, each a vector
@@ -102,21 +102,13 @@ class PanelReader:
         v = self._v
         bits = self._layout.bits
         unit, line = divmod(line, LINES)
-        start = unit * bits * v.size  # a unit has a vector for each bit
-        if bits == BYTE:
-            return [v.load(v.bytes, chunk, start + (2 * line + half) * v.size) for half in HALVES]
-        nibbles = v.pin(v.load(v.shorts, chunk, start + line * v.size))  # or it would be loaded for each half
-        codes = [self._field(nibbles, at=half * NIBBLE, bits=NIBBLE, to=0) for half in HALVES]
-        if bits == NIBBLE:
-            return codes
-        more_bits = bits - NIBBLE
-        vector, at = divmod(2 * line * more_bits, BYTE)
-        high = v.load(v.shorts, chunk, start + (LINES + vector) * v.size)
-        return [v.b.or_(codes[half], self._field(high, at + half * more_bits, more_bits, NIBBLE)) for half in HALVES]
+        halves = PIECES[bits][2 * line : 2 * line + 2]
+        stored = {}
+        for index in sorted({piece.stored for pieces in halves for piece in pieces}):
+            stored[index] = v.pin(v.load(v.words, chunk, (unit * bits + index) * v.size))  # or it is loaded twice
 
-    def _field(self, shorts: Any, at: int, bits: int, to: int) -> Any:
-        """These bits of each byte, moved to another place in it. x86 can shift nothing smaller than int16."""
-        v = self._v
-        shift = v.b.lshr if at > to else v.b.shl
-        moved = shift(shorts, constant(v.shorts, abs(at - to)))
-        return v.b.and_(v.b.bitcast(moved, v.bytes), constant(v.bytes, (2**bits - 1) << to))
+        def joined(pieces: list[Piece]) -> Any:
+            words = reduce(v.b.xor, [v.b.lshr(stored[each.stored], constant(v.words, each.shift)) for each in pieces])
+            return v.b.and_(v.b.bitcast(words, v.bytes), constant(v.bytes, 2**bits - 1))
+
+        return [joined(pieces) for pieces in halves]
