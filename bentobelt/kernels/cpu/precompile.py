@@ -12,7 +12,7 @@ AT_ONCE = 2  # variants. Each takes three processes, and about a gigabyte
 
 
 def compile_variant() -> None:
-    """This process's. The tiles of quantized weights depend on the model, and take a tenth of a second each."""
+    """This process's. The tiles of quantized weights depend on the model, so its first start compiles them."""
     thread_pool.compiled()
     for kind in tile.KINDS:
         tile.address_for(kind)

@@ -10,7 +10,7 @@ from bentobelt.kernels.batch import Texts
 from bentobelt.kernels.cuda.graphs import Record
 from bentobelt.kernels.interface import EncoderPass, LoadedProgram
 from bentobelt.kernels.reference.backend import ReferenceBackend
-from bentobelt.kernels.reference.encoder import MAX_GRAPH_ROWS, PackedTexts, Padding, ReferenceEncoder
+from bentobelt.kernels.reference.encoder import MAX_GRAPH_ROWS, GraphPadding, PackedTexts, ReferenceEncoder
 
 ROWS = (32, 64, 128, 256, 512, 768, 1024, 1536, MAX_GRAPH_ROWS)
 MAX_TEXTS = 64
@@ -37,7 +37,7 @@ class GraphedEncoder(ReferenceEncoder):
     def replay(self, texts: Texts, rows: int) -> Tensor:
         backend = self._backend
         spare_slot = backend.spare_page * backend.block_size if self._loaded.layers else 0
-        padding = Padding(rows, min(rows, MAX_TEXTS + rows // backend.run_length), spare_slot)
+        padding = GraphPadding(rows, min(rows, MAX_TEXTS + rows // backend.run_length), spare_slot)
         packed = PackedTexts.of(texts, backend.device, backend.run_length, padding)
         if rows not in self._graphs:
             fixed = packed._replace(rows=packed.rows.new_zeros(rows, *packed.rows.shape[1:]))

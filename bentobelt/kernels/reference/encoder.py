@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 MAX_GRAPH_ROWS = 2048  # a larger pass takes longer than its launches do
 
 
-class Padding(NamedTuple):
-    """For a graph. The further rows are in no text, and are stored in the spare slot."""
+class GraphPadding(NamedTuple):
+    """The further rows are in no text, and are stored in the spare slot."""
 
     rows: int
     runs: int
@@ -41,7 +41,9 @@ class PackedTexts(NamedTuple):
     runs: Tensor  # as in `PackedStep`, where `numbers` is the table of blocks that hold one row each
 
     @classmethod
-    def of(cls, texts: Texts, device: torch.device, run_length: int, padding: Padding | None = None) -> "PackedTexts":
+    def of(
+        cls, texts: Texts, device: torch.device, run_length: int, padding: GraphPadding | None = None
+    ) -> "PackedTexts":
         count = len(texts.rows)
         firsts = itertools.accumulate(texts.lengths, initial=0)
         runs = [
