@@ -146,20 +146,10 @@ def _fill(panels: torch.Tensor, weight: Weight, kind: int) -> None:
     per_entry = panels.shape[-1]
     for index, target in enumerate(panels.split(SLICE // WIDTH)):
         rows = as_floats(weight[index * SLICE : (index + 1) * SLICE]).detach()
-        rows = _pad(rows, row_multiple=WIDTH, column_multiple=per_entry).contiguous()
+        rows = packing.pad(rows, row_multiple=WIDTH, column_multiple=per_entry).contiguous()
         if kind == tile.SCALED:
             rows = _quantize(rows)
         target.copy_(rows.view(len(target), WIDTH, -1, per_entry).transpose(1, 2))
-
-
-def _pad(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
-    """With zeros, and with no copy if none are needed."""
-    rows, columns = matrix.shape
-    more_rows = round_up(rows, row_multiple) - rows
-    more_columns = round_up(columns, column_multiple) - columns
-    if more_rows or more_columns:
-        return functional.pad(matrix, (0, more_columns, 0, more_rows))
-    return matrix
 
 
 def _quantize(weight: torch.Tensor) -> torch.Tensor:

@@ -69,8 +69,7 @@ def fill(panels: Tensor, weight: Quantized, plan: Plan, width: int) -> None:
 
     def by_panel(rows: Tensor) -> Tensor:
         """[panels, width, blocks, a block's]"""
-        padded = functional.pad(rows, (0, 0, 0, count * width - len(rows)))
-        return padded.view(count, width, blocks, -1)
+        return pad(rows, row_multiple=width).contiguous().view(count, width, blocks, -1)
 
     column_scales, *halves = weight.in_halves()
     fields = [by_panel(each).permute(0, 2, 3, 1) for each in halves if each is not None]
@@ -78,14 +77,23 @@ def fill(panels: Tensor, weight: Quantized, plan: Plan, width: int) -> None:
         if multipliers is not None:
             for_each_step = multipliers.repeat_interleave(blocks * plan.counts.steps // multipliers.shape[1], 1)
             fields.append(by_panel(for_each_step).permute(0, 2, 3, 1))
-    codes = functional.pad(weight.codes, (0, plan.depth - weight.shape[1]))
-    fields.append(_units(by_panel(codes.contiguous()), weight.bits))
+    fields.append(_units(by_panel(pad(weight.codes, column_multiple=plan.depth)), weight.bits))
 
     trailer = functional.pad(column_scales.flatten(), (0, count * width - len(column_scales)))
     trailer = trailer.view(count, width).view(torch.uint8)
     in_bytes = [field.reshape(count, blocks, -1).contiguous().view(torch.uint8) for field in fields]
     panels[:, : -trailer.shape[1]] = torch.cat(in_bytes, 2).flatten(1)
     panels[:, -trailer.shape[1] :] = trailer
+
+
+def pad(matrix: Tensor, row_multiple: int = 1, column_multiple: int = 1) -> Tensor:
+    """With zeros, and with no copy if none are needed."""
+    rows, columns = matrix.shape
+    more_rows = round_up(rows, row_multiple) - rows
+    more_columns = round_up(columns, column_multiple) - columns
+    if more_rows or more_columns:
+        return functional.pad(matrix, (0, more_columns, 0, more_rows))
+    return matrix
 
 
 def _units(codes: Tensor, bits: int) -> Tensor:
