@@ -1,7 +1,12 @@
+import gc
 import os
+import sys
 
 import pytest
 
+from bentobelt import machine
+
+machine.shorten_openmp_waits()  # or they would spin on the core of the other test process
 os.environ |= {"BENTOML_DO_NOT_TRACK": "True", "TRITON_INTERPRET": "1" if not os.path.exists("/dev/nvidiactl") else "0"}
 for name in [name for name in os.environ if name.startswith("BENTOBELT_") and name != "BENTOBELT_CPU_VARIANT"]:
     del os.environ[name]
@@ -22,6 +27,31 @@ def exact_vector_functions():
     import torch
 
     torch.ones(1).sqrt()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def seldom_collected(request):
+    """Closing a runner collects all garbage, which takes half a second beside what the tests import.
+
+    Only the runtime's own tests depend on that. For the others, it is done at every tenth close, and at a file's end.
+    """
+    group = sys.modules.get("bentobelt.runtime.registry.group")  # a machine with only a GPU's packages cannot import it
+    if group is None or request.path.is_relative_to(request.config.rootpath / "tests/runtime"):
+        yield
+        return
+    closes = 0
+
+    def count_close():
+        nonlocal closes
+        closes = (closes + 1) % 10
+        if not closes:
+            gc.collect()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(group, "collect_garbage", count_close)
+        yield
+    if closes:
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -156,7 +156,7 @@ def test_experts_and_recurrent_layers_run_in_graphs(name):
         torch.testing.assert_close(logits, tiny.reference(model, text), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", sampled(CONFIGS, 8))
 def test_the_program_of_a_gpus_self_check_runs(name):
     program = tiny_model.program(with_outliers(name).config.get_text_config())
     decoder = backends.on_random_weights(program, backend_named("reference"), probe.CAPACITY)

@@ -23,7 +23,7 @@ def crowd(seed, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", sampled(["no max_tokens", "generous max_tokens", "ignore_eos", "max_tokens", "long tail"], 2)
+    "kind", sampled(["no max_tokens", "generous max_tokens", "ignore_eos", "max_tokens", "long tail"])
 )
 @pytest.mark.parametrize("seed", sampled(range(2)))
 def test_a_small_cache_stays_full_without_thrashing(seed, kind):

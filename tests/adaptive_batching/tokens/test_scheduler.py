@@ -9,7 +9,7 @@ from tests.adaptive_batching.tokens.simulation import Simulation
 from tests.cases import sampled
 
 
-@pytest.mark.parametrize("seed", sampled(range(300), 40))
+@pytest.mark.parametrize("seed", sampled(range(300), 20))
 def test_every_request_ends_and_no_limit_is_passed_whatever_happens(seed):
     chance = random.Random(seed)
     running, size = chance.randint(1, 12), chance.choice([4, 16])

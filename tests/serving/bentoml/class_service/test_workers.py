@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from tests.cases import sampled
 from tests.serving.bentoml.class_service.ledger import serving
 from tests.waiting import eventually, is_gone
 
@@ -80,7 +81,7 @@ def test_a_worker_that_cannot_start_ends_the_server(tmp_path):
         assert "the model is broken" in ledger.server.log
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", sampled([2, 1]))
 def test_the_timeout_holds_until_a_reply_begins_and_a_thread_is_kept_until_its_work_ends(tmp_path, workers):
     with serving(tmp_path, workers, TIMEOUT=2) as ledger:
         stream = ledger.begin("/pause", name="late")
